@@ -1,0 +1,1 @@
+"""Typed records, readers, style features and run folders."""

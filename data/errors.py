@@ -1,0 +1,26 @@
+"""The two ways in which a job stops with a message instead of a traceback."""
+
+from pydantic import ValidationError
+
+
+class UserError(Exception):
+    """A mistake in a recipe or an input. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """A run that cannot go on and stay right, such as one with a NaN gradient. The command exits with status 1."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    """One line for each wrong key. Values are left out, since one may be a secret or a whole document."""
+    wording = {"missing": "is required", "extra_forbidden": "is not a known key"}
+    lines = []
+    for problem in error.errors():
+        key = prefix + ".".join(map(str, problem["loc"]))
+        cause = wording.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+        lines.append(f"{key}: {cause}" if key else cause)
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Files that appear whole or not at all, and fingerprints of files."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from .errors import UserError
+
+
+@contextmanager
+def replacing(path: Path) -> Generator[Path]:
+    """Yields a temporary name for a file or folder, which takes the place of `path` once the block has ended well."""
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    for file in partial.rglob("*") if partial.is_dir() else [partial]:
+        if file.is_file():
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+    if path.is_dir():
+        shutil.rmtree(path)
+    partial.replace(path)
+
+
+def json_line(row: Any) -> str:
+    return json.dumps(row, ensure_ascii=False, default=str) + "\n"
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=2, allow_nan=False) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as stream:
+        stream.writelines(map(json_line, rows))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_jsonl(path: Path) -> list[Any]:
+    """The whole lines of a file that a run appends to: a killed run may have left half of its last one."""
+    if not path.exists():
+        return []
+    with path.open("rb") as stream:
+        return [json.loads(line) for line in stream if line.endswith(b"\n")]
+
+
+def file_fingerprint(path: str | Path) -> str:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(f"{path}: no such file")
+    status = file.stat()
+    return _hash_file(file.resolve(), status.st_size, status.st_ctime_ns)
+
+
+@cache  # A loop names the same weights at several stages.
+def _hash_file(file: Path, size: int, changed: int) -> str:
+    with file.open("rb") as stream:
+        return f"xxh3:{hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()}"  # pyright: ignore[reportArgumentType]

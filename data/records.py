@@ -1,0 +1,88 @@
+"""The unit of work: one prompt with its responses."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+Message = dict[str, Any]
+Response = str | list[Message]  # Messages where it calls tools.
+
+UNKNOWN_LANGUAGE = "und"
+
+
+@dataclass(frozen=True)
+class Group:
+    id: int | str
+    prompt: list[Message]
+    responses: Sequence[Response] = ()
+    strength: float | None = None
+    """How strongly the first of two responses is preferred: 0 is a tie, and None means that there is no label."""
+    language: str = UNKNOWN_LANGUAGE
+    tools: list[dict[str, Any]] | None = None
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def document_and_query(self) -> tuple[str, str] | None:
+        """The two parts of a long-document prompt, whose last message is the document, a blank line and the query."""
+        query, content = self.meta.get("query"), self.prompt[-1]["content"]
+        if isinstance(query, str) and content.endswith(ending := f"\n\n{query}"):
+            return content.removesuffix(ending), query
+        return None
+
+    def prompt_key(self) -> str:
+        return digest([self.prompt, self.tools])
+
+    def to_row(self) -> dict[str, Any]:
+        """A line of records.jsonl or pairs.jsonl, which the readers turn back into this group."""
+        row: dict[str, Any] = {"id": self.id, "prompt": self.prompt}
+        if self.strength is None:
+            row["responses"] = list(self.responses)
+        else:
+            row |= {"chosen": self.responses[0], "rejected": self.responses[1], "strength": self.strength}
+        row["language"] = self.language
+        if self.tools:
+            row["tools"] = self.tools
+        return row | {"meta": self.meta}
+
+
+def as_messages(response: Response) -> list[Message]:
+    return [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+
+
+def as_text(response: Response) -> str:
+    """What a reader of the response sees, with each tool call as a line of JSON."""
+    lines = []
+    for message in as_messages(response):
+        lines += [message["content"]] if message["content"] else []
+        lines += [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join(lines)
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def distinct_prompts(groups: Sequence[Group]) -> list[Group]:
+    """The first group of each prompt."""
+    first: dict[str, Group] = {}
+    for group in groups:
+        first.setdefault(group.prompt_key(), group)
+    return list(first.values())
+
+
+def clusters(groups: Sequence[Group]) -> list[int]:
+    """A number for each group, shared by those that are not independent: the same prompt, or one id's translations."""
+    first: dict[tuple[str, int | str], int] = {}
+    links = [
+        (index, first.setdefault(key, index))
+        for index, group in enumerate(groups)
+        for key in (("prompt", group.prompt_key()), ("id", group.id))
+    ]
+    if not links:
+        return []
+    graph = coo_array(([1] * len(links), tuple(zip(*links, strict=True))), shape=(len(groups), len(groups)))
+    return connected_components(graph, directed=False)[1].tolist()

@@ -1,0 +1,122 @@
+"""A run's folder: who may write it, what it records, and work that survives an interruption."""
+
+import shutil
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from .errors import UserError
+from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
+from .progress import progress
+
+FORMAT_VERSION = 1
+PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
+# What a run leaves behind before it has any result worth protecting.
+BOOKKEEPING = {"run.json", "config.yaml", "metrics.jsonl", "wandb"}
+
+Item = TypeVar("Item")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metric_listeners: list[Callable[[dict[str, Any]], None]] = []
+
+    def record(self) -> dict[str, Any] | None:
+        """The contents of run.json, or None for a folder that no run has used."""
+        if not (self.path / "run.json").is_file():
+            return None
+        record = read_json(self.path / "run.json")
+        if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+            raise UserError(f"{self.path}: its run.json was not written by prefloop")
+        if record["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{self.path}: was written by a newer prefloop. Upgrade to open it")
+        return record
+
+    def summary(self) -> dict[str, Any]:
+        return read_json(self.path / "summary.json")
+
+    @contextmanager
+    def locked(self) -> Generator[None]:
+        """The operating system frees the lock when its holder dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(f"out: another job is writing to {self.path}") from error
+        except OSError as error:
+            raise UserError(f"out: cannot write to {self.path}: {error.strerror}") from error
+        with lock:
+            yield
+
+    def is_finished(self, job: str, identity: dict[str, Any]) -> bool:
+        """Whether this very run has finished here. Refuses a folder that holds anything else."""
+        record = self.record()
+        contents = {
+            entry.name
+            for entry in self.path.iterdir()
+            if not entry.name.startswith(".") and (entry.is_file() or any(entry.iterdir()))
+        }
+        if record is None:
+            if contents:
+                raise UserError(f"out: {self.path} is not empty, and is not a run folder")
+            return False
+        finished = record["status"] == "finished"
+        before, now = record["identity"] | {"job": record["job"]}, identity | {"job": job}
+        if before == now:
+            return finished
+        # Each stage of a loop guards its own folder, so a mistake in a late stage does not cost the early ones.
+        if not finished and (contents <= BOOKKEEPING or record["job"] == job == "loop"):
+            return False
+        differences = [
+            f"  {key}: {before.get(key, 'the default')} there, {now.get(key, 'the default')} now"
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key)
+        ]
+        raise UserError("\n".join([f"out: {self.path} holds another run. Choose a new folder.", *differences]))
+
+    def start(self, job: str, identity: dict[str, Any]) -> None:
+        versions = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}
+        record = {"format_version": FORMAT_VERSION, "job": job, "status": "running", "identity": identity}
+        seconds = (self.record() or {}).get("seconds", 0)
+        write_json(self.path / "run.json", record | {"versions": versions, "seconds": seconds})
+
+    def end(self, status: str, seconds: float) -> None:
+        record = read_json(self.path / "run.json")
+        write_json(self.path / "run.json", record | {"status": status, "seconds": round(record["seconds"] + seconds, 1)})
+        if status == "finished":
+            shutil.rmtree(self.path / "progress", ignore_errors=True)
+
+    def log_metrics(self, metrics: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as stream:
+            stream.write(json_line(metrics))
+        for listener in self.metric_listeners:
+            listener(metrics)
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forget what was logged after the checkpoint that training goes on from."""
+        path = self.path / "metrics.jsonl"
+        write_jsonl(path, [row for row in read_jsonl(path) if step and row["step"] <= step])
+
+    def resumable(
+        self, label: str, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Any]], chunk: int
+    ) -> list[Any]:
+        """One JSON result for each item. Results are saved chunk by chunk, and a rerun does only what is missing."""
+        path = self.path / "progress" / f"{label.replace(' ', '_')}.jsonl"
+        chunks = read_jsonl(path)
+        results = [result for saved in chunks for result in saved]
+        if chunks:
+            write_jsonl(path, chunks)
+        with progress(label, len(items), len(results)) as advance:
+            for start in range(len(results), len(items), chunk):
+                new = work(items[start : start + chunk])
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a" if results else "w", encoding="utf-8") as stream:
+                    stream.write(json_line(new))
+                results += new
+                advance(len(new))
+        return results

@@ -1,0 +1,160 @@
+"""The `data` key: which rows to read, as groups."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import xxhash
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+
+from .config import STAGE_REFERENCE, Config, nested_identity
+from .errors import UserError, explain
+from .messages import ResponseField
+from .records import Group, Response, digest
+from .rows import Row, read_rows
+from .schemas import Schema, recognise, to_group
+
+
+class Source(Config):
+    path: str = Field(min_length=1)
+    """A file, a folder, an earlier run's folder or a hub id."""
+    config: str | None = None
+    """The hub data set's configuration."""
+    split: str | None = None
+    """The split of a hub data set or folder; required where there are several."""
+    revision: str | None = None
+    """The hub data set's branch, tag or commit."""
+    limit: int | None = Field(default=None, ge=1)
+    """Read only this many rows, from the start."""
+
+    def rows(self) -> Iterator[Row]:
+        documents: dict[Path, dict[str, Any]] = {}
+        for row in islice(read_rows(self.path, self.config, self.split, self.revision), self.limit):
+            yield _with_document(row, documents)
+
+    def identity(self) -> dict[str, Any]:
+        if STAGE_REFERENCE.fullmatch(self.path):
+            return super().identity()
+        content = xxhash.xxh3_128()
+        try:
+            for row, _ in self.parsed():
+                content.update(digest(row.columns).encode())
+        except UserError as error:
+            raise UserError(f"path: {error}") from error
+        return {"path": f"xxh3:{content.hexdigest()}"}
+
+    def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group]]:
+        """Rows that have no id are numbered from `first_id`."""
+        first: tuple[Row, type[Schema]] | None = None
+        for number, row in enumerate(self.rows(), first_id):
+            try:
+                first = first or (row, recognise(row.columns))
+                if recognise(row.columns) is not first[1]:
+                    raise ValueError(f"its columns are of another format than those of {first[0].where}")
+                yield row, to_group(row.columns, number)
+            except ValueError as error:
+                raise UserError(f"{row.where}: {error}") from error
+        if first is None:
+            raise UserError(f"{self.path}: holds no rows")
+
+
+class DataConfig(Config):
+    sources: list[Source] = Field(min_length=1)
+    """What to read, in order."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """A path, or one source's keys, stands for a list of that one source."""
+        if isinstance(value, str | Path):
+            value = {"path": str(value)}
+        if isinstance(value, list):
+            value = {"sources": value}
+        if not isinstance(value, dict):
+            return value
+        sources = value.get("sources", [{}])
+        if not isinstance(sources, list):
+            return value
+        sources = [{"path": source} if isinstance(source, str) else source for source in sources]
+        if keys := {key: item for key, item in value.items() if key != "sources"}:
+            if len(sources) != 1 or not isinstance(sources[0], dict):
+                raise ValueError(f"there are several sources, so say which: sources.0.{next(iter(keys))}")
+            sources = [sources[0] | keys]
+        return {"sources": sources}
+
+    def identity(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        for index, source in enumerate(self.sources):
+            keys |= nested_identity(f"sources.{index}", source)
+        return keys
+
+    def read(self) -> list[Group]:
+        """One group for each row."""
+        groups: list[Group] = []
+        for source in self.sources:
+            groups += [group for _, group in source.parsed(len(groups))]
+        return groups
+
+    def read_preferences(self) -> list[Group]:
+        """One labelled pair for each row, ties included."""
+        groups = self.read()
+        if unlabelled := next((group for group in groups if group.strength is None), None):
+            paths = ", ".join(source.path for source in self.sources)
+            raise UserError(f"{paths}: row {unlabelled.id} is not a preference pair, with a chosen and a rejected")
+        if not any(group.strength for group in groups):
+            raise UserError(f"{self.sources[0].path}: every pair is a tie")
+        return groups
+
+
+def with_samples(prompts: Sequence[Group], path: str) -> list[Group]:
+    """The prompts, with the responses that a file holds for them.
+
+    The file is LongReward's sampled_responses.jsonl (`idx` "11-7" and `answer`), or has `id` and `response`.
+    """
+    samples: dict[str, list[Response]] = {str(group.id): [] for group in prompts}
+    if len(samples) < len(prompts):
+        raise UserError("samples: the prompts in `data` must have distinct ids")
+    response_type = TypeAdapter(ResponseField)
+    for columns, where, _ in read_rows(path):
+        if {"id", "response"} <= columns.keys():
+            prompt_id, response = str(columns["id"]), columns["response"]
+        elif {"idx", "answer"} <= columns.keys():
+            prompt_id, response = _prompt_id(columns["idx"]), columns["answer"]
+        else:
+            raise UserError(f"{where}: a sample needs `id` and `response`, or `idx` and `answer`")
+        if prompt_id not in samples:
+            raise UserError(f"{where}: `data` has no prompt with the id {prompt_id}")
+        try:
+            samples[prompt_id].append(response_type.validate_python(response))
+        except ValidationError as error:
+            raise UserError(f"{where}: the response {explain(error)}") from error
+    return [replace(group, responses=samples[str(group.id)], strength=None) for group in prompts]
+
+
+def _prompt_id(sample_id: Any) -> str:
+    return str(sample_id).rsplit("-", 1)[0]
+
+
+def _with_document(row: Row, documents: dict[Path, dict[str, Any]]) -> Row:
+    """Fill in the `context` of a row that only points to its document."""
+    columns = row.columns
+    if "query" not in columns or columns.keys() & {"context", "prompt", "messages"}:
+        return row
+    if "pydoc_topic" in columns:
+        context = topics.get(str(columns["pydoc_topic"]))
+        missing = "this Python's documentation has no such `pydoc_topic`"
+    elif "-" in str(columns.get("idx")) and row.file:  # LongReward's sampled_responses.jsonl.
+        sft = row.file.with_name("sft.jsonl")
+        if sft not in documents:
+            rows = read_rows(str(sft)) if sft.is_file() else ()
+            documents[sft] = {str(row.columns.get("idx")): row.columns.get("context") for row in rows}
+        context = documents[sft].get(_prompt_id(columns["idx"]))
+        missing = f"this sample has no `context`, and none was found for idx {_prompt_id(columns['idx'])} in {sft}"
+    else:
+        return row
+    if context is None:
+        raise UserError(f"{row.where}: {missing}")
+    return row._replace(columns=columns | {"context": context})

@@ -1,0 +1,1 @@
+"""The command, recipe loading, process launch and the loop of stages."""

@@ -1,0 +1,1 @@
+"""Loading and saving, chat templating, the shared-prompt pass and sampling."""

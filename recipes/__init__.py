@@ -1,0 +1,1 @@
+"""Hydra recipes, and the inputs of the demo."""

@@ -1,0 +1,1 @@
+"""The reward interface and its kinds."""

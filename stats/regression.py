@@ -1,0 +1,68 @@
+"""The style regression: P(a beats b) = σ(w · s(a, b) + u · quality)."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
+
+from .intervals import Estimate, Z, cluster_codes, unknown
+
+# A weak normal prior keeps a coefficient finite when one feature decides every pair, as with a length reward.
+PRIOR_SD = 5.0
+
+
+def normalised_difference(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+    """(f_a − f_b) / (f_a + f_b), and 0 where neither response has the feature."""
+    a, b = np.asarray(a, dtype=float), np.asarray(b, dtype=float)
+    return np.divide(a - b, a + b, out=np.zeros_like(a), where=a + b > 0)
+
+
+def style_coefficients(
+    s: ArrayLike, wins: ArrayLike, clusters: Sequence[Hashable] | None = None, quality: ArrayLike | None = None
+) -> list[Estimate]:
+    """Each style feature's log-odds per standard deviation.
+
+    Args:
+        s: [pairs, features], normalised differences between responses a and b.
+        wins: [pairs], 1 where a wins, 0 where b does and 0.5 for a tie.
+        clusters: [pairs], equal for pairs that are not independent.
+        quality: [pairs], a's known advantage over b, held fixed.
+
+    Which response is called a is arbitrary, so there is no intercept and deviations are measured about zero. A
+    feature that never differs has no estimate.
+    """
+    s, y = np.asarray(s, dtype=float), np.asarray(wins, dtype=float)
+    estimates = [unknown(len(y)) for _ in range(s.shape[1])]
+    varying = np.flatnonzero(s.any(axis=0))
+    if not len(varying):
+        return estimates
+    x = s[:, varying] / np.sqrt(np.mean(s[:, varying] ** 2, axis=0))
+    if quality is not None:
+        x = np.column_stack([x, np.asarray(quality, dtype=float)])
+    w, errors = _logistic(x, y, cluster_codes(clusters, len(y)))
+    for feature, value, error in zip(varying, w.tolist(), errors.tolist(), strict=False):
+        estimates[feature] = Estimate(value=value, low=value - Z * error, high=value + Z * error, n=len(y))
+    return estimates
+
+
+def _logistic(x: NDArray, y: NDArray, codes: NDArray) -> tuple[NDArray, NDArray]:
+    """The posterior mode, and the larger of the model-based and the cluster-robust standard errors."""
+    precision = PRIOR_SD**-2
+
+    def objective(w: NDArray) -> tuple[float, NDArray]:
+        z = x @ w
+        loss = -(y @ log_expit(z) + (1 - y) @ log_expit(-z)) + precision * (w @ w) / 2
+        return float(loss), x.T @ (expit(z) - y) + precision * w
+
+    def hessian(w: NDArray) -> NDArray:
+        p = expit(x @ w)
+        return (x.T * (p * (1 - p))) @ x + precision * np.eye(len(w))
+
+    w = minimize(objective, np.zeros(x.shape[1]), jac=True, hess=hessian, method="trust-exact").x
+    covariance = np.linalg.inv(hessian(w))
+    gradients = np.zeros((codes.max() + 1, len(w)))
+    np.add.at(gradients, codes, x * (y - expit(x @ w))[:, None])
+    robust = covariance @ gradients.T @ gradients @ covariance
+    return w, np.sqrt(np.maximum(np.diag(covariance), np.diag(robust)))

@@ -1,0 +1,1 @@
+"""Reward models, pairs, DPO and PPO."""
