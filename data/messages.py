@@ -79,6 +79,15 @@ def simplest(messages: list[Message]) -> Response:
     return messages[0]["content"] if plain else messages
 
 
+def openai_messages(messages: list[Message]) -> list[Message]:
+    """The messages as a server takes them, with each tool call's arguments as a JSON string again."""
+
+    def quoted(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+
+    return [m | {"tool_calls": list(map(quoted, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
 TextField = Annotated[str, PlainValidator(_text)]
 ConversationField = Annotated[list[Message], PlainValidator(_conversation)]
 ResponseField = Annotated[Response, PlainValidator(_response)]

@@ -1,0 +1,151 @@
+"""Attention over a row laid out as [prompt | response 1 | response 2 | …], with no mask over the whole row.
+
+Imports only torch and transformers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, PreTrainedConfig
+
+SHARED_ATTENTION = "prefloop_shared"
+QUERY_BLOCK = 512
+
+# Each of these is tested against a plain forward. Others may mix tokens outside attention, or keep a window in the mask.
+SHARING_ARCHITECTURES = frozenset(
+    {
+        "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral",
+        "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    }
+)  # fmt: skip
+
+
+def why_not_shared(config: PreTrainedConfig) -> str | None:
+    """The reason for which a model takes the plain path, or None if it can share its prompts."""
+    if config.model_type not in SHARING_ARCHITECTURES:
+        return f"the shared pass is not verified for {config.model_type} models"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return "its attention is not causal"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
+        return "its rotary frequencies depend on the length of the row"
+    return None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer turns queries and keys into weights."""
+
+    scale: float
+    dropout: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None  # [heads]
+
+    def cap(self, logits: Tensor) -> Tensor:
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        """[key heads, query heads for each, queries, keys]. A sink takes its share of the weight and gives nothing."""
+        if self.sinks is None:
+            return logits.softmax(-1, dtype=torch.float32)
+        sinks = self.sinks.view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
+        return torch.cat([logits.float(), sinks.float()], -1).softmax(-1)[..., :-1]
+
+
+class Layout(Protocol):
+    """Says which tokens of a row see which. It reaches each layer as the forward's `layout` argument."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        """Tensors are [1, heads, tokens, head size]."""
+        ...
+
+
+@dataclass(frozen=True)
+class SharedRow:
+    """Groups one after another. Each is given by its prompt's length, followed by its responses' lengths."""
+
+    groups: Sequence[Sequence[int]]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        lengths = [length for group in self.groups for length in group]
+        pieces = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
+        outputs = []
+        for group in self.groups:
+            q_prompt, k_prompt, v_prompt = next(pieces)
+            outputs.append(causal_attention(q_prompt, k_prompt, v_prompt, rule))
+            for _ in group[1:]:
+                q_own, k_own, v_own = next(pieces)
+                keys, values = torch.cat([k_prompt, k_own], 2), torch.cat([v_prompt, v_own], 2)
+                outputs.append(causal_attention(q_own, keys, values, rule))
+        return torch.cat(outputs, 2)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    """Attention of the last tokens of one sequence, whose queries are `q`, over all of its keys."""
+    queries, keys = q.shape[2], k.shape[2]
+    if rule.softcap is None and rule.sinks is None and (rule.window or keys) >= keys:
+        return _sdpa(q, k, v, rule, None if queries == keys else causal_lower_right(queries, keys))
+    outputs = []
+    end = keys - queries
+    for block in q.split(QUERY_BLOCK, 2):
+        start = max(0, end - rule.window + 1) if rule.window else 0
+        end += block.shape[2]
+        # Recomputed in the backward pass: the blocks' weights together would be quadratic in the length.
+        outputs.append(checkpoint(_block, block, k[:, :, start:end], v[:, :, start:end], rule, use_reentrant=False))
+    return torch.cat(outputs, 2)
+
+
+def _block(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    if rule.window:
+        visible = visible.triu(keys - queries - rule.window + 1)
+    if rule.softcap is None and rule.sinks is None:
+        return _sdpa(q, k, v, rule, visible)
+    logits = rule.cap(q[0].unflatten(0, (k.shape[1], -1)) @ k[0, :, None].mT * rule.scale)
+    weights = rule.softmax(logits.masked_fill(~visible, -torch.inf))
+    weights = torch.nn.functional.dropout(weights, rule.dropout).to(v.dtype)
+    return (weights @ v[0, :, None]).flatten(0, 1)[None]
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> Tensor:
+    """Causal where there is no mask."""
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Here CUDA may have no fused kernel for grouped heads, and its fallback is quadratic in memory.
+        k, v, repeats = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1), 1
+    return scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, dropout_p=rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=repeats > 1
+    )
+
+
+def _attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    layout: Layout | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if layout is None:
+        raise RuntimeError("This model shares prompts. For a plain forward, call its set_attn_implementation first.")
+    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
+    # Under autocast, the rotary embedding leaves queries and keys in fp32 beside values in bf16.
+    output = layout.attend(module.layer_idx, query.to(value.dtype), key.to(value.dtype), value, rule)
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(SHARED_ATTENTION, _attention_forward)

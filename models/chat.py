@@ -1,0 +1,225 @@
+"""From messages to token ids: the one place where a chat template is applied."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from ..data.config import Config, Fingerprint
+from ..data.errors import UserError, first_line
+from ..data.files import file_fingerprint, read_json, write_json
+from ..data.records import Group, Message, Response, as_messages, digest
+from .branch_cache import common_prefix
+from .locations import NOTES_FILE, Notes, adapter_base, locate, model_file, read_notes
+from .passes import TokenGroup
+from .truncation import fit
+
+log = logging.getLogger(__name__)
+
+PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
+# A Unicode noncharacter. It is put inside any special token that occurs in a message, and tokens end at it.
+SEAM = "\ufdd0"
+# How much of a prompt's end is tokenised again with each response. No token reaches further back.
+CONTEXT_CHARACTERS = 256
+PROBE = Group("template check", [{"role": "user", "content": "Question"}], ["ANSWERTEXT"])
+
+
+def _is_jinja(template: str) -> bool:
+    return "{{" in template or "{%" in template
+
+
+def _template_fingerprint(template: str) -> str:
+    return digest(template) if template == "plain" or _is_jinja(template) else file_fingerprint(template)
+
+
+class ChatConfig(Config):
+    chat_template: Annotated[str | None, Fingerprint(_template_fingerprint)] = None
+    """In place of the model's own template: a Jinja file, Jinja text, or `plain`. Saved with the model."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the template, such as enable_thinking. Saved with the model."""
+    stop_tokens: list[str] = []
+    """Tokens that end a response, beside the model's own. Saved with the model."""
+
+
+class Chat:
+    """A model's tokenizer, template, stop tokens and length limit. No weights are loaded."""
+
+    def __init__(
+        self, name: str, config: ChatConfig | None = None, max_length: int | None = None, scorer: bool = False
+    ) -> None:
+        config, notes, base = config or ChatConfig(), read_notes(name), adapter_base(name)
+        self.name = name
+        self._base = base or name
+        try:
+            source = name if model_file(name, "tokenizer_config.json") else self._base
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(locate(source), trust_remote_code=False)
+            model_config = AutoConfig.from_pretrained(locate(self._base), trust_remote_code=False).get_text_config()
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name}: {first_line(error)}") from error
+        self._set_template(config.chat_template, scorer)
+        self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
+        self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
+        if unknown := [token for token in self.stop_tokens if token not in self.tokenizer.get_vocab()]:
+            raise UserError(f"stop_tokens: {unknown[0]!r} is not one token of {name}")
+        self.max_length = self._limit(model_config, max_length or notes.max_length)
+
+        added = self.tokenizer.added_tokens_decoder
+        self._special = {index: token.content for index, token in added.items() if token.special}
+        names = [re.escape(token) for token in self._special.values() if len(token) > 1]
+        self._special_pattern = re.compile("|".join(names) or r"(?!)")
+
+    def for_policy(self, group: Group) -> TokenGroup:
+        """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
+        return fit(group, self._policy_tokens, self.tokenizer, self.max_length)
+
+    def for_scorer(self, group: Group) -> TokenGroup:
+        """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
+        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length)
+
+    def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
+        """The prompt alone, with room left for `new_tokens`."""
+        if new_tokens >= self.max_length:
+            raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {self.max_length} tokens")
+        return fit(replace(group, responses=()), self._policy_tokens, self.tokenizer, self.max_length - new_tokens)
+
+    def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
+        """A prompt, never truncated, whose reply has already begun with `reply_start`."""
+        return self.encode(self._render(replace(PROBE, prompt=messages), None) + self._as_text(reply_start))
+
+    def encode(self, text: str) -> Tensor:
+        # Templates write their own BOS.
+        pieces = self.tokenizer(text.split(SEAM), add_special_tokens=False, verbose=False)["input_ids"]
+        return torch.tensor([token for piece in pieces for token in piece], dtype=torch.int32)
+
+    def continuation(self, before: str, text: str) -> Tensor:
+        """The ids of `text` after `before`, such that no token spans the two."""
+        start, joint = self.encode(before), self.encode(before + text)
+        return joint[len(start) :] if common_prefix(start, joint) == len(start) else self.encode(text)
+
+    def decode(self, response: Tensor) -> tuple[str, bool]:
+        """A sampled response's text, and whether it came to its end and was not cut off."""
+        finished = int(response[-1]) in self.stop_ids
+        ids = response[:-1] if finished else response
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False), finished
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Every end-of-sequence id that the model names, the template's end of turn, and the user's stop tokens."""
+        ids = [self.tokenizer.eos_token_id, *self.tokenizer.convert_tokens_to_ids(self.stop_tokens)]
+        for file in ("generation_config.json", "config.json"):
+            named = read_json(path).get("eos_token_id") if (path := model_file(self._base, file)) else None
+            ids += named if isinstance(named, list) else [named]
+        ids += [token for token in self.encode(self._end_of_turn).tolist() if token in self._special][:1]
+        return frozenset(token for token in ids if token is not None)
+
+    def choose_pad_token(self) -> int:
+        """Set a pad token that ends no conversation: a decoder's stock head reads the last token that is not one."""
+        last = int(self._scorer_tokens(PROBE).responses[0][-1])
+        named_pad = [index for index, token in self._special.items() if "pad" in token.lower()]
+        for candidate in (self.tokenizer.pad_token_id, *named_pad, self.tokenizer.unk_token_id, *self._special):
+            if candidate is not None and candidate != last:
+                self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(candidate)
+                return candidate
+        raise UserError(f"chat_template: {self.name} has no special token to pad with but the last. Try `plain`")
+
+    def save(self, folder: Path, notes: Notes) -> None:
+        self.tokenizer.save_pretrained(folder)
+        own = {"chat_template_kwargs": self.template_kwargs, "stop_tokens": self.stop_tokens}
+        write_json(folder / NOTES_FILE, notes.model_dump() | own)
+
+    def _set_template(self, template: str | None, scorer: bool) -> None:
+        if template is None and not self.tokenizer.chat_template:
+            if not scorer:
+                raise UserError(f"chat_template: {self.name} has none. Give a Jinja file, or `plain`")
+            log.info("%s has no chat template, so the plain one is used.", self.name)
+            template = "plain"
+        if template is not None:
+            file = PLAIN_TEMPLATE if template == "plain" else Path(template).expanduser()
+            self.tokenizer.chat_template = template if _is_jinja(template) else file.read_text(encoding="utf-8-sig")
+
+    def _limit(self, model_config: Any, max_length: int | None) -> int:
+        window = getattr(model_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        rope = getattr(model_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("yarn", "dynamic"):
+            trained = rope.get("original_max_position_embeddings", window)
+            window = max(window, int(trained * (rope.get("factor") or 1)))
+        if self.tokenizer.cls_token:  # RoBERTa and its kin spend two of their positions on padding.
+            window = min(window, self.tokenizer.model_max_length)
+        if max_length and max_length > window:
+            raise UserError(f"max_length: {max_length} is more than the {window} tokens that {self.name} can read")
+        return max_length or window
+
+    def _policy_tokens(self, group: Group) -> TokenGroup:
+        prompt = self._render(group, None)
+        texts = [self._response_text(group, prompt, response) for response in group.responses]
+        responses = [self.continuation(prompt[-CONTEXT_CHARACTERS:], text) for text in texts]
+        return TokenGroup(self.encode(prompt), [self._ended(response) for response in responses])
+
+    def _ended(self, response: Tensor) -> Tensor:
+        """A response with an end of turn, which some templates leave to the next message."""
+        if self.stop_ids.intersection(response.tolist()) or self.tokenizer.eos_token_id is None:
+            return response
+        return torch.cat([response, response.new_tensor([self.tokenizer.eos_token_id])])
+
+    def _response_text(self, group: Group, prompt: str, response: Response) -> str:
+        whole = self._render(group, response)
+        if isinstance(response, str):
+            text, rest = self._as_text(response), whole[len(prompt) :]
+            # A thinking template may open a think block only in the prompt, or strip one from the response.
+            return rest if whole.startswith(prompt) and text.strip() in rest else text + self._end_of_turn
+        if not whole.startswith(prompt):
+            raise UserError(
+                f"row {group.id}: the chat template of {self.name} rewrites the prompt before this response. "
+                "Set chat_template_kwargs or chat_template so that it only adds to it"
+            )
+        return whole[len(prompt) :]
+
+    def _scorer_tokens(self, group: Group) -> TokenGroup:
+        rows = [self.encode(self._render(group, response)) for response in group.responses]
+        shared = min(common_prefix(rows[0], row[:-1]) for row in rows)
+        # Splitting no later than the prompt's end lets other groups with this prompt share it too.
+        shared = min(shared, max(1, common_prefix(rows[0], self.encode(self._render(group, None)))))
+        return TokenGroup(rows[0][:shared].clone(), [row[shared:].clone() for row in rows])
+
+    @cached_property
+    def _end_of_turn(self) -> str:
+        answer = str(PROBE.responses[0])
+        return self._render(PROBE, answer).partition(answer)[2]
+
+    def _render(self, group: Group, response: Response | None) -> str:
+        messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
+        tools = self._as_text(group.tools)
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=response is None, tokenize=False, **self.template_kwargs
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"row {group.id}: the chat template of {self.name} failed: {first_line(error)}") from error
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        for name in _function_names([*(tools or ()), *calls]):
+            if name not in text:
+                raise UserError(
+                    f"row {group.id}: the chat template of {self.name} leaves out the tool `{name}`. "
+                    "Set chat_template to one that writes tools, or to `plain`"
+                )
+        return text
+
+    def _as_text(self, value: Any) -> Any:
+        """The value with its special tokens broken up, so that a message which quotes one cannot end a turn."""
+        if isinstance(value, str):
+            return self._special_pattern.sub(lambda found: found[0][0] + SEAM + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        return [self._as_text(item) for item in value] if isinstance(value, list) else value
+
+
+def _function_names(entries: Sequence[dict[str, Any]]) -> list[str]:
+    return [name for entry in entries if (name := entry.get("function", entry).get("name"))]

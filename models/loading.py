@@ -1,0 +1,141 @@
+"""Loading policies and reward models, whole or with adapters, to train or to run."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig as PeftLoraConfig
+from peft import PeftModel, get_peft_model
+from pydantic import Field
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from ..data.config import Config
+from ..data.errors import UserError, first_line
+from .chat import Chat
+from .locations import adapter_base, locate
+from .passes import share_prompts
+
+
+class LoraConfig(Config):
+    rank: int = Field(default=16, ge=1)
+    """The adapters' rank."""
+    alpha: float = Field(default=32, gt=0)
+    """Updates are scaled by alpha / rank."""
+    target_modules: list[str] | None = None
+    """The layers that get an adapter; by default all linear ones."""
+
+
+class Float32Linear(nn.Linear):
+    """A head that computes in fp32 whatever its weights and autocast are. In bf16, many scores would tie."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            bias = None if self.bias is None else self.bias.float()
+            return nn.functional.linear(input.float(), self.weight.float(), bias)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def uses_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def load_policy(name: str, bf16: bool | None = None) -> nn.Module:
+    """A frozen language model on the default device."""
+    return _frozen(name, None, uses_bf16() if bf16 is None else bf16)
+
+
+def load_scorer(chat: Chat) -> nn.Module:
+    """A frozen reward model on the default device."""
+    return _frozen(chat.name, chat.choose_pad_token(), uses_bf16())
+
+
+def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
+    """A model without dropout, whose trainable weights are fp32. Those that LoRA freezes are bf16 if asked.
+
+    An adapter is trained on with LoRA, and merged into its base without. Either way training starts from the model
+    as it was saved, head included.
+    """
+    pad = chat.choose_pad_token() if scorer else None
+    model, new_modules = _load(chat.name, pad, torch.bfloat16 if lora and bf16 else torch.float32, trainable=True)
+    if isinstance(model, PeftModel) and lora:
+        saved: Any = model.active_peft_config
+        if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):
+            raise UserError(f"lora: {chat.name} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}")
+    elif isinstance(model, PeftModel):
+        model = model.merge_and_unload().requires_grad_(True)
+    elif lora:
+        model = _with_adapters(model, lora, new_modules, scorer)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name in ("attention_dropout", "dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+    return model
+
+
+def _frozen(name: str, pad: int | None, bf16: bool) -> nn.Module:
+    model, _ = _load(name, pad, torch.bfloat16 if bf16 else torch.float32, trainable=False)
+    return model.requires_grad_(False).eval().to(default_device())
+
+
+def _load(name: str, pad: int | None, dtype: torch.dtype, trainable: bool) -> tuple[Any, list[str]]:
+    """The model, which is a scorer if it has a `pad` id, and its modules for which the checkpoint had no weights."""
+    base, scorer = adapter_base(name), pad is not None
+    source = locate(base or name)
+    try:
+        config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if scorer:
+            _make_scorer_config(config, name, pad)
+        kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
+        model, report = kind.from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: {first_line(error)}") from error
+    if not scorer and any("Classification" in architecture for architecture in config.architectures or ()):
+        raise UserError(f"{name} is a reward model, and a language model is needed here")
+    new_modules = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})
+    if scorer:
+        for module in model.modules():
+            if type(module) is nn.Linear and module.out_features == 1:
+                module.__class__ = Float32Linear
+                module.float()
+    share_prompts(model)
+    if base:
+        model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)
+        adapter: Any = model.active_peft_config
+        if scorer != (adapter.task_type == "SEQ_CLS"):
+            raise UserError(f"{name} is not the adapter of a {'reward' if scorer else 'language'} model")
+    elif new_modules and not (scorer and trainable):
+        role = "a trained reward model" if scorer else "a language model"
+        raise UserError(f"{name} is not {role}: it has no weights for {', '.join(new_modules[:3])}")
+    return model, new_modules
+
+
+def _make_scorer_config(config: Any, name: str, pad: int) -> None:
+    if config.num_labels != 1 and any("Classification" in kind for kind in config.architectures or ()):
+        raise UserError(f"{name} is a classifier with {config.num_labels} labels, and a reward model has one")
+    config.num_labels = 1
+    config.get_text_config().pad_token_id = pad
+
+
+def _with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: bool) -> Any:
+    # Modules with fresh random weights, such as a score head or a pooler, are trained and saved whole.
+    settings = PeftLoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # pyright: ignore[reportArgumentType]
+        target_modules=lora.target_modules or "all-linear",
+        modules_to_save=[name for name in new_modules if not name.startswith("classifier.")] or None,
+        task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
+    )
+    try:
+        return get_peft_model(model, settings)
+    except ValueError as error:
+        raise UserError(f"lora.target_modules: {first_line(error)}") from error

@@ -1,0 +1,87 @@
+"""Where a model is, what it consists of, and what prefloop saved beside it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel
+from transformers.utils import cached_file
+
+from ..data.config import Fingerprint
+from ..data.errors import UserError, first_line
+from ..data.files import file_fingerprint, read_json
+from ..data.records import digest
+from ..data.run_folder import RunFolder
+
+NOTES_FILE = "prefloop.json"
+NOTES_VERSION = 1
+MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
+
+
+class Notes(BaseModel):
+    """What later stages need to know of a trained model, and a Hugging Face folder has no place for."""
+
+    format_version: int = NOTES_VERSION
+    chat_template_kwargs: dict[str, Any] = {}
+    stop_tokens: list[str] = []
+    max_length: int | None = None
+    """The limit that a reward model was trained with."""
+    reference: str | None = None
+    """The model that a policy was kept close to, and its fingerprint."""
+    reference_fingerprint: str | None = None
+
+
+def locate(name: str) -> str:
+    """A hub id as it is, or the absolute path of a model folder. A run's folder stands for the model that it wrote."""
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        return name
+    if not folder.is_dir():
+        raise UserError(f"{name} is a file. Give a model's folder or a hub id")
+    if record := RunFolder(folder).record():
+        if record["status"] != "finished" or not (folder / "model").is_dir():
+            raise UserError(f"{name} is a {record['status']} `{record['job']}` run, with no final model")
+        folder /= "model"
+    return str(folder.resolve())
+
+
+def model_file(name: str, file: str) -> Path | None:
+    try:
+        found = cached_file(locate(name), file, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is no folder, and did not load from the hub: {first_line(error)}") from error
+    return Path(found) if found else None
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that an adapter was trained on, or None if `name` is a whole model."""
+    if not Path(locate(name)).is_dir() and model_file(name, "config.json"):
+        return None
+    file = model_file(name, "adapter_config.json")
+    return read_json(file)["base_model_name_or_path"] if file else None
+
+
+def read_notes(name: str) -> Notes:
+    file = model_file(name, NOTES_FILE)
+    notes = Notes.model_validate(read_json(file)) if file else Notes()
+    if notes.format_version > NOTES_VERSION:
+        raise UserError(f"{name} was saved by a newer prefloop. Upgrade to load it")
+    return notes
+
+
+def model_fingerprint(name: str) -> str:
+    """A hash of a folder's weights, tokenizer and settings, or a hub model's commit. An adapter's covers its base."""
+    folder, base = Path(locate(name)), adapter_base(name)
+    config = model_file(name, "adapter_config.json" if base else "config.json")
+    if config is None:
+        raise UserError(f"{name} is not a model: no config.json was found, in a folder or on the hub")
+    if not folder.is_dir():
+        own = f"{name}@{config.parent.name}"
+    else:
+        files = {file.name: file_fingerprint(file) for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES}
+        own = f"xxh3:{digest(files)}"
+    return f"{own} on {model_fingerprint(base)}" if base else own
+
+
+WEIGHTS = Fingerprint(model_fingerprint)
+ModelName = Annotated[str, WEIGHTS]
+OptionalModelName = Annotated[str | None, WEIGHTS]

@@ -1,0 +1,143 @@
+"""Log-probabilities and rewards of groups, by the shared-prompt pass or, where a model cannot share, a plain one.
+
+Imports only torch, transformers and peft, so that other trainers can use it:
+
+    share_prompts(model)
+    chosen, rejected = token_logprobs(model, [TokenGroup(prompt_ids, [chosen_ids, rejected_ids])])
+"""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from .attention import SHARED_ATTENTION, SharedRow, why_not_shared
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TokenGroup:
+    """Token ids, each a 1-D tensor of at least one token."""
+
+    prompt: Tensor
+    responses: Sequence[Tensor]
+    truncated: bool = False
+
+    def lengths(self) -> list[int]:
+        return [len(self.prompt), *map(len, self.responses)]
+
+    def longest(self) -> int:
+        return len(self.prompt) + max(map(len, self.responses), default=0)
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The transformers model, whose layers hold the adapters if there are any."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def share_prompts(model: nn.Module) -> bool:
+    """Switch a model to the shared-prompt pass if it can take it, and say whether it could."""
+    core = unwrapped(model)
+    if reason := why_not_shared(core.config):
+        log.info("Each response is computed with its own copy of the prompt: %s.", reason)
+    else:
+        core.set_attn_implementation(SHARED_ATTENTION)
+    return shares_prompts(model)
+
+
+def shares_prompts(model: nn.Module) -> bool:
+    return unwrapped(model).config._attn_implementation == SHARED_ATTENTION
+
+
+def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0) -> list[Tensor]:
+    """log π(token | what precedes it): an fp32 tensor for each response, in order over all the groups."""
+    return _response_pass(model, groups, temperature)[0]
+
+
+def logprobs_and_states(
+    model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`token_logprobs`, and for each response the hidden states [tokens, size] from which its tokens are predicted."""
+    seen: list[Tensor] = []
+    with unwrapped(model).get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logprobs, rows = _response_pass(model, groups, temperature)
+    states = seen[0].flatten(0, 1)
+    return logprobs, list((states if rows is None else states[rows]).split([len(tokens) for tokens in logprobs]))
+
+
+def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+    """A one-label sequence classifier's score of each response, in order over all the groups."""
+    core = unwrapped(model)
+    if not shares_prompts(model):
+        return core.forward(**_padded_rows(core, groups)).logits[:, 0].float()
+    states = core.base_model(**_shared_row(core, groups)).last_hidden_state[0]
+    last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
+    return core.score(states[last_tokens])[:, 0].float()
+
+
+def _response_pass(
+    model: nn.Module, groups: Sequence[TokenGroup], temperature: float
+) -> tuple[list[Tensor], Tensor | None]:
+    """The log-probabilities, and which rows of the output head they were read from (None: all of them, in order)."""
+    # `forward` is called directly: a trainer has already entered the model, whose own hooks must not run twice.
+    core = unwrapped(model)
+    responses = [response for group in groups for response in group.responses]
+    if shares_prompts(model):
+        # The prompt's last token predicts the first of each response.
+        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
+        output = core.forward(**_shared_row(core, groups), logits_to_keep=torch.tensor(kept, device=core.device))
+        logits, rows = output.logits[0], None
+    else:
+        inputs = _padded_rows(core, groups)
+        width = inputs["input_ids"].shape[1]
+        if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
+            inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
+        logits = core.forward(**inputs, use_cache=False).logits
+        ends = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
+        firsts = [(row + 1) * logits.shape[1] - width + prompt - 1 for row, (prompt, _) in enumerate(ends)]
+        rows = torch.cat([torch.arange(first, first + n) for first, (_, n) in zip(firsts, ends, strict=True)])
+        logits = logits.flatten(0, 1)[rows]
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    targets = torch.cat(responses).to(logits.device, torch.long)
+    logprobs = -nn.functional.cross_entropy(logits, targets, reduction="none")
+    return list(logprobs.split([len(response) for response in responses])), rows
+
+
+def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
+    """For each response in a shared row: the place of its prompt's last token, its own start and its length."""
+    spans, offset = [], 0
+    for group in groups:
+        *starts, offset = list(accumulate(group.lengths(), initial=offset))[1:]
+        spans += [(starts[0] - 1, start, len(ids)) for start, ids in zip(starts, group.responses, strict=True)]
+    return spans
+
+
+def _shared_row(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:
+    ids, positions = [], []
+    for group in groups:
+        start = len(group.prompt)
+        ids += [group.prompt, *group.responses]
+        positions += [torch.arange(start), *(torch.arange(start, start + len(tokens)) for tokens in group.responses)]
+    return {
+        "input_ids": torch.cat(ids)[None].to(core.device, torch.long),
+        "position_ids": torch.cat(positions)[None].to(core.device),
+        "layout": SharedRow([group.lengths() for group in groups]),
+        "use_cache": False,
+    }
+
+
+def _padded_rows(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:
+    rows = [torch.cat([group.prompt, response]).long() for group in groups for response in group.responses]
+    pad = getattr(core.config.get_text_config(), "pad_token_id", None) or 0
+    return {
+        "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad).to(core.device),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(core.device),
+    }

@@ -1,0 +1,95 @@
+"""Shortening a group that is over the token limit, from what matters least."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..data.errors import UserError
+from ..data.records import Group
+from .passes import TokenGroup
+
+GAP = "\n…\n"
+GAP_TOKENS = 4
+
+
+def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int) -> TokenGroup:
+    """Encode a group so that its prompt with any one response has at most `limit` tokens.
+
+    What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
+    result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system prompt.
+    """
+    tokens = encode(group)
+    cutter = _Cutter(tokenizer, floor=limit // 4)
+    for cut in (cutter.document, cutter.old_turn, cutter.last_turn, cutter.responses, cutter.system_prompt):
+        while (excess := tokens.longest() - limit) > 0 and (shorter := cut(group, excess)) != group:
+            group, tokens = shorter, replace(encode(shorter), truncated=True)
+    if tokens.longest() > limit:
+        raise UserError(
+            f"row {group.id}: the template, tools and what is left of the text take {tokens.longest()} tokens, "
+            f"and `max_length` leaves {limit}"
+        )
+    return tokens
+
+
+class _Cutter:
+    """Each method returns the group with about `excess` tokens fewer, or unchanged when it has no more to cut."""
+
+    def __init__(self, tokenizer: Any, floor: int) -> None:
+        self._tokenizer = tokenizer
+        self._floor = floor
+
+    def document(self, group: Group, excess: int) -> Group:
+        if not (parts := group.document_and_query()):
+            return group
+        document, query = parts
+        return _with_content(group, len(group.prompt) - 1, f"{self._middle(document, excess)}\n\n{query}")
+
+    def old_turn(self, group: Group, excess: int) -> Group:
+        turns = [index for index, message in enumerate(group.prompt) if message["role"] == "user"]
+        if len(turns) < 2:
+            return group
+        old = range(turns[0], turns[1])
+        return replace(group, prompt=[m for i, m in enumerate(group.prompt) if i not in old or _is_system(m)])
+
+    def last_turn(self, group: Group, excess: int) -> Group:
+        # A document's message is as short as it may get by now, and its query stays whole.
+        messages = group.prompt[:-1] if group.document_and_query() else group.prompt
+        return self._longest_of(group, [i for i, message in enumerate(messages) if not _is_system(message)], excess)
+
+    def system_prompt(self, group: Group, excess: int) -> Group:
+        return self._longest_of(group, [i for i, message in enumerate(group.prompt) if _is_system(message)], excess)
+
+    def responses(self, group: Group, excess: int) -> Group:
+        starts = [self._starts(text) if isinstance(text, str) else [] for text in group.responses]
+        keep = max(self._floor, max(map(len, starts), default=0) - excess)
+        cut = [text[: own[keep]] if len(own) > keep else text for text, own in zip(group.responses, starts, strict=True)]
+        return group if cut == list(group.responses) else replace(group, responses=cut)
+
+    def _longest_of(self, group: Group, indices: list[int], excess: int) -> Group:
+        for index in sorted(indices, key=lambda index: -len(group.prompt[index]["content"])):
+            content = group.prompt[index]["content"]
+            if (shorter := self._middle(content, excess)) != content:
+                return _with_content(group, index, shorter)
+        return group
+
+    def _middle(self, text: str, excess: int) -> str:
+        starts = self._starts(text)
+        keep = max(self._floor, len(starts) - excess - GAP_TOKENS, 2)
+        if keep >= len(starts):
+            return text
+        shorter = text[: starts[(keep + 1) // 2]] + GAP + text[starts[-(keep // 2)] :]
+        return shorter if len(shorter) < len(text) else text
+
+    def _starts(self, text: str) -> list[int]:
+        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return [start for start, _ in encoding["offset_mapping"]]
+
+
+def _is_system(message: dict[str, Any]) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _with_content(group: Group, index: int, content: str) -> Group:
+    prompt = list(group.prompt)
+    prompt[index] = prompt[index] | {"content": content}
+    return replace(group, prompt=prompt)

@@ -1,0 +1,91 @@
+import copy
+
+import pytest
+import tiny
+import torch
+from scipy.stats import chisquare
+from transformers import TopPLogitsWarper
+
+from prefloop.models.attention import SHARING_ARCHITECTURES
+from prefloop.models.passes import TokenGroup, share_prompts, token_logprobs
+from prefloop.models.sampler import Sampler, SampleRequest, draw_tokens
+
+
+def prompt(length, seed=0):
+    return torch.randint(3, tiny.VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed))
+
+
+def shared(model):
+    ours = copy.deepcopy(model)
+    share_prompts(ours)
+    return ours
+
+
+def as_lists(samples):
+    return [[response.tolist() for response in group] for group in samples]
+
+
+@pytest.mark.parametrize("architecture", [*sorted(SHARING_ARCHITECTURES), "lfm2"])
+def test_greedy_sampling_equals_generate(architecture):
+    plain = tiny.model(architecture, tie_word_embeddings=False)
+    prompts = [prompt(19), prompt(3, seed=1), torch.cat([prompt(19)[:11], prompt(5, seed=2)])]
+    expected = [
+        plain.generate(ids[None], attention_mask=torch.ones(1, len(ids)), do_sample=False, max_new_tokens=14)
+        for ids in prompts
+    ]
+    actual = Sampler(shared(plain), {2}).sample([SampleRequest(ids, 2, 14, temperature=0) for ids in prompts])
+    assert as_lists(actual) == [[row[0, len(ids) :].tolist()] * 2 for row, ids in zip(expected, prompts, strict=True)]
+    assert len(actual[0][0].unique()) > 3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_branches_that_differ_and_end_at_different_times_see_only_themselves(architecture):
+    plain = tiny.model(architecture)
+    groups = [TokenGroup(prompt(n), [prompt(k, seed=k) for k in (3, 12, 1, 9)]) for n in (15, 2)]
+    expected = [torch.stack([t.sum() for t in token_logprobs(plain, [group])]) for group in groups]
+    torch.testing.assert_close(Sampler(shared(plain), ()).likelihoods(groups), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_every_stop_token_ends_a_response(architecture):
+    stops = set(range(0, tiny.VOCABULARY, 8))
+    (responses,) = Sampler(shared(tiny.model(architecture)), stops).sample([SampleRequest(prompt(5), 20, 10)])
+    assert all(not stops & set(ids[:-1].tolist()) for ids in responses)
+    assert all(int(ids[-1]) in stops or len(ids) == 10 for ids in responses)
+    assert len({int(ids[-1]) for ids in responses} & stops) > 3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_samples_follow_the_models_distribution_and_not_its_own_settings(architecture):
+    model = shared(tiny.model(architecture))
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=9.0, min_p=0.5)
+    ids = prompt(4)
+    logits = tiny.model(architecture)(ids[None]).logits[0, -1].detach().double()
+    (responses,) = Sampler(model, {2}).sample([SampleRequest(ids, 6000, 1, temperature=1.5)])
+    counts = torch.cat(responses).bincount(minlength=tiny.VOCABULARY)
+    assert chisquare(counts, (logits / 1.5).softmax(-1) * 6000).pvalue > 0.001
+
+
+def test_top_p_keeps_the_tokens_that_transformers_keeps():
+    logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
+    allowed = TopPLogitsWarper(0.7)(None, logits).isfinite()[0].nonzero()[:, 0]
+    drawn = draw_tokens(logits.expand(2000, -1), torch.arange(2000) / 2000, 1.0, 0.7)
+    assert drawn.unique().tolist() == allowed.tolist()
+
+
+def test_a_request_gets_the_same_samples_alone_and_beside_others():
+    model = shared(tiny.model())
+    requests = [SampleRequest(prompt(9 + seed, seed), 3, 12, seed=seed) for seed in range(3)]
+    together = as_lists(Sampler(model, range(30)).sample(requests))
+    assert together == [as_lists(Sampler(model, range(30)).sample([request]))[0] for request in requests]
+    assert len({tuple(response) for response in together[0]}) == 3
+
+
+def test_a_prompt_is_prefilled_once_and_a_known_start_is_not_run_again():
+    model = shared(tiny.model())
+    tokens = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
+    sampler = Sampler(model, ())
+    sampler.sample([SampleRequest(prompt(100), 10, 3)])
+    sampler.sample([SampleRequest(torch.cat([prompt(100), prompt(7, seed=1)]), 1, 1)])
+    assert tokens == [100, 10, 10, 7]
