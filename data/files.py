@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +53,12 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def read_jsonl(path: Path) -> list[Any]:
+def read_jsonl(path: Path, limit: int | None = None) -> list[Any]:
     """The whole lines of a file that a run appends to: a killed run may have left half of its last one."""
     if not path.exists():
         return []
     with path.open("rb") as stream:
-        return [json.loads(line) for line in stream if line.endswith(b"\n")]
+        return [json.loads(line) for line in islice(stream, limit) if line.endswith(b"\n")]
 
 
 def file_fingerprint(path: str | Path) -> str:

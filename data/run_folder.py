@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 from .errors import UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
 from .progress import progress
+from .records import digest
 
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
+STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl")
 # What a run leaves behind before it has any result worth protecting.
-BOOKKEEPING = {"run.json", "config.yaml", "metrics.jsonl", "wandb"}
+BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", *STEP_LOGS}
 
 Item = TypeVar("Item")
 
@@ -87,26 +89,33 @@ class RunFolder:
 
     def end(self, status: str, seconds: float) -> None:
         record = read_json(self.path / "run.json")
-        write_json(self.path / "run.json", record | {"status": status, "seconds": round(record["seconds"] + seconds, 1)})
+        write_json(
+            self.path / "run.json", record | {"status": status, "seconds": round(record["seconds"] + seconds, 1)}
+        )
         if status == "finished":
             shutil.rmtree(self.path / "progress", ignore_errors=True)
 
+    def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Add rows, each with its `step`, to one of STEP_LOGS."""
+        with (self.path / name).open("a", encoding="utf-8") as stream:
+            stream.writelines(map(json_line, rows))
+
     def log_metrics(self, metrics: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as stream:
-            stream.write(json_line(metrics))
+        self.append("metrics.jsonl", [metrics])
         for listener in self.metric_listeners:
             listener(metrics)
 
-    def rewind_metrics(self, step: int) -> None:
+    def rewind(self, step: int) -> None:
         """Forget what was logged after the checkpoint that training goes on from."""
-        path = self.path / "metrics.jsonl"
-        write_jsonl(path, [row for row in read_jsonl(path) if step and row["step"] <= step])
+        for path in (self.path / name for name in STEP_LOGS):
+            if path.exists():
+                write_jsonl(path, [row for row in read_jsonl(path) if step and row["step"] <= step])
 
     def resumable(
         self, label: str, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Any]], chunk: int
     ) -> list[Any]:
         """One JSON result for each item. Results are saved chunk by chunk, and a rerun does only what is missing."""
-        path = self.path / "progress" / f"{label.replace(' ', '_')}.jsonl"
+        path = self._saved_work(label)
         chunks = read_jsonl(path)
         results = [result for saved in chunks for result in saved]
         if chunks:
@@ -120,3 +129,10 @@ class RunFolder:
                 results += new
                 advance(len(new))
         return results
+
+    def forget(self, label: str) -> None:
+        """Discard what `resumable` saved, so that a rerun tries it again."""
+        self._saved_work(label).unlink(missing_ok=True)
+
+    def _saved_work(self, label: str) -> Path:
+        return self.path / "progress" / f"{digest(label)}.jsonl"

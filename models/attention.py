@@ -17,7 +17,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512
 
-# Each of these is tested against a plain forward. Others may mix tokens outside attention, or keep a window in the mask.
+# Each is tested against a plain forward. Others may mix tokens outside attention, or keep a window in the mask.
 SHARING_ARCHITECTURES = frozenset(
     {
         "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral",
@@ -122,7 +122,14 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> T
         # Here CUDA may have no fused kernel for grouped heads, and its fallback is quadratic in memory.
         k, v, repeats = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1), 1
     return scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, dropout_p=rule.dropout, is_causal=mask is None, scale=rule.scale, enable_gqa=repeats > 1
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        dropout_p=rule.dropout,
+        is_causal=mask is None,
+        scale=rule.scale,
+        enable_gqa=repeats > 1,
     )
 
 

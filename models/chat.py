@@ -1,5 +1,6 @@
 """From messages to token ids: the one place where a chat template is applied."""
 
+import copy
 import logging
 import re
 from collections.abc import Sequence
@@ -131,7 +132,16 @@ class Chat:
         raise UserError(f"chat_template: {self.name} has no special token to pad with but the last. Try `plain`")
 
     def save(self, folder: Path, notes: Notes) -> None:
-        self.tokenizer.save_pretrained(folder)
+        # The variables become the template's own defaults, so that other programs build the same ids.
+        defaults = "".join(
+            f"{{% set {key} = {key} | default({value!r}) %}}" for key, value in self.template_kwargs.items()
+        )
+        tokenizer, template = copy.copy(self.tokenizer), self.tokenizer.chat_template
+        named = isinstance(template, dict)
+        tokenizer.chat_template = (
+            {name: defaults + text for name, text in template.items()} if named else defaults + template
+        )
+        tokenizer.save_pretrained(folder)
         own = {"chat_template_kwargs": self.template_kwargs, "stop_tokens": self.stop_tokens}
         write_json(folder / NOTES_FILE, notes.model_dump() | own)
 

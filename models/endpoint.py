@@ -1,8 +1,9 @@
 """Chat completions from an OpenAI-compatible server."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -56,6 +57,13 @@ class Endpoint:
             base_url=config.url, api_key=self._secret or "none", timeout=config.timeout, max_retries=config.retries
         )
 
+    def check(self) -> None:
+        """Stop now if nothing listens at the URL, or the key is refused. A server need not list its models."""
+        import openai
+
+        with suppress(openai.APIError, ValueError), self._stopping_for_good():
+            self._client.with_options(max_retries=1).get("/models", cast_to=object)
+
     def complete(self, requests: Sequence[dict[str, Any]]) -> list[Completion]:
         """A completion for each request's fields, in order. A wrong URL, key or model name stops the run."""
         pool = ThreadPoolExecutor(self._config.concurrency)
@@ -68,17 +76,14 @@ class Endpoint:
         import openai
 
         try:
-            reply = self._client.chat.completions.create(model=self._model, **request)
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise UserError(f"{self._key}.url: the server refused the key in {self._config.api_key_env}") from error
+            with self._stopping_for_good():
+                reply = self._client.chat.completions.create(model=self._model, **request)
+        except openai.PermissionDeniedError as error:
+            raise UserError(f"{self._key}: the key in {self._config.api_key_env} may not use {self._model}") from error
         except openai.NotFoundError as error:
             raise UserError(f"{self._key}: {self._config.url} has no chat route, or no model {self._model}") from error
         except openai.APITimeoutError:
             return Completion(error="the server did not answer in time")
-        except openai.APIConnectionError as error:
-            if self._answered:
-                raise RunError(f"{self._config.url} has stopped answering. Run the command again to go on") from error
-            raise UserError(f"{self._key}.url: cannot connect to {self._config.url}") from error
         except openai.APIError as error:
             message = error.message.replace(self._secret, "[key]") if self._secret else error.message
             return Completion(error=message[:300])
@@ -89,3 +94,19 @@ class Endpoint:
         if choice is None or choice.message is None:
             return Completion(error="the server's reply holds no message")
         return Completion(choice.message.content or "", choice.finish_reason not in ("length", "content_filter"))
+
+    @contextmanager
+    def _stopping_for_good(self) -> Generator[None]:
+        """Faults that every further request would meet too."""
+        import openai
+
+        try:
+            yield
+        except openai.AuthenticationError as error:
+            raise UserError(f"{self._key}.url: the server refused the key in {self._config.api_key_env}") from error
+        except openai.APITimeoutError:
+            raise
+        except openai.APIConnectionError as error:
+            if self._answered:
+                raise RunError(f"{self._config.url} has stopped answering. Run the command again to go on") from error
+            raise UserError(f"{self._key}.url: cannot connect to {self._config.url}") from error

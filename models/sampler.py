@@ -26,7 +26,7 @@ class SampleRequest:
 
 
 class Sampler:
-    """Keeps its last call's prompts, and runs only what a new prompt adds to one of them. New weights need a new one."""
+    """Keeps its last call's prompts, and runs only what a prompt adds to one of them. New weights need a new one."""
 
     def __init__(self, model: nn.Module, stop_ids: Collection[int]) -> None:
         self._model = model

@@ -16,7 +16,8 @@ def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, lim
     """Encode a group so that its prompt with any one response has at most `limit` tokens.
 
     What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
-    result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system prompt.
+    result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system
+    prompt.
     """
     tokens = encode(group)
     cutter = _Cutter(tokenizer, floor=limit // 4)
@@ -62,7 +63,9 @@ class _Cutter:
     def responses(self, group: Group, excess: int) -> Group:
         starts = [self._starts(text) if isinstance(text, str) else [] for text in group.responses]
         keep = max(self._floor, max(map(len, starts), default=0) - excess)
-        cut = [text[: own[keep]] if len(own) > keep else text for text, own in zip(group.responses, starts, strict=True)]
+        cut = [
+            text[: own[keep]] if len(own) > keep else text for text, own in zip(group.responses, starts, strict=True)
+        ]
         return group if cut == list(group.responses) else replace(group, responses=cut)
 
     def _longest_of(self, group: Group, indices: list[int], excess: int) -> Group:

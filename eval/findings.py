@@ -1,0 +1,85 @@
+"""The few lines that say how a run turned out, for the terminal and the top of its report."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..stats.intervals import Estimate
+
+
+class Finding(NamedTuple):
+    stage: str
+    measure: str
+    estimate: Estimate
+
+
+# Counts that are worth a line whenever they are not zero.
+TROUBLES = {
+    "failures": "failed to score",
+    "truncated": "truncated",
+    "cut_off": "responses cut off",
+    "scored_truncated": "scored on a shortened text",
+}
+
+
+def is_estimate(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"value", "low", "high", "n"}
+
+
+def findings(stage: str, job: str, summary: dict[str, Any]) -> list[Finding]:
+    if job == "loop":
+        stages = summary["stages"].items()
+        return [found for name, own in stages for found in findings(name, summary["jobs"][name], own)]
+    return [Finding(stage, measure, estimate) for measure, estimate in _estimates(job, summary)]
+
+
+def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
+    """What a reader must know before trusting the findings."""
+    if job == "loop":
+        return [line for name, own in summary["stages"].items() for line in caveats(name, summary["jobs"][name], own)]
+    parts = [f"{summary[key]} {wording}" for key, wording in TROUBLES.items() if summary.get(key)]
+    policies = summary.get("policies", {}).values()
+    if cut_off := sum(policy["cut_off"] for policy in policies):
+        total = sum(policy["responses"] for policy in policies)
+        parts.append(f"{cut_off} of {total} sampled responses cut off, which caps their length")
+    return [f"{stage}: {line}" for line in (", ".join(parts), summary.get("note")) if line]
+
+
+def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
+    if job == "inspect" and summary["pairs"]:
+        yield "longer response wins", summary["longer_wins"]
+    if "validation" in summary:
+        yield "validation accuracy", summary["validation"]["accuracy"]
+    elif "last_steps" in summary:
+        yield "training margin, last steps", summary["last_steps"]["margin"]
+    if job == "score":
+        yield "mean score", summary["score"]
+    if job == "pairs":
+        yield "score gap, best to worst", summary["score_gap"]
+    if job == "ppo":
+        yield "reward, first quarter", summary["first_quarter"]["reward"]
+        yield "reward, last quarter", summary["last_quarter"]["reward"]
+    if job == "bench":
+        yield "accuracy", summary["overall"]
+    if job == "style":
+        for part in ("data", "reward"):
+            for feature, estimate in summary.get(part, {}).items():
+                if feature == "length" or _excludes_zero(estimate):
+                    yield f"{feature} in the {part} (log-odds/SD)", estimate
+        for name, policy in summary.get("policies", {}).items():
+            if "change" in policy:
+                yield f"{name}: change in words", policy["change"]["length"]
+
+
+def _excludes_zero(estimate: Estimate) -> bool:
+    low, high = estimate["low"], estimate["high"]
+    return low is not None and high is not None and (low > 0 or high < 0)
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def interval(estimate: Estimate) -> str:
+    return "–" if estimate["low"] is None else f"{number(estimate['low'])} to {number(estimate['high'])}"

@@ -1,0 +1,66 @@
+"""The jobs by name. Their modules are imported on demand, since most need torch."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from ..data.config import JobConfig
+from ..data.errors import UserError, explain
+from ..data.run_folder import RunFolder
+
+
+class Job(NamedTuple):
+    """A module with the function `name(config, run) -> summary`, and its config class `NameConfig`."""
+
+    name: str
+    module: str
+
+    def config_type(self) -> type[JobConfig]:
+        return getattr(import_module(self.module, __package__), f"{self.name.title()}Config")
+
+    def function(self) -> Callable[[Any, RunFolder], dict[str, Any]]:
+        return getattr(import_module(self.module, __package__), self.name)
+
+
+JOBS = {
+    job.name: job
+    for job in (
+        Job("inspect", "..data.inspection"),
+        Job("rm", "..train.rm"),
+        Job("score", "..rewards.scoring"),
+        Job("pairs", "..train.pairs"),
+        Job("dpo", "..train.dpo"),
+        Job("ppo", "..train.ppo"),
+        Job("bench", "..eval.bench"),
+        Job("style", "..eval.style"),
+        Job("loop", ".loop"),
+    )
+}
+
+
+def job_named(name: Any, prefix: str = "") -> Job:
+    if not isinstance(name, str) or name not in JOBS:
+        raise UserError(f"{prefix}job: must be one of {', '.join(JOBS)}")
+    return JOBS[name]
+
+
+def job_of(config: JobConfig) -> Job:
+    names = [kind.__name__ for kind in type(config).__mro__]
+    return next(job for job in JOBS.values() if f"{job.name.title()}Config" in names)
+
+
+def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
+    """The typed config of a recipe's keys, whose `job` says which."""
+    config_type = job_named(keys.get("job"), prefix).config_type()
+    unset = {name for name, field in config_type.model_fields.items() if field.is_required() and keys.get(name) is None}
+    try:
+        return config_type.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
+    except ValidationError as error:
+        raise UserError(explain(error, prefix)) from error
+
+
+def as_recipe(config: JobConfig) -> dict[str, Any]:
+    """Every key with its value: what `validate` turns back into this config."""
+    return {"job": job_of(config).name} | config.model_dump(mode="json")

@@ -1,0 +1,130 @@
+"""`key=value` arguments and the shorthands of a recipe's keys."""
+
+import copy
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+
+from ..data.errors import UserError, first_line
+
+# Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
+VERBATIM = re.compile(
+    r"(^|\.)(data|eval_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template|policies\.[^.]+)$"
+)
+# Keys that a single word or path stands for, and the sub-key that it then fills.
+SHORTHANDS = {
+    "data": "path",
+    "eval_data": "path",
+    "reward": "kind",
+    "deepspeed": "kind",
+    "launch": "kind",
+    "wandb": "mode",
+}
+INTERPOLATION = re.compile(r"\$\{[^}]*\}")
+DELETE = object()
+
+Override = tuple[str, Any]
+
+
+def parse(arguments: Sequence[str], multirun: bool = False) -> list[list[Override]]:
+    """The overrides of each run: one run, or with `multirun` every combination of the swept values."""
+    choices = [_choices(argument, multirun) for argument in arguments]
+    return [list(combination) for combination in itertools.product(*choices)]
+
+
+def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
+    """Set each key, whole keys before their sub-keys so that the order of arguments does not matter."""
+    recipe, later = expanded(recipe), []
+    for key, value in sorted(overrides, key=lambda override: override[0].count(".")):
+        if _interpolated_parent(recipe, key):
+            later.append((key, value))
+        else:
+            recipe = _with(recipe, key, value)
+    # A sub-key of `${other.key}` changes a copy of that key's final value.
+    for key, value in later:
+        if parent := _interpolated_parent(recipe, key):
+            original = OmegaConf.select(OmegaConf.create(recipe), parent)
+            is_node = OmegaConf.is_config(original)
+            recipe = _with(recipe, parent, OmegaConf.to_container(original, resolve=True) if is_node else original)
+        recipe = _with(recipe, key, value)
+    return recipe
+
+
+def expanded(keys: dict[str, Any]) -> dict[str, Any]:
+    """One job's keys, and those of its stages, with each shorthand written out."""
+    keys = dict(keys)
+    for name, sub_key in SHORTHANDS.items():
+        if isinstance(value := keys.get(name), str) and not INTERPOLATION.fullmatch(value):
+            keys[name] = {sub_key: value}
+    if keys.get("lora") in ("none", "default"):
+        keys["lora"] = None if keys["lora"] == "none" else {}
+    if isinstance(stages := keys.get("stages"), dict):
+        keys["stages"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in stages.items()}
+    return keys
+
+
+def _choices(argument: str, multirun: bool) -> list[Override]:
+    key, equals, text = argument.lstrip("+").partition("=")
+    if key.startswith("~"):
+        return [(key[1:], DELETE)]
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+        raise UserError(f"{argument}: expected key=value")
+    if VERBATIM.search(key) and text != "null" and not re.match(r"""["']|\[.*\]$|\{\s*(\w+\s*:|\})""", text):
+        return [(key, value) for value in (text.split(",") if multirun else [text])]
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+        if not override.is_sweep_override():
+            return [(key, override.value())]
+        if not multirun:
+            raise UserError(f"{key}: has several values. Add --multirun to run each, or write a list as [a,b]")
+        return [choice for value in override.sweep_string_iterator() for choice in _choices(f"{key}={value}", False)]
+    except HydraException as error:
+        raise UserError(f"{key}: its value may need quotes, as in {key}=\"'…'\" ({first_line(error)})") from error
+
+
+def _interpolated_parent(recipe: dict[str, Any], key: str) -> str | None:
+    node: Any = recipe
+    parents = key.split(".")[:-1]
+    for depth, name in enumerate(parents, 1):
+        node = node.get(name) if isinstance(node, dict) else None
+        if isinstance(node, str) and INTERPOLATION.fullmatch(node):
+            return ".".join(parents[:depth])
+    return None
+
+
+def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    *parents, last = key.split(".")
+    node: Any = recipe
+    for depth, (name, child) in enumerate(zip(parents, [*parents[1:], last], strict=False)):
+        place = _place(node, name, key)
+        if isinstance(node, dict) and node.get(place) is None:
+            node[place] = {}
+        node = node[place]
+        if name in ("data", "eval_data") and child == "sources" and isinstance(node, dict) and "path" in node:
+            source = dict(node)
+            node.clear()
+            node["sources"] = [source]
+        if not isinstance(node, dict | list):
+            raise UserError(f"{key}: {'.'.join(parents[: depth + 1])} is {node}, which has no keys. Set it first")
+    place = _place(node, last, key)
+    if value is DELETE:
+        if isinstance(node, dict) and place not in node:
+            raise UserError(f"~{key}: the recipe does not set this key")
+        del node[place]
+    elif not (last == "reward" and isinstance(node.get(last), dict) and node[last].get("kind") == value):
+        # Naming the kind that a reward already has keeps its settings.
+        node[place] = copy.deepcopy(value)
+    return expanded(recipe)
+
+
+def _place(node: Any, name: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return name
+    if not name.isdigit() or int(name) >= len(node):
+        raise UserError(f"{key}: {name} is not a place in this list of {len(node)}")
+    return int(name)

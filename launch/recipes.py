@@ -1,0 +1,69 @@
+"""From a recipe's name and overrides to a typed config. Hydra and OmegaConf stop here."""
+
+import difflib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .. import recipes
+from ..data.config import JobConfig
+from ..data.errors import UserError, first_line
+from . import overrides
+from .jobs import validate
+
+FOLDER = Path(recipes.__file__).parent
+
+OmegaConf.register_new_resolver("demo_data", lambda name: str(FOLDER / "demo_data" / name), replace=True)
+
+
+def built_in() -> dict[str, str]:
+    """Each recipe's name, and the first line of its file."""
+    files = sorted(FOLDER.rglob("*.yaml"))
+    return {
+        file.relative_to(FOLDER).with_suffix("").as_posix(): file.read_text("utf-8").partition("\n")[0].lstrip("# ")
+        for file in files
+    }
+
+
+def load_recipe(recipe: str, *arguments: str) -> JobConfig:
+    """The config that `prefloop RECIPE ARGUMENTS…` would run."""
+    (only,) = overrides.parse(arguments)
+    return validate(resolve(recipe, only))
+
+
+def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str, Any]:
+    """A recipe's keys after its defaults list, the overrides and interpolation, not yet validated."""
+    try:
+        context, name, options = _search_path(recipe)
+        with context:
+            keys: Any = OmegaConf.to_container(compose(name, options))
+        keys = OmegaConf.to_container(OmegaConf.create(overrides.apply(keys, changes)), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or recipe}: {first_line(error)}") from error
+    except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
+        raise UserError(f"{recipe}: {' '.join(str(error).split(chr(10) * 2)[0].split())}") from error
+    return overrides.expanded(keys)
+
+
+def _search_path(recipe: str) -> tuple[AbstractContextManager, str, list[str]]:
+    if recipe in built_in():
+        return initialize_config_module(recipes.__name__, version_base="1.3"), recipe, []
+    file = Path(recipe).expanduser()
+    if not file.is_file():
+        close = difflib.get_close_matches(recipe, built_in(), 1)
+        raise UserError(f"{recipe}: no such recipe or file." + (f" Did you mean {close[0]}?" if close else ""))
+    if file.suffix != ".yaml":
+        raise UserError(f"{recipe}: Hydra reads a recipe only if its name ends in .yaml")
+    context = initialize_config_dir(str(file.parent.resolve()), version_base="1.3")
+    return context, file.name, [f"hydra.searchpath=[pkg://{recipes.__name__}]"]
+
+
+def to_yaml(keys: dict[str, Any]) -> str:
+    return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=120)

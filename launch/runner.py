@@ -1,0 +1,70 @@
+"""Running one job in its folder: identity, resuming, processes, the summary and the report."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data.config import JobConfig
+from ..data.errors import UserError
+from ..data.files import write_json, write_text
+from ..data.records import digest
+from ..data.run_folder import RunFolder
+from ..eval.report import write_report
+from .jobs import as_recipe, job_of
+from .processes import needs_processes, run_in_processes
+from .recipes import to_yaml
+from .tracking import tracked
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    job: str
+    folder: Path
+    summary: dict[str, Any]
+
+
+def run_job(config: JobConfig, name: str | None = None) -> Result:
+    """Run a job, resume it if it was interrupted, or return its result if it has finished.
+
+    Without `config.out`, the folder is runs/NAME-HASH, and `name` is by default the job's.
+    """
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("launch.processes: prefloop starts its own processes. Run it once, without torchrun")
+    job, identity = job_of(config).name, config.identity()
+    run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
+    with run.locked():
+        if run.is_finished(job, identity):
+            log.info("%s has already finished in %s.", job, run.path)
+            return Result(job, run.path, run.summary())
+        log.info("Running %s in %s", job, run.path)
+        run.start(job, identity)
+        started, status = time.monotonic(), "failed"
+        try:
+            write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
+            if needs_processes(config):
+                run_in_processes(config, run)
+            else:
+                execute(config, run)
+            write_report(run, job)
+            status = "finished"
+        except KeyboardInterrupt:
+            status = "interrupted"
+            raise
+        finally:
+            run.end(status, time.monotonic() - started)
+    return Result(job, run.path, run.summary())
+
+
+def execute(config: JobConfig, run: RunFolder, first_rank: bool = True) -> None:
+    """The job itself, in this process."""
+    function = job_of(config).function()
+    if not first_rank:
+        function(config, run)
+        return
+    with tracked(config, run):
+        write_json(run.path / "summary.json", function(config, run))

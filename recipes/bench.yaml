@@ -1,0 +1,2 @@
+# Measure a reward's accuracy by language and category.
+job: bench

@@ -1,0 +1,2 @@
+# Align a policy by DPO, with LongReward's cross-entropy term.
+job: dpo

@@ -1,0 +1,2 @@
+# Read, check and profile a data set.
+job: inspect

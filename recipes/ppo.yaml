@@ -1,0 +1,2 @@
+# Align a policy by PPO against any reward.
+job: ppo

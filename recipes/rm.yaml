@@ -1,0 +1,2 @@
+# Train a scalar reward model on preferences.
+job: rm

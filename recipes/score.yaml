@@ -1,0 +1,2 @@
+# Apply a reward to each row of a file.
+job: score

@@ -1,0 +1,2 @@
+# Measure the length and markdown bias of data, a reward and policies.
+job: style

@@ -1,0 +1,75 @@
+"""`reward=implicit`: a policy as a reward, by the sum of log π − log π_ref over a response and its end token."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from ..data.config import OPERATIONAL
+from ..data.errors import UserError
+from ..data.records import Group
+from ..models.batching import DEFAULT_TOKENS, infer
+from ..models.chat import Chat
+from ..models.loading import load_policy
+from ..models.locations import ModelName, OptionalModelName, model_fingerprint, read_notes
+from ..models.passes import TokenGroup, token_logprobs
+from ..models.reference import Reference
+from .interface import RewardKind, Score
+
+
+class ImplicitRewardConfig(RewardKind):
+    kind: Literal["implicit"] = "implicit"
+    path: ModelName
+    """The policy: a `dpo` or `ppo` run's folder, a model folder or a hub id."""
+    reference: OptionalModelName = None
+    """The reference model; by default the one that the policy was trained against."""
+    max_length: int | None = Field(default=None, ge=16)
+    """Token limit of a prompt with one response; by default the model's window."""
+    micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
+    """Tokens in one forward pass."""
+
+    def check(self, groups: Sequence[Group]) -> None:
+        if self.reference is None:
+            _trained_against(self.path)
+
+    def load(self) -> "ImplicitReward":
+        return ImplicitReward(self)
+
+
+class ImplicitReward:
+    def __init__(self, config: ImplicitRewardConfig) -> None:
+        reference = config.reference or _trained_against(config.path)
+        self._chat = Chat(config.path, max_length=config.max_length)
+        self._policy = load_policy(config.path)
+        self._reference = Reference(reference, self._policy, self._chat)
+        self._budget = config.micro_batch_tokens
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        tokens = [self._encode(group) for group in groups]
+        policy = infer(self._policy, tokens, token_logprobs, self._budget)
+        with self._reference.model() as model:
+            reference = infer(model, tokens, token_logprobs, self._budget)
+        return [
+            [Score.of(float((a - b).sum()), group.truncated) for a, b in zip(ours, theirs, strict=True)]
+            for group, ours, theirs in zip(tokens, policy, reference, strict=True)
+        ]
+
+    def _encode(self, group: Group) -> TokenGroup:
+        tokens = self._chat.for_policy(group)
+        return replace(tokens, responses=[self._through_end_token(response) for response in tokens.responses])
+
+    def _through_end_token(self, response: Tensor) -> Tensor:
+        """Templates may write a line break after the end token, which the policy never samples."""
+        ends = [index + 1 for index, token in enumerate(response.tolist()) if token in self._chat.stop_ids]
+        return response[: max(ends, default=None)]
+
+
+def _trained_against(policy: str) -> str:
+    notes = read_notes(policy)
+    if notes.reference is None:
+        raise UserError(f"reward.reference: is required, since {policy} does not name the model that it started from")
+    if model_fingerprint(notes.reference) != notes.reference_fingerprint:
+        raise UserError(f"reward.reference: {notes.reference} has changed since {policy} was trained. Name one to use")
+    return notes.reference

@@ -1,0 +1,113 @@
+"""The keys that every training job has, and the `TrainingArguments` that follow from them."""
+
+import dataclasses
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
+from pydantic.errors import PydanticUserError
+from transformers import TrainingArguments
+
+from ..data.config import OPERATIONAL, JobConfig
+from ..data.errors import UserError, first_line
+from ..data.sources import DataConfig
+from ..models.batching import DEFAULT_TOKENS
+from ..models.chat import ChatConfig
+from ..models.loading import LoraConfig, uses_bf16
+from ..models.locations import ModelName
+from .parallel import DeepSpeedConfig, LaunchConfig
+
+FIELDS = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+DEFAULTS = {
+    "num_train_epochs": 1,
+    "activation_checkpointing": True,
+    "logging_steps": 1,
+    "save_steps": 100,
+    "save_total_limit": 2,
+}
+# Fields that would have no effect here, or a wrong one, by what to use in their place.
+SETTLED = {
+    "set `batch_size`, and `micro_batch_tokens` for memory": (
+        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps auto_find_batch_size "
+        "dataloader_drop_last train_sampling_strategy average_tokens_across_devices"
+    ),
+    "set `seed`": "seed data_seed",
+    "set `out`": "output_dir",
+    "set `deepspeed` and `launch.processes`": "deepspeed fsdp fsdp_config parallelism_config local_rank",
+    "run the same command again to resume": "resume_from_checkpoint ignore_data_skip save_only_model",
+    "upload the run's model/ folder afterwards": "push_to_hub hub_token",
+    "it does not apply to this loss": "label_smoothing_factor neftune_noise_alpha",
+}
+OPERATIONAL_PREFIXES = (
+    *("logging_", "log_", "report_to", "run_name", "project", "disable_tqdm", "save_", "eval_", "dataloader_", "ddp_"),
+    *("activation_checkpointing", "gradient_checkpointing", "use_cpu", "torch_empty_cache_steps"),
+)
+
+
+class TrainConfig(ChatConfig, JobConfig):
+    trainer_defaults: ClassVar[dict[str, Any]]
+
+    model: ModelName
+    """The starting model: a hub id, a model folder or an earlier run's folder."""
+    data: DataConfig
+    """The training rows."""
+    batch_size: int = Field(default=16, ge=1)
+    """Groups in each optimiser step, over all processes."""
+    max_length: int | None = Field(default=None, ge=16)
+    """Token limit of a prompt with one response; by default the model's window."""
+    micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
+    """Tokens in one forward pass. A group is never split, so a longer one goes alone."""
+    lora: LoraConfig | None = None
+    """`none` trains all weights, and `default` trains adapters."""
+    trainer: Annotated[dict[str, Any], OPERATIONAL] = Field(default={}, validate_default=True)
+    """Any TrainingArguments field that the other keys do not settle."""
+    deepspeed: DeepSpeedConfig = DeepSpeedConfig()
+    launch: Annotated[LaunchConfig, OPERATIONAL] = LaunchConfig()
+
+    @field_validator("trainer")
+    @classmethod
+    def check_trainer(cls, given: dict[str, Any]) -> dict[str, Any]:
+        fields = DEFAULTS | cls.trainer_defaults
+        for name, value in given.items():
+            if name not in FIELDS:
+                raise ValueError(f"trainer.{name} is not a field of TrainingArguments")
+            if advice := next((advice for advice, names in SETTLED.items() if name in names.split()), None):
+                raise ValueError(f"trainer.{name} cannot be set: {advice}")
+            try:
+                with suppress(PydanticUserError):  # A type that pydantic does not know is left to transformers.
+                    TypeAdapter(FIELDS[name]).validate_python(value)
+            except ValidationError as error:
+                raise ValueError(f"trainer.{name}: {error.errors()[0]['msg']}") from error
+            fields[name.replace("gradient_checkpointing", "activation_checkpointing")] = value
+        if fields.get("max_steps") == 0 or fields["num_train_epochs"] <= 0 or fields["learning_rate"] < 0:
+            raise ValueError("max_steps and num_train_epochs must be above 0, and learning_rate not below")
+        return fields
+
+    def identity(self) -> dict[str, Any]:
+        defaults = DEFAULTS | self.trainer_defaults
+        return super().identity() | {
+            f"trainer.{name}": value
+            for name, value in self.trainer.items()
+            if not name.startswith(OPERATIONAL_PREFIXES) and value != defaults.get(name)
+        }
+
+    def training_arguments(self, folder: Path) -> TrainingArguments:
+        """Also joins the process group, where this process is one of several."""
+        on_cpu = self.trainer.get("use_cpu") or not torch.cuda.is_available()
+        fields: dict[str, Any] = {
+            "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),
+            "use_cpu": on_cpu,
+            "use_cache": True,  # Only reaches the saved config: the passes ask for no cache.
+        }
+        fields |= self.trainer | {"seed": self.seed, "per_device_train_batch_size": 1}
+        try:
+            arguments = TrainingArguments(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"trainer: {first_line(error)}") from error
+        if arguments.eval_strategy != "no" and getattr(self, "eval_data", None) is None:
+            raise UserError("trainer.eval_strategy: needs `eval_data`")
+        # One process uses one GPU. The Trainer would otherwise copy the model to all that it sees.
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        return arguments

@@ -1,0 +1,43 @@
+"""The papers' equations. Each returns one value for each pair or token, and the caller takes the mean."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def bradley_terry(r_chosen: Tensor, r_rejected: Tensor, m: Tensor) -> Tensor:
+    """HelpSteer3's scaled loss, −m · log σ(r_chosen − r_rejected). All are [pairs]; m = 1 is the plain loss."""
+    return -m * logsigmoid(r_chosen - r_rejected)
+
+
+def dpo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, beta: float) -> Tensor:
+    """−log σ(β · (log π(y_w)/π_ref(y_w) − log π(y_l)/π_ref(y_l))). All are [pairs]."""
+    return -logsigmoid(beta * (log_ratio_chosen - log_ratio_rejected))
+
+
+def token_rewards(reward: float, log_pi: Tensor, log_ref: Tensor, kl_coef: float) -> Tensor:
+    """r_t = −kl_coef · log π(a_t)/π_ref(a_t), with the response's reward added at its last token. All are [tokens]."""
+    r = -kl_coef * (log_pi - log_ref)
+    r[-1] += reward
+    return r
+
+
+def gae(r: Tensor, v: Tensor, gamma: float, lam: float) -> Tensor:
+    """A_t = Σ_k (γλ)^k δ_{t+k}, with δ_t = r_t + γ V_{t+1} − V_t and V = 0 after the last token. All are [tokens]."""
+    delta = r + gamma * torch.cat([v[1:], v.new_zeros(1)]) - v
+    advantages = [0.0]
+    for delta_t in reversed(delta.tolist()):
+        advantages.append(delta_t + gamma * lam * advantages[-1])
+    return r.new_tensor(advantages[:0:-1])
+
+
+def clipped_policy(log_pi: Tensor, log_pi_old: Tensor, advantages: Tensor, epsilon: float) -> Tensor:
+    """−min(ρA, clip(ρ, 1 − ε, 1 + ε) A), with ρ = π/π_old. All are [tokens]."""
+    rho = torch.exp(log_pi - log_pi_old)
+    return -torch.minimum(rho * advantages, rho.clamp(1 - epsilon, 1 + epsilon) * advantages)
+
+
+def clipped_value(v: Tensor, v_old: Tensor, returns: Tensor, epsilon: float) -> Tensor:
+    """½ max((V − R)², (V_old + clip(V − V_old, −ε, ε) − R)²). All are [tokens]."""
+    clipped = v_old + (v - v_old).clamp(-epsilon, epsilon)
+    return torch.maximum((v - returns) ** 2, (clipped - returns) ** 2) / 2

@@ -1,0 +1,140 @@
+"""What `rm` and `dpo` have in common: pairs as tokens, and accuracy on held-out ones."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from ..data.errors import RunError, UserError
+from ..data.files import read_jsonl
+from ..data.progress import progress
+from ..data.records import Group, clusters
+from ..data.run_folder import RunFolder
+from ..data.sources import DataConfig
+from ..models.batching import infer
+from ..models.chat import Chat
+from ..models.passes import TokenGroup
+from ..stats.intervals import mean, rate
+from .config import TrainConfig
+from .trainer import GroupTrainer
+
+log = logging.getLogger(__name__)
+
+PAIRS_PER_CHUNK = 64
+
+
+class PreferenceConfig(TrainConfig):
+    eval_data: DataConfig | None = None
+    """Held-out pairs, scored after training and as trainer.eval_strategy asks."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    id: int | str
+    index: int
+    tokens: TokenGroup
+    strength: float
+
+
+class PairSet:
+    """A data set's pairs as tokens. Every row that is left out is counted."""
+
+    def __init__(self, key: str, data: DataConfig, encode: Callable[[Group], TokenGroup], keep_identical: bool) -> None:
+        rows = data.read_preferences()
+        self.groups: list[Group] = []
+        self.pairs: list[Pair] = []
+        identical = 0
+        with progress(f"tokenising {key}", len(rows)) as advance:
+            for group in rows:
+                advance(1)
+                if not group.strength:
+                    continue
+                tokens = encode(group)
+                same = torch.equal(*tokens.responses)
+                identical += same
+                if keep_identical or not same:
+                    self.groups.append(group)
+                    self.pairs.append(Pair(group.id, len(self.pairs), tokens, group.strength))
+        self.counts = {
+            "rows": len(rows),
+            "pairs": len(self.pairs),
+            "ties": sum(not group.strength for group in rows),
+            "identical": identical,
+            "truncated": sum(pair.tokens.truncated for pair in self.pairs),
+        }
+        log.info("%s: %s", key, ", ".join(f"{count} {name}" for name, count in self.counts.items()))
+        if not self.pairs:
+            raise UserError(f"{key}: in every pair, both responses have the same tokens")
+
+
+@dataclass(frozen=True)
+class PairData:
+    train: PairSet
+    held_out: PairSet | None
+
+    @classmethod
+    def read(cls, config: PreferenceConfig, encode: Callable[[Group], TokenGroup]) -> "PairData":
+        # A pair of identical responses teaches nothing. Held out, it is a pair that the model does not get right.
+        train = PairSet("data", config.data, encode, keep_identical=False)
+        return cls(train, config.eval_data and PairSet("eval_data", config.eval_data, encode, keep_identical=True))
+
+
+class PreferenceTrainer(GroupTrainer):
+    def __init__(
+        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
+    ) -> None:
+        super().__init__(model, args, config, chat, run, len(data.train.pairs))
+        self.data = data
+
+    def margins(self, pairs: Sequence[Pair]) -> Tensor:
+        """[pairs]: by how much the model prefers each held-out pair's chosen response."""
+        raise NotImplementedError
+
+    def outputs(self, label: str, model: nn.Module, pairs: Sequence[Pair], compute: Callable) -> Tensor:
+        """[pairs, 2]: `compute`'s number for the chosen and for the rejected response."""
+
+        def work(indices: list[int]) -> list[list[float]]:
+            results = []
+            with progress(label, len(indices)) as advance:
+                for start in range(0, len(indices), PAIRS_PER_CHUNK):
+                    groups = [pairs[index].tokens for index in indices[start : start + PAIRS_PER_CHUNK]]
+                    results += [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
+                    advance(len(groups))
+            return results
+
+        values = torch.tensor(self.spread([sum(pair.tokens.lengths()) for pair in pairs], work)).view(-1, 2)
+        if bad := [str(pair.id) for pair, row in zip(pairs, values, strict=True) if not row.isfinite().all()]:
+            raise RunError(f"The {label} is not finite for row {', '.join(bad[:10])}.")
+        return values
+
+    def validation(self, held_out: PairSet) -> dict[str, Any]:
+        wins = (self.margins(held_out.pairs) > 0).numpy()
+        groups, cluster = held_out.groups, clusters(held_out.groups)
+        languages = {}
+        for language in sorted({group.language for group in groups}):
+            own = [index for index, group in enumerate(groups) if group.language == language]
+            languages[language] = rate(wins[own], [cluster[index] for index in own])
+        return held_out.counts | {"accuracy": rate(wins, cluster), "languages": languages}
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        assert self.data.held_out is not None
+        accuracy = self.validation(self.data.held_out)["accuracy"]
+        metrics = {"eval_accuracy": accuracy["value"]} | {
+            f"eval_accuracy_{end}": accuracy[end] for end in ("low", "high")
+        }
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = self.data.train.counts | {"steps": self.state.global_step}
+        if logged := [row for row in read_jsonl(self.run.path / "metrics.jsonl") if "loss" in row]:
+            last = logged[-max(2, len(logged) // 4) :]
+            summary["last_steps"] = {name: mean([row[name] for row in last]) for name in ("loss", "margin")}
+        if self.data.held_out:
+            summary["validation"] = self.validation(self.data.held_out)
+        return summary
