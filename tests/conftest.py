@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+from prefloop.launch.recipes import load_recipe
+from prefloop.launch.runner import run_job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def policy(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("policy"))
+
+
+@pytest.fixture(scope="session")
+def scorer(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("scorer"), scorer=True)
+
+
+@pytest.fixture(scope="session")
+def preferences(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "preferences.jsonl", tiny.preference_rows())
+
+
+@pytest.fixture
+def real_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("The samples of public data sets are not beside this checkout.")
+    return folder
+
+
+@pytest.fixture
+def run():
+    """Runs a recipe in this process: run("dpo", "beta=0.1", model=folder)."""
+
+    def run(recipe, *arguments, **keys):
+        return run_job(load_recipe(recipe, *arguments, *(f"{key}={value}" for key, value in keys.items())))
+
+    return run
+
+
+@pytest.fixture
+def function_reward(tmp_path):
+    """The arguments for a reward that gives each response `r` the value of a Python expression."""
+
+    def arguments(expression):
+        source = f"def reward(prompt, responses, meta):\n    return [{expression} for r in responses]\n"
+        (tmp_path / "reward.py").write_text(source, encoding="utf-8")
+        return "reward=function", f"reward.target={tmp_path / 'reward.py'}:reward"
+
+    return arguments

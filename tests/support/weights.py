@@ -1,0 +1,31 @@
+"""Comparing what training did to a model."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+# One step of this changes each weight by exactly minus its gradient. Adam and clipping would hide a wrong scale.
+UNIT_SGD = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "lr_scheduler_type": "constant"}
+
+
+def trainer_keys(**fields):
+    return [f"trainer.{name}={value}" for name, value in fields.items()]
+
+
+def sgd(**fields):
+    return trainer_keys(**UNIT_SGD | fields)
+
+
+def saved(folder):
+    """All tensors of a model folder, or of a run's model."""
+    folder = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
+    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+def largest_change(before, after):
+    return max(float((after[key] - before[key]).abs().max()) for key in before)
+
+
+def assert_same(actual, expected, atol=1e-5):
+    torch.testing.assert_close(saved(actual), saved(expected), atol=atol, rtol=0)

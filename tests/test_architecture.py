@@ -1,0 +1,35 @@
+import ast
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LEVELS = {"launch": 5, "train": 4, "eval": 4, "rewards": 3, "models": 2, "data": 1, "stats": 0, "recipes": -1}
+EMBEDDABLE = ["attention", "passes", "batching", "branch_cache", "sampler"]
+
+
+def imports(file):
+    package = ".".join(["prefloop", *file.relative_to(ROOT).parent.parts])
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from [module] if node.module else [f"{module}.{alias.name}" for alias in node.names]
+
+
+@pytest.mark.parametrize("package", LEVELS)
+def test_imports_point_down(package):
+    names = [name.split(".") for file in (ROOT / package).rglob("*.py") for name in imports(file)]
+    others = {name[1] for name in names if name[0] == "prefloop"} - {package}
+    assert [other for other in others if LEVELS[other] >= LEVELS[package]] == []
+    assert package == "launch" or not {"hydra", "omegaconf"} & {name[0] for name in names}
+
+
+@pytest.mark.parametrize("path", [*(f"models/{name}.py" for name in EMBEDDABLE), "train/losses.py"])
+def test_the_tensor_code_needs_only_torch_transformers_and_peft(path):
+    allowed = {"torch", "transformers", "peft", *sys.stdlib_module_names}
+    foreign = {name for name in imports(ROOT / path) if name.split(".")[0] not in allowed}
+    assert foreign <= {f"prefloop.models.{name}" for name in EMBEDDABLE}

@@ -1,0 +1,82 @@
+"""Real ranks on the CPU, started as `launch.processes` starts them."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import weights
+
+from prefloop.data.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("job", "deepspeed", "lora"),
+    [("dpo", "zero2", "none"), ("rm", "zero2", "none"), ("dpo", "zero2", "default"), ("rm", "none", "default")],
+)
+def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, job, deepspeed, lora):
+    # Steps of 7 and 1 groups: the ranks get unequal work, and then one gets none.
+    start = policy if job == "dpo" else scorer
+    keys = [*weights.sgd(learning_rate=0.1, max_steps=3), f"model={start}", f"lora={lora}", "batch_size=7"]
+    keys += [f"data={preferences}", f"eval_data={preferences}"]
+    one = run(job, *keys, out="one")
+    two = run(job, *keys, "launch.processes=2", deepspeed=deepspeed, micro_batch_tokens=1, out="two")
+    weights.assert_same(two.folder, one.folder)
+    for ours, expected in zip(*(tiny.read_rows(r.folder / "metrics.jsonl") for r in (two, one)), strict=True):
+        assert ours == pytest.approx(expected, abs=1e-4)
+        assert ours["grad_norm"] > 0.1
+    assert two.summary["validation"] == one.summary["validation"]
+    shards = list(two.folder.glob("checkpoints/checkpoint-3/global_step3/*zero_pp_rank_*_optim_states.pt"))
+    assert len(shards) == (2 if deepspeed == "zero2" else 0)
+
+
+def test_ppo_under_zero2_trains_as_one_process_does(run, policy, preferences, function_reward):
+    keys = [
+        *weights.sgd(learning_rate=0.05, max_grad_norm=1.0),
+        *function_reward("len(r)"),
+        "sampling.max_new_tokens=5",
+    ]
+    keys += [f"model={policy}", f"data={preferences}", "batch_size=7"]
+    one, two = run("ppo", *keys, out="one"), run("ppo", *keys, "launch.processes=2", deepspeed="zero2", out="two")
+    assert weights.largest_change(weights.saved(policy), weights.saved(one.folder)) > 1e-3
+    weights.assert_same(two.folder, one.folder)
+
+
+def test_one_ranks_error_stops_all_and_is_shown(run, policy, preferences, function_reward):
+    reward = function_reward("1 / (1 - int(__import__('os').environ['RANK']))")
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        run("ppo", *reward, "sampling.max_new_tokens=2", "launch.processes=2", model=policy, data=preferences)
+
+
+def test_a_killed_zero2_job_leaves_no_rank_behind_and_resumes(run, policy, preferences):
+    keys = weights.trainer_keys(learning_rate=1e-3, max_steps=60, save_steps=5)
+    keys += [f"model={policy}", f"data={preferences}", "batch_size=3", "deepspeed=zero2", "launch.processes=2"]
+    with subprocess.Popen([Path(sys.executable).with_name("prefloop"), "dpo", *keys, "out=killed"]) as command:
+        while not list(Path("killed").glob("checkpoints/*/complete")):
+            assert command.poll() is None
+            time.sleep(0.02)
+        ranks = psutil.Process(command.pid).children(recursive=True)
+        command.kill()
+    _, alive = psutil.wait_procs(ranks, timeout=20)
+    assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
+    assert not Path("killed/model").exists()
+    resumed = run("dpo", *keys, out="killed")
+    weights.assert_same(resumed.folder, run("dpo", *keys, out="whole").folder, atol=1e-7)
+    assert [row["step"] for row in tiny.read_rows(resumed.folder / "metrics.jsonl")] == list(range(1, 61))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"zero_optimization": {"stage": 3}}, "stage 3"),
+        ({"gradient_accumulation_steps": 4}, "follows from `batch_size`"),
+    ],
+)
+def test_a_deepspeed_file_that_would_train_wrongly_is_refused(run, policy, preferences, settings, message):
+    Path("ds.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match=f"deepspeed.config: .*{message}"):
+        run("dpo", "deepspeed.config=ds.json", model=policy, data=preferences)
