@@ -1,5 +1,6 @@
 """The jobs by name. Their modules are imported on demand, since most need torch."""
 
+import re
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
     try:
         return config_type.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
     except ValidationError as error:
-        raise UserError(explain(error, prefix)) from error
+        # pydantic puts a reward's kind into the path of its keys.
+        raise UserError(re.sub(r"\breward\.\w+\.", "reward.", explain(error, prefix))) from error
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

@@ -41,6 +41,13 @@ def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, An
     """Set each key, whole keys before their sub-keys so that the order of arguments does not matter."""
     recipe, later = expanded(recipe), []
     for key, value in sorted(overrides, key=lambda override: override[0].count(".")):
+        if off := next(
+            (whole for whole, given in overrides if given in (None, "none") and key.startswith(f"{whole}.")), None
+        ):
+            if off.endswith("lora"):
+                raise UserError(f"{key}: has no effect with {off}=none")
+            if re.fullmatch(r"stages\.[^.]+", off):  # A skipped stage stays skipped.
+                continue
         if _interpolated_parent(recipe, key):
             later.append((key, value))
         else:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -205,20 +205,26 @@ class Chat:
         return self._render(PROBE, answer).partition(answer)[2]
 
     def _render(self, group: Group, response: Response | None) -> str:
+        """The conversation as text. Without a response, it ends with the opening of the assistant's turn."""
+
+        def render(messages: list[Message], tools: Any) -> str:
+            settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
+            return self.tokenizer.apply_chat_template(messages, **self.template_kwargs | settings)
+
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
+        without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
         tools = self._as_text(group.tools)
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=response is None, tokenize=False, **self.template_kwargs
-            )
+            text = render(messages, tools)
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(f"row {group.id}: the chat template of {self.name} failed: {first_line(error)}") from error
-        calls = [call for message in messages for call in message.get("tool_calls", ())]
-        for name in _function_names([*(tools or ()), *calls]):
-            if name not in text:
+        with suppress(TemplateError):  # A template that misses the tools or their calls has read them.
+            if (tools and render(messages, None) == text) or (
+                without_calls != messages and render(without_calls, tools) == text
+            ):
                 raise UserError(
-                    f"row {group.id}: the chat template of {self.name} leaves out the tool `{name}`. "
-                    "Set chat_template to one that writes tools, or to `plain`"
+                    f"row {group.id}: the chat template of {self.name} leaves out tools or tool calls. "
+                    "Set chat_template to one that writes them, or to `plain`"
                 )
         return text
 
@@ -229,7 +235,3 @@ class Chat:
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         return [self._as_text(item) for item in value] if isinstance(value, list) else value
-
-
-def _function_names(entries: Sequence[dict[str, Any]]) -> list[str]:
-    return [name for entry in entries if (name := entry.get("function", entry).get("name"))]

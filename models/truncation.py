@@ -80,7 +80,9 @@ class _Cutter:
         keep = max(self._floor, len(starts) - excess - GAP_TOKENS, 2)
         if keep >= len(starts):
             return text
-        shorter = text[: starts[(keep + 1) // 2]] + GAP + text[starts[-(keep // 2)] :]
+        # A character may be several tokens, so the text must be made to lose more characters than the gap has.
+        head = starts[(keep + 1) // 2]
+        shorter = text[:head] + GAP + text[max(starts[-(keep // 2)], head + len(GAP) + 1) :]
         return shorter if len(shorter) < len(text) else text
 
     def _starts(self, text: str) -> list[int]:

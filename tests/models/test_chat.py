@@ -31,7 +31,10 @@ def group(*responses, prompt="Why?", **fields):
 
 
 def templated(policy, name, **kwargs):
-    return Chat(policy, ChatConfig(chat_template=str(TEMPLATES / f"{name}.jinja"), chat_template_kwargs=kwargs))
+    return Chat(
+        policy,
+        ChatConfig(chat_template=str(TEMPLATES / f"{name}.jinja"), chat_template_kwargs=kwargs | {"bos_token": ""}),
+    )
 
 
 def whole(tokens):
@@ -91,7 +94,7 @@ def test_the_split_holds_for_templates_that_add_or_strip_a_think_block(policy, n
     chat = templated(policy, name, enable_thinking=thinking)
     own = group("<think>\nHmm.\n</think>\n\nYes.", "No.")
     tokens = chat.for_policy(own)
-    asked = chat.tokenizer.apply_chat_template(own.prompt, add_generation_prompt=True, enable_thinking=thinking)
+    asked = chat.tokenizer.apply_chat_template(own.prompt, add_generation_prompt=True, **chat.template_kwargs)
     assert tokens.prompt.tolist() == asked["input_ids"]
     for text, response in zip(own.responses, tokens.responses, strict=True):
         assert chat.tokenizer.decode(response).count(text) == 1

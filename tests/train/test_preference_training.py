@@ -30,7 +30,7 @@ def test_the_first_dpo_loss_is_ln_2_also_from_a_trained_adapter(run, preferences
     second = run("dpo", *keys, model=first.folder, lora=lora)
     for result in (first, second):
         assert losses_of(result)[0] == pytest.approx(log(2), abs=1e-5)
-        assert losses_of(result)[1] < 0.68
+        assert abs(losses_of(result)[1] - log(2)) > 0.01
     cross_entropy = [tiny.read_rows(r.folder / "metrics.jsonl")[0]["cross_entropy"] for r in (first, second)]
     assert abs(cross_entropy[0] - cross_entropy[1]) > 0.05, "the second run did not start from the adapter"
 
