@@ -18,7 +18,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-RANK, ALPHA, BETA, SEED = 16, 32, 0.1, 0
+RANK, ALPHA, BETA = 16, 32, 0.1
 TRAINER = {"learning_rate": 1e-4, "max_steps": 1, "save_strategy": "no", "logging_steps": 1, "use_cpu": True}
 SIDES = {"prefloop": "prefloop", "trl": "TRL", "trl_precomputed": "TRL, reference precomputed"}
 
@@ -44,8 +44,6 @@ def make_pair(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def prefloop_trainer(model: str, folder: Path) -> Any:
-    from transformers import set_seed
-
     from prefloop.data.run_folder import RunFolder
     from prefloop.models.chat import Chat
     from prefloop.models.loading import load_trainable
@@ -55,7 +53,6 @@ def prefloop_trainer(model: str, folder: Path) -> Any:
     keys = {"model": model, "data": folder / "pair.jsonl", "batch_size": 1, "beta": BETA, "ce_weight": 0}
     config = DpoConfig.model_validate(keys | {"lora": {"rank": RANK, "alpha": ALPHA}, "trainer": TRAINER})
     args, chat = config.training_arguments(folder), Chat(model)
-    set_seed(SEED)
     policy = load_trainable(chat, config.lora, bf16=False)
     return DpoTrainer(policy, args, config, chat, RunFolder(folder), PairData.read(config, chat.for_policy))
 
@@ -64,7 +61,7 @@ def trl_trainer(model: str, folder: Path, precompute: bool) -> Any:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+    from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
     class TimedReference(DPOTrainer):
@@ -76,7 +73,6 @@ def trl_trainer(model: str, folder: Path, precompute: bool) -> Any:
             self.reference_seconds = time.perf_counter() - started
             return result
 
-    set_seed(SEED)
     adapters = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     settings = TRAINER | {"bf16": False, "activation_checkpointing": True, "per_device_train_batch_size": 1}
     return TimedReference(
@@ -88,8 +84,19 @@ def trl_trainer(model: str, folder: Path, precompute: bool) -> Any:
     )
 
 
+def same_adapters(model: Any) -> None:
+    """The two sides draw their adapters' random half at different points of the random stream."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora_A.default" in name:
+            torch.nn.init.kaiming_uniform_(parameter, a=5**0.5, generator=generator)
+
+
 def measure(side: str, model: str, folder: Path) -> None:
     trainer = prefloop_trainer(model, folder) if side == "prefloop" else trl_trainer(model, folder, side != "trl")
+    same_adapters(trainer.model)
     started = time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - started + getattr(trainer, "reference_seconds", 0)

@@ -36,7 +36,7 @@ class Config(BaseModel):
         """
         keys: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
+            value: Any = getattr(self, name)
             if OPERATIONAL in field.metadata or (value is None and field.default is None):
                 continue
             fingerprint = next((marker.of for marker in field.metadata if isinstance(marker, Fingerprint)), None)
@@ -60,7 +60,7 @@ def nested_identity(name: str, config: Config) -> dict[str, Any]:
         raise UserError(f"{name}.{error}") from error
 
 
-def _fingerprint(key: str, value: str, fingerprint: Callable[[Any], str]) -> str:
+def _fingerprint(key: str, value: Any, fingerprint: Callable[[Any], str]) -> str:
     try:
         return value if STAGE_REFERENCE.fullmatch(value) else fingerprint(value)
     except UserError as error:

@@ -102,11 +102,12 @@ def _values(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _hub_rows(path: str, config: str | None, split: str | None, revision: str | None) -> Iterator[Row]:
-    import datasets
+    from datasets import load_dataset
+    from datasets.exceptions import DatasetsError
 
     try:
-        splits: Any = datasets.load_dataset(path, config, revision=revision)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        splits: Any = load_dataset(path, config, revision=revision)
+    except (OSError, ValueError, DatasetsError) as error:
         cause = " ".join(str(error).split())[:400]
         raise UserError(f"{path}: is no local file, and did not load as a hub data set: {cause}") from error
     split = _choose_split(path, list(splits), split)

@@ -11,8 +11,8 @@ from pydantic import Field
 from ..data.config import STAGE_REFERENCE, JobConfig, nested_identity
 from ..data.errors import UserError
 from ..data.run_folder import RunFolder
+from ..models.adapters import LoraConfig
 from ..models.chat import ChatConfig
-from ..models.loading import LoraConfig
 from ..train.parallel import DeepSpeedConfig, LaunchConfig
 from .jobs import job_named, job_of, validate
 from .overrides import expanded

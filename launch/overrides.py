@@ -123,10 +123,14 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         if isinstance(node, dict) and place not in node:
             raise UserError(f"~{key}: the recipe does not set this key")
         del node[place]
-    elif not (last == "reward" and isinstance(node.get(last), dict) and node[last].get("kind") == value):
-        # Naming the kind that a reward already has keeps its settings.
+    elif not _names_same_reward(node, last, value):
         node[place] = copy.deepcopy(value)
     return expanded(recipe)
+
+
+def _names_same_reward(node: Any, name: str, value: Any) -> bool:
+    """Naming the kind that a reward already has keeps its settings."""
+    return name == "reward" and isinstance(node.get(name), dict) and node[name].get("kind") == value
 
 
 def _place(node: Any, name: str, key: str) -> Any:

@@ -23,6 +23,8 @@ def configure_logging(quiet: bool = False) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if quiet or not error_console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Wherever DeepSpeed is installed, accelerate imports it, and it warns of a missing GPU even when it is not used.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in record.getMessage())
     logger = logging.getLogger(__name__.partition(".")[0])
     logger.setLevel(logging.ERROR if quiet else logging.INFO)
     if error_console.is_terminal:

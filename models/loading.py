@@ -3,26 +3,15 @@
 from typing import Any
 
 import torch
-from peft import LoraConfig as PeftLoraConfig
-from peft import PeftModel, get_peft_model
-from pydantic import Field
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ..data.config import Config
 from ..data.errors import UserError, first_line
+from .adapters import LoraConfig, reorder_adapters, with_adapters
 from .chat import Chat
 from .locations import adapter_base, locate
 from .passes import share_prompts
-
-
-class LoraConfig(Config):
-    rank: int = Field(default=16, ge=1)
-    """The adapters' rank."""
-    alpha: float = Field(default=32, gt=0)
-    """Updates are scaled by alpha / rank."""
-    target_modules: list[str] | None = None
-    """The layers that get an adapter; by default all linear ones."""
 
 
 class Float32Linear(nn.Linear):
@@ -67,7 +56,7 @@ def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool
     elif isinstance(model, PeftModel):
         model = model.merge_and_unload().requires_grad_(True)
     elif lora:
-        model = _with_adapters(model, lora, new_modules, scorer)
+        model = with_adapters(model, lora, new_modules, scorer)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -77,6 +66,7 @@ def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool
         for name in ("attention_dropout", "dropout"):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
+    reorder_adapters(model)
     return model
 
 
@@ -91,7 +81,7 @@ def _load(name: str, pad: int | None, dtype: torch.dtype, trainable: bool) -> tu
     source = locate(base or name)
     try:
         config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if scorer:
+        if pad is not None:
             _make_scorer_config(config, name, pad)
         kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
         model, report = kind.from_pretrained(
@@ -124,18 +114,3 @@ def _make_scorer_config(config: Any, name: str, pad: int) -> None:
         raise UserError(f"{name} is a classifier with {config.num_labels} labels, and a reward model has one")
     config.num_labels = 1
     config.get_text_config().pad_token_id = pad
-
-
-def _with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: bool) -> Any:
-    # Modules with fresh random weights, such as a score head or a pooler, are trained and saved whole.
-    settings = PeftLoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # pyright: ignore[reportArgumentType]
-        target_modules=lora.target_modules or "all-linear",
-        modules_to_save=[name for name in new_modules if not name.startswith("classifier.")] or None,
-        task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
-    )
-    try:
-        return get_peft_model(model, settings)
-    except ValueError as error:
-        raise UserError(f"lora.target_modules: {first_line(error)}") from error

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
@@ -53,7 +53,7 @@ class FunctionRewardConfig(RewardKind):
 
 
 class FunctionReward:
-    def __init__(self, function: Callable[..., Sequence[float | None]]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._wants_meta = "meta" in inspect.signature(function).parameters
 

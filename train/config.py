@@ -13,13 +13,14 @@ from transformers import TrainingArguments
 from ..data.config import OPERATIONAL, JobConfig
 from ..data.errors import UserError, first_line
 from ..data.sources import DataConfig
+from ..models.adapters import LoraConfig
 from ..models.batching import DEFAULT_TOKENS
 from ..models.chat import ChatConfig
-from ..models.loading import LoraConfig, uses_bf16
+from ..models.loading import uses_bf16
 from ..models.locations import ModelName
 from .parallel import DeepSpeedConfig, LaunchConfig
 
-FIELDS = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
+FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
 DEFAULTS = {
     "num_train_epochs": 1,
     "activation_checkpointing": True,

@@ -43,6 +43,9 @@ Terms = dict[str, Tensor]
 class GroupTrainer(Trainer):
     """A subclass gives `train_on`, which takes one step's groups through `accumulate`."""
 
+    model_wrapped: Any
+    optimizer: Any
+
     def __init__(
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, size: int
     ) -> None:
@@ -115,7 +118,6 @@ class GroupTrainer(Trainer):
         """An optimiser step within a step of the Trainer, which takes the last one itself."""
         if self.args.max_grad_norm > 0:
             self._clip_grad_norm(self.model_wrapped)
-        assert self.optimizer is not None
         self.optimizer.step()
         self.model_wrapped.zero_grad()
 

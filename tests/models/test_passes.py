@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from prefloop.models import attention
+from prefloop.models.adapters import ReorderedLinear, reorder_adapters
 from prefloop.models.batching import infer, pack
 from prefloop.models.passes import (
     TokenGroup,
@@ -81,8 +82,10 @@ def test_shared_rewards_and_gradients_equal_a_plain_forward(architecture, checkp
 
 
 def test_adapters_get_the_same_gradients():
-    settings = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    settings = LoraConfig(lora_alpha=3, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     plain, ours = twins(get_peft_model(tiny.model(), settings), checkpointing=True)
+    reorder_adapters(ours)
+    assert type(ours.model.model.layers[0].mlp.up_proj) is ReorderedLinear
     groups = random_groups()
     expected, actual = plain_logprobs(plain, groups), token_logprobs(ours, groups)
     assert_same_values_and_gradients(plain, torch.cat(expected), ours, torch.cat(actual))

@@ -1,0 +1,59 @@
+"""The `lora` key, and adapters on a model."""
+
+from typing import Any
+
+from peft import LoraConfig as PeftLoraConfig
+from peft import get_peft_model
+from peft.tuners.lora import Linear
+from pydantic import Field
+from torch import Tensor, nn
+
+from ..data.config import Config
+from ..data.errors import UserError, first_line
+
+
+class LoraConfig(Config):
+    rank: int = Field(default=16, ge=1)
+    """The adapters' rank."""
+    alpha: float = Field(default=32, gt=0)
+    """Updates are scaled by alpha / rank."""
+    target_modules: list[str] | None = None
+    """The layers that get an adapter; by default all linear ones."""
+
+
+def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: bool) -> Any:
+    """`new_modules` have fresh random weights, such as a score head or a pooler, and are trained and saved whole."""
+    settings = PeftLoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # pyright: ignore[reportArgumentType]
+        target_modules=lora.target_modules or "all-linear",
+        modules_to_save=[name for name in new_modules if not name.startswith("classifier.")] or None,
+        task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
+    )
+    try:
+        return get_peft_model(model, settings)
+    except ValueError as error:
+        raise UserError(f"lora.target_modules: {first_line(error)}") from error
+
+
+class ReorderedLinear(Linear):
+    """PEFT's LoRA layer, with the same arithmetic in a cheaper order.
+
+    The scale is applied at the adapter's rank, and not at the layer's width. The frozen product comes last: the
+    backward pass needs nothing from it, so recomputing a checkpointed block stops before its final one.
+    """
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(x, *args, **kwargs)
+        down: Any = self.lora_A["default"]
+        update = self.lora_B["default"](down(x.to(down.weight.dtype)) * self.scaling["default"])
+        frozen = self.base_layer(x)
+        return (frozen + update).to(frozen.dtype)
+
+
+def reorder_adapters(model: nn.Module) -> None:
+    """For a model without dropout. Variants such as DoRA keep PEFT's own forward."""
+    for module in model.modules():
+        if type(module) is Linear and not module.lora_variant:
+            module.__class__ = ReorderedLinear
