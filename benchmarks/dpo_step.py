@@ -128,9 +128,8 @@ def compare(options: argparse.Namespace) -> None:
     for side, runs in results.items():
         seconds = [run["seconds"] for run in runs]
         spread = f"{medians[side]:.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
-        print(
-            f"{SIDES[side]:28}{spread:>22}{max(r['gib'] for r in runs):>10.1f}{medians[side] / medians['prefloop']:>8.2f}"
-        )
+        peak, ratio = max(run["gib"] for run in runs), medians[side] / medians["prefloop"]
+        print(f"{SIDES[side]:28}{spread:>22}{peak:>10.1f}{ratio:>8.2f}")
     shared = options.prompt + options.chosen + options.rejected
     print(f"Both give loss {ours['loss']:.4f} and gradient norm {ours['grad_norm']:.4f}.")
     print(f"By tokens alone, sharing the prompt is worth {(shared + options.prompt) / shared:.2f}.")

@@ -22,5 +22,7 @@ def explain(error: ValidationError, prefix: str = "") -> str:
     for problem in error.errors():
         key = prefix + ".".join(map(str, problem["loc"]))
         cause = wording.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+        if problem["type"] == "union_tag_not_found":
+            cause = f"is required before its keys, as in {key}=model"
         lines.append(f"{key}: {cause}" if key else cause)
     return "\n".join(lines)

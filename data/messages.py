@@ -46,6 +46,7 @@ def _message(value: Any) -> Message:
     if message["role"] not in ROLES:
         raise ValueError(f"has a message whose `role` is not one of {', '.join(ROLES)}")
     if calls := message.pop("tool_calls", None):
+        calls = calls if isinstance(calls, list) else [calls]
         message = {"content": ""} | message | {"tool_calls": [_tool_call(call) for call in calls]}
     if "content" not in message:
         raise ValueError("has a message with no `content`")

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -84,8 +85,17 @@ class RunFolder:
     def start(self, job: str, identity: dict[str, Any]) -> None:
         versions = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}
         record = {"format_version": FORMAT_VERSION, "job": job, "status": "running", "identity": identity}
-        seconds = (self.record() or {}).get("seconds", 0)
-        write_json(self.path / "run.json", record | {"versions": versions, "seconds": seconds})
+        before = {"started": datetime.now().astimezone().isoformat(timespec="seconds"), "seconds": 0} | (
+            self.record() or {}
+        )
+        write_json(
+            self.path / "run.json",
+            record | {"versions": versions} | {key: before[key] for key in ("started", "seconds")},
+        )
+
+    def started(self) -> datetime:
+        """When the run first started, however often it has been resumed."""
+        return datetime.fromisoformat(read_json(self.path / "run.json")["started"])
 
     def end(self, status: str, seconds: float) -> None:
         record = read_json(self.path / "run.json")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .errors import explain
+from .files import json_line
 from .messages import ConversationField, ResponseField, TextField, ToolsField, simplest
 from .records import UNKNOWN_LANGUAGE, Group, Message, Response, as_messages
 
@@ -24,6 +25,7 @@ class Schema(BaseModel):
     id: int | str | None = None
     idx: int | str | None = None
     language: str | None = None
+    system: TextField | None = None
     tools: ToolsField = None
     meta: dict[str, Any] | None = None
 
@@ -154,9 +156,16 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
         raise ValueError("the prompt must end with a user message or a tool result")
     if not any(message["content"].strip() for message in prompt):
         raise ValueError("the prompt is empty")
+    if record.system and {"role": "system", "content": record.system} not in prompt:
+        if prompt[0]["role"] == "system":
+            raise ValueError("has one system prompt in `system` and another among its messages")
+        prompt = [{"role": "system", "content": record.system}, *prompt]
+    context = (record.model_extra or {}).get("context")
+    if context and not any(str(context).strip() in message["content"] for message in prompt):
+        raise ValueError("`context` would not reach the model. Name the question `query`, or rename `context`")
     if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
         raise ValueError("a response must start with an assistant message")
-    return Group(
+    group = Group(
         id=next(value for value in (record.id, record.idx, default_id) if value is not None),
         prompt=prompt,
         responses=tuple(responses),
@@ -165,6 +174,8 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
         tools=record.tools,
         meta=(record.meta or {}) | (record.model_extra or {}) | record.kept_columns(),
     )
+    json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
+    return group
 
 
 def _start_of_last_answer(messages: list[Message]) -> int:

@@ -109,14 +109,15 @@ class DataConfig(Config):
         return groups
 
 
-def with_samples(prompts: Sequence[Group], path: str) -> list[Group]:
-    """The prompts, with the responses that a file holds for them.
+def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[list[Group], int]:
+    """The prompts, with the responses that a file holds for them, and how many it holds for prompts past a limit.
 
     The file is LongReward's sampled_responses.jsonl (`idx` "11-7" and `answer`), or has `id` and `response`.
     """
     samples: dict[str, list[Response]] = {str(group.id): [] for group in prompts}
     if len(samples) < len(prompts):
         raise UserError("samples: the prompts in `data` must have distinct ids")
+    unused = 0
     response_type = TypeAdapter(ResponseField)
     for columns, where, _ in read_rows(path):
         if {"id", "response"} <= columns.keys():
@@ -125,13 +126,16 @@ def with_samples(prompts: Sequence[Group], path: str) -> list[Group]:
             prompt_id, response = _prompt_id(columns["idx"]), columns["answer"]
         else:
             raise UserError(f"{where}: a sample needs `id` and `response`, or `idx` and `answer`")
+        if prompt_id not in samples and limited:
+            unused += 1
+            continue
         if prompt_id not in samples:
             raise UserError(f"{where}: `data` has no prompt with the id {prompt_id}")
         try:
             samples[prompt_id].append(response_type.validate_python(response))
         except ValidationError as error:
             raise UserError(f"{where}: the response {explain(error)}") from error
-    return [replace(group, responses=samples[str(group.id)], strength=None) for group in prompts]
+    return [replace(group, responses=samples[str(group.id)], strength=None) for group in prompts], unused
 
 
 def _prompt_id(sample_id: Any) -> str:

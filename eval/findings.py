@@ -17,7 +17,7 @@ TROUBLES = {
     "failures": "failed to score",
     "truncated": "truncated",
     "cut_off": "responses cut off",
-    "scored_truncated": "scored on a shortened text",
+    "scored_truncated": "scored on shortened text or cut-off judge notes",
 }
 
 

@@ -71,7 +71,7 @@ def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = ""
         own = value if isinstance(value, dict) else {}
         if name == "trainer":
             yield f"{key}.FIELD", "", meaning
-            yield from _leaves(key, config_type.check_trainer(own))  # pyright: ignore[reportAttributeAccessIssue]
+            yield from _leaves(key, config_type.check_trainer({}) | own)  # pyright: ignore[reportAttributeAccessIssue]
         elif name == "stages":
             yield f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys."
             yield from _leaves(key, own)

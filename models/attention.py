@@ -91,7 +91,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
     """Attention of the last tokens of one sequence, whose queries are `q`, over all of its keys."""
     queries, keys = q.shape[2], k.shape[2]
     if rule.softcap is None and rule.sinks is None and (rule.window or keys) >= keys:
-        return _sdpa(q, k, v, rule, None if queries == keys else causal_lower_right(queries, keys))
+        if queries == keys:
+            return _sdpa(q, k, v, rule, None)
+        if q.is_cuda or queries <= QUERY_BLOCK:  # The CPU's kernel builds the mask in full.
+            bias = causal_lower_right(1, 1)  # Its constructor would reserve memory for all queries × keys.
+            bias.seq_len_q, bias.seq_len_kv = queries, keys
+            return _sdpa(q, k, v, rule, bias)
     outputs = []
     end = keys - queries
     for block in q.split(QUERY_BLOCK, 2):

@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,7 +31,7 @@ PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
 SEAM = "\ufdd0"
 # How much of a prompt's end is tokenised again with each response. No token reaches further back.
 CONTEXT_CHARACTERS = 256
-PROBE = Group("template check", [{"role": "user", "content": "Question"}], ["ANSWERTEXT"])
+PROBE = Group("template check", [{"role": "user", "content": "QUESTIONTEXT"}], ["ANSWERTEXT"])
 
 
 def _is_jinja(template: str) -> bool:
@@ -54,8 +55,15 @@ class Chat:
     """A model's tokenizer, template, stop tokens and length limit. No weights are loaded."""
 
     def __init__(
-        self, name: str, config: ChatConfig | None = None, max_length: int | None = None, scorer: bool = False
+        self,
+        name: str,
+        config: ChatConfig | None = None,
+        max_length: int | None = None,
+        scorer: bool = False,
+        now: datetime | None = None,
     ) -> None:
+        """`now` is the date for templates that write one, so that a run resumed on another day has the same prompts."""
+        self._now = now or datetime.now()
         config, notes, base = config or ChatConfig(), read_notes(name), adapter_base(name)
         self.name = name
         self._base = base or name
@@ -65,6 +73,8 @@ class Chat:
             model_config = AutoConfig.from_pretrained(locate(self._base), trust_remote_code=False).get_text_config()
         except (OSError, ValueError) as error:
             raise UserError(f"{name}: {first_line(error)}") from error
+        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + 1:
+            raise UserError(f"{name} has no tokenizer files")  # transformers makes up an empty one.
         self._set_template(config.chat_template, scorer)
         self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
         self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
@@ -76,6 +86,9 @@ class Chat:
         self._special = {index: token.content for index, token in added.items() if token.special}
         names = [re.escape(token) for token in self._special.values() if len(token) > 1]
         self._special_pattern = re.compile("|".join(names) or r"(?!)")
+        probe = self._render(PROBE, PROBE.responses[0])
+        if PROBE.prompt[0]["content"] not in probe or str(PROBE.responses[0]) not in probe:
+            raise UserError("chat_template: it does not write the content of `messages`")
 
     def for_policy(self, group: Group) -> TokenGroup:
         """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
@@ -209,7 +222,8 @@ class Chat:
 
         def render(messages: list[Message], tools: Any) -> str:
             settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            return self.tokenizer.apply_chat_template(messages, **self.template_kwargs | settings)
+            variables = {"strftime_now": self._now.strftime} | self.template_kwargs
+            return self.tokenizer.apply_chat_template(messages, **variables | settings)
 
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
         without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -87,7 +88,7 @@ def _load(name: str, pad: int | None, dtype: torch.dtype, trainable: bool) -> tu
         model, report = kind.from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"{name}: {first_line(error)}") from error
     if not scorer and any("Classification" in architecture for architecture in config.architectures or ()):
         raise UserError(f"{name} is a reward model, and a language model is needed here")

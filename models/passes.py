@@ -43,6 +43,11 @@ def unwrapped(model: nn.Module) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def forward(core: Any, **inputs: Any) -> Any:
+    """The class's own forward. A trainer has already entered the model, whose hooks and autocast must not run twice."""
+    return type(core).forward(core, **inputs)
+
+
 def share_prompts(model: nn.Module) -> bool:
     """Switch a model to the shared-prompt pass if it can take it, and say whether it could."""
     core = unwrapped(model)
@@ -77,7 +82,7 @@ def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     """A one-label sequence classifier's score of each response, in order over all the groups."""
     core = unwrapped(model)
     if not shares_prompts(model):
-        return core.forward(**_padded_rows(core, groups)).logits[:, 0].float()
+        return forward(core, **_padded_rows(core, groups)).logits[:, 0].float()
     states = core.base_model(**_shared_row(core, groups)).last_hidden_state[0]
     last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
     return core.score(states[last_tokens])[:, 0].float()
@@ -87,20 +92,19 @@ def _response_pass(
     model: nn.Module, groups: Sequence[TokenGroup], temperature: float
 ) -> tuple[list[Tensor], Tensor | None]:
     """The log-probabilities, and which rows of the output head they were read from (None: all of them, in order)."""
-    # `forward` is called directly: a trainer has already entered the model, whose own hooks must not run twice.
     core = unwrapped(model)
     responses = [response for group in groups for response in group.responses]
     if shares_prompts(model):
         # The prompt's last token predicts the first of each response.
         kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
-        output = core.forward(**_shared_row(core, groups), logits_to_keep=torch.tensor(kept, device=core.device))
+        output = forward(core, **_shared_row(core, groups), logits_to_keep=torch.tensor(kept, device=core.device))
         logits, rows = output.logits[0], None
     else:
         inputs = _padded_rows(core, groups)
         width = inputs["input_ids"].shape[1]
         if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
             inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
-        logits = core.forward(**inputs, use_cache=False).logits
+        logits = forward(core, **inputs, use_cache=False).logits
         ends = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
         firsts = [(row + 1) * logits.shape[1] - width + prompt - 1 for row, (prompt, _) in enumerate(ends)]
         rows = torch.cat([torch.arange(first, first + n) for first, (_, n) in zip(firsts, ends, strict=True)])

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from contextlib import contextmanager
 
+import torch
 from peft import PeftModel
 from torch import nn
 
@@ -10,16 +11,17 @@ from ..data.errors import UserError
 from .chat import Chat, ChatConfig
 from .loading import load_policy
 from .locations import Notes, adapter_base, locate, model_fingerprint
+from .passes import unwrapped
 
 
 class Reference:
     """Where the reference is the base under the policy's adapters, no second model is loaded."""
 
-    def __init__(self, name: str, policy: nn.Module, chat: Chat, bf16: bool | None = None) -> None:
+    def __init__(self, name: str, policy: nn.Module, chat: Chat) -> None:
         check_same_tokens(name, chat)
         self._policy = policy
         is_base = isinstance(policy, PeftModel) and locate(name) == locate(adapter_base(chat.name) or chat.name)
-        self._own = None if is_base else load_policy(name, bf16)
+        self._own = None if is_base else load_like(name, policy)
 
     @contextmanager
     def model(self) -> Generator[nn.Module]:
@@ -29,6 +31,11 @@ class Reference:
             assert isinstance(self._policy, PeftModel)
             with self._policy.disable_adapter():
                 yield self._policy
+
+
+def load_like(name: str, policy: nn.Module) -> nn.Module:
+    """In the policy's precision, so that equal weights give equal log-probabilities."""
+    return load_policy(name, bf16=unwrapped(policy).get_input_embeddings().weight.dtype == torch.bfloat16)
 
 
 def reference_notes(reference: str) -> Notes:

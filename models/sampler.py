@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from .branch_cache import Branches, DecodingRow, PromptCache
-from .passes import TokenGroup, shares_prompts, token_logprobs, unwrapped
+from .passes import TokenGroup, forward, shares_prompts, token_logprobs, unwrapped
 
 # Given a prompt's number, the step, its live branches and their logits: a token for each, and whether each goes on.
 Chooser = Callable[[int, int, list[int], Tensor], tuple[list[int], list[bool]]]
@@ -104,7 +104,8 @@ class Sampler:
 
     def _forward(self, ids: Tensor, positions: Tensor, layout: PromptCache | DecodingRow, keep: int) -> Tensor:
         device = self._core.device
-        output = self._core.forward(
+        output = forward(
+            self._core,
             input_ids=ids[None].to(device, torch.long),
             position_ids=positions[None].to(device),
             layout=layout,

@@ -5,7 +5,9 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
+from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Literal
@@ -21,7 +23,12 @@ from .interface import RewardKind, Score
 
 def _code_fingerprint(target: str) -> str:
     file, _, name = target.rpartition(":")
-    return f"{name} in {file_fingerprint(file)}"
+    own, path = file_fingerprint(file), Path(file).expanduser()
+    beside = ModuleFinder([str(path.parent)])
+    with suppress(SyntaxError, ImportError):  # Reported when the file is loaded.
+        beside.run_script(str(path))
+    imported: Any = [module for key, module in sorted(beside.modules.items()) if key != "__main__"]
+    return f"{name} in xxh3:{digest([own, *(file_fingerprint(m.__file__) for m in imported if m.__file__)])}"
 
 
 class FunctionRewardConfig(RewardKind):

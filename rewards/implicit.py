@@ -13,7 +13,7 @@ from ..data.records import Group
 from ..models.batching import DEFAULT_TOKENS, infer
 from ..models.chat import Chat
 from ..models.loading import load_policy
-from ..models.locations import ModelName, OptionalModelName, model_fingerprint, read_notes
+from ..models.locations import ModelName, OptionalModelName, adapter_base, model_fingerprint, read_notes
 from ..models.passes import TokenGroup, token_logprobs
 from ..models.reference import Reference
 from .interface import RewardKind, Score
@@ -27,6 +27,8 @@ class ImplicitRewardConfig(RewardKind):
     """The reference model; by default the one that the policy was trained against."""
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the model's window."""
+    bf16: bool | None = None
+    """By default on a GPU, except for a fully fine-tuned run, whose small updates bf16 would round away."""
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
     """Tokens in one forward pass."""
 
@@ -42,7 +44,8 @@ class ImplicitReward:
     def __init__(self, config: ImplicitRewardConfig) -> None:
         reference = config.reference or _trained_against(config.path)
         self._chat = Chat(config.path, max_length=config.max_length)
-        self._policy = load_policy(config.path)
+        fully_tuned = read_notes(config.path).reference is not None and adapter_base(config.path) is None
+        self._policy = load_policy(config.path, False if config.bf16 is None and fully_tuned else config.bf16)
         self._reference = Reference(reference, self._policy, self._chat)
         self._budget = config.micro_batch_tokens
 

@@ -74,7 +74,9 @@ class Scorer:
                 raise RunError(message)
             log.warning(message)
         if truncated := sum(score.truncated for score in scores):
-            log.warning("%d of %d responses were scored on a shortened text.", truncated, len(scores))
+            log.warning(
+                "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, len(scores)
+            )
         return results
 
     def _work(self, groups: Sequence[Group]) -> list[Any]:

@@ -39,7 +39,7 @@ SETTLED = {
     "set `deepspeed` and `launch.processes`": "deepspeed fsdp fsdp_config parallelism_config local_rank",
     "run the same command again to resume": "resume_from_checkpoint ignore_data_skip save_only_model",
     "upload the run's model/ folder afterwards": "push_to_hub hub_token",
-    "it does not apply to this loss": "label_smoothing_factor neftune_noise_alpha",
+    "it does not apply to this loss": "label_smoothing_factor neftune_noise_alpha use_liger_kernel",
 }
 OPERATIONAL_PREFIXES = (
     *("logging_", "log_", "report_to", "run_name", "project", "disable_tqdm", "save_", "eval_", "dataloader_", "ddp_"),
@@ -78,7 +78,8 @@ class TrainConfig(ChatConfig, JobConfig):
                 raise ValueError(f"trainer.{name} cannot be set: {advice}")
             try:
                 with suppress(PydanticUserError):  # A type that pydantic does not know is left to transformers.
-                    TypeAdapter(FIELDS[name]).validate_python(value)
+                    checked = TypeAdapter(FIELDS[name], config={"allow_inf_nan": False}).validate_python(value)
+                    value = value if type(value) is int and type(checked) is float else checked
             except ValidationError as error:
                 raise ValueError(f"trainer.{name}: {error.errors()[0]['msg']}") from error
             fields[name.replace("gradient_checkpointing", "activation_checkpointing")] = value
@@ -102,13 +103,17 @@ class TrainConfig(ChatConfig, JobConfig):
             "use_cpu": on_cpu,
             "use_cache": True,  # Only reaches the saved config: the passes ask for no cache.
         }
+        if self.trainer.get("load_best_model_at_end"):
+            fields["metric_for_best_model"] = "accuracy"
         fields |= self.trainer | {"seed": self.seed, "per_device_train_batch_size": 1}
         try:
             arguments = TrainingArguments(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
         except (ValueError, TypeError) as error:
             raise UserError(f"trainer: {first_line(error)}") from error
-        if arguments.eval_strategy != "no" and getattr(self, "eval_data", None) is None:
-            raise UserError("trainer.eval_strategy: needs `eval_data`")
+        if (arguments.eval_strategy != "no" or arguments.eval_on_start) and getattr(self, "eval_data", None) is None:
+            raise UserError("trainer: eval_strategy and eval_on_start need `eval_data`")
+        if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", "accuracy"):
+            raise UserError("trainer.metric_for_best_model: must be accuracy")
         # One process uses one GPU. The Trainer would otherwise copy the model to all that it sees.
         arguments._n_gpu = min(arguments.n_gpu, 1)
         return arguments

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
+import xxhash
 from pydantic import Field
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
@@ -13,10 +15,10 @@ from ..data.errors import RunError
 from ..data.files import replacing
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
-from ..models.loading import load_policy, load_trainable
+from ..models.loading import load_trainable
 from ..models.locations import Notes, OptionalModelName
 from ..models.passes import TokenGroup, token_logprobs
-from ..models.reference import check_same_tokens, reference_notes
+from ..models.reference import check_same_tokens, load_like, reference_notes
 from . import losses
 from .preferences import Pair, PairData, PreferenceConfig, PreferenceTrainer
 from .trainer import Terms
@@ -57,9 +59,12 @@ class DpoTrainer(PreferenceTrainer):
         if self.state.global_step:
             if not path.is_file():
                 raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
+            with safe_open(path, "pt") as file:
+                if file.metadata() != self._reference_key():
+                    raise RunError(f"The tokens or the precision have changed since {path} was computed.")
             self._reference = load_file(path)
             return
-        model = load_policy(self.config.reference, self.args.bf16) if self.config.reference else self.network
+        model = load_like(self.config.reference, self.network) if self.config.reference else self.network
         steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
         used = [self.data.train.pairs[index] for step in steps for index in self.schedule.step(step)]
         train = torch.full((len(self.data.train.pairs), 2), torch.nan)
@@ -69,7 +74,15 @@ class DpoTrainer(PreferenceTrainer):
             self._reference["held_out"] = self.outputs("reference pass", model, held_out.pairs, response_logprobs)
         if self.args.should_save:
             with replacing(path) as partial:
-                save_file(self._reference, partial)
+                save_file(self._reference, partial, self._reference_key())
+
+    def _reference_key(self) -> dict[str, str]:
+        """What the stored log-probabilities depend on, beyond the run's identity."""
+        tokens = xxhash.xxh3_128()
+        for pair in [*self.data.train.pairs, *(self.data.held_out.pairs if self.data.held_out else ())]:
+            for ids in (pair.tokens.prompt, *pair.tokens.responses):
+                tokens.update(ids.numpy().tobytes())
+        return {"tokens": tokens.hexdigest(), "bf16": str(self.args.bf16)}
 
     def train_on(self, indices: list[int]) -> float:
         pairs, beta = [self.data.train.pairs[index] for index in indices], self.config.beta
@@ -106,7 +119,7 @@ class DpoTrainer(PreferenceTrainer):
 
 def dpo(config: DpoConfig, run: RunFolder) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length)
+    chat = Chat(config.model, config, config.max_length, now=run.started())
     if config.reference:
         check_same_tokens(config.reference, chat)
     data = PairData.read(config, chat.for_policy)

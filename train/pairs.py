@@ -55,9 +55,10 @@ class PairsConfig(ChatConfig, JobConfig):
 def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
     rows = config.data.read()
     config.reward.check(rows)
-    scorer = Scorer(config.reward, run)
+    scorer, summary = Scorer(config.reward, run), {"rows": len(rows)}
     if config.samples:
-        groups = with_samples(rows, config.samples)
+        limited = any(source.limit for source in config.data.sources)
+        groups, summary["samples_past_limit"] = with_samples(rows, config.samples, limited)
         notes = [[{} for _ in group.responses] for group in groups]
     else:
         groups, notes = _sample(config, distinct_prompts(rows), run)
@@ -77,7 +78,7 @@ def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
     if not made:
         raise RunError(f"No prompt gave a pair: {dict(skipped)}. The scores are in {run.path / 'scored.jsonl'}.")
     write_jsonl(run.path / "pairs.jsonl", (pair.to_row() for pair in made))
-    summary = {"rows": len(rows), "prompts": len(groups), "pairs": len(made)}
+    summary |= {"prompts": len(groups), "pairs": len(made)}
     summary |= {reason: skipped[reason] for reason in ("too_few_scores", "ties")}
     gaps = [pair.meta["chosen_score"] - pair.meta["rejected_score"] for pair in made]
     return summary | {"score_gap": mean(gaps)} | _describe(scored)

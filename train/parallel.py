@@ -44,6 +44,11 @@ class DeepSpeedConfig(Config):
             raise UserError("DeepSpeed is not installed. Install prefloop with its `deepspeed` extra")
         return FROM_TRAINER | (ZERO2 if self.config is None else self._own_settings(self.config)) | BATCH_KEYS
 
+    def sharding(self, processes: int) -> str:
+        if (settings := self.settings()) is None:
+            return "no DeepSpeed"
+        return f"ZeRO-{settings.get('zero_optimization', {}).get('stage', 0)} and launch.processes={processes}"
+
     def identity(self) -> dict[str, Any]:
         try:
             settings = self.settings() or {}

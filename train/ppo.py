@@ -105,9 +105,11 @@ class PpoTrainer(GroupTrainer):
         self.value_head = model.value_head = head
         super().__init__(model, args, config, chat, run, len(prompts))
         self.config, self.prompts, self.reward = config, prompts, reward
-        self._reference = Reference(config.reference or config.model, model, chat, args.bf16)
         self._notes = reference_notes(config.reference or config.model)
         self._steps_without_reward = 0
+
+    def begin(self) -> None:
+        self._reference = Reference(self.config.reference or self.config.model, self.network, self.chat)
 
     def train_on(self, indices: list[int]) -> float:
         costs = [len(self.prompts[index][1].prompt) for index in indices]
@@ -226,7 +228,7 @@ class PpoTrainer(GroupTrainer):
         weights = state_dict or self.network.state_dict()
         super()._save(output_dir, {key: value for key, value in weights.items() if not key.startswith("value_head.")})
         if self.args.should_save:
-            head = {key: value.cpu().clone() for key, value in self.value_head.state_dict().items()}
+            head = {key: weights[f"value_head.{key}"].cpu().clone() for key in self.value_head.state_dict()}
             save_file(head, Path(str(output_dir)) / VALUE_HEAD_FILE)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -236,7 +238,7 @@ class PpoTrainer(GroupTrainer):
 
 def ppo(config: PpoConfig, run: RunFolder) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length)
+    chat = Chat(config.model, config, config.max_length, now=run.started())
     rows = config.data.read()
     groups = distinct_prompts(rows)
     config.reward.check(groups)

@@ -53,7 +53,7 @@ class RewardTrainer(PreferenceTrainer):
 
 def rm(config: RmConfig, run: RunFolder) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length, scorer=True)
+    chat = Chat(config.model, config, config.max_length, scorer=True, now=run.started())
     data = PairData.read(config, chat.for_scorer)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16, scorer=True)

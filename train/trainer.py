@@ -3,8 +3,8 @@
 import functools
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol, TypeVar
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
 
-from ..data.errors import RunError
-from ..data.files import replacing
+from ..data.errors import RunError, UserError, first_line
+from ..data.files import read_json, replacing, write_json
 from ..data.progress import progress
 from ..data.run_folder import RunFolder
 from ..models.batching import pack, tokens_computed
 from ..models.chat import Chat
 from ..models.locations import Notes
 from ..models.passes import TokenGroup, shares_prompts, unwrapped
-from .checkpoints import complete_checkpoints, mark_complete, step_of
+from .checkpoints import check_resumable, complete_checkpoints, mark_complete, step_of
 from .config import TrainConfig
 from .schedule import Schedule, balance
 
@@ -52,12 +52,14 @@ class GroupTrainer(Trainer):
         _accept_closures(model)
         # The Trainer only checks that the data sets are there, and how long the first is.
         placeholder: Any = range(size)
-        super().__init__(model, args, train_dataset=placeholder, eval_dataset=placeholder)
+        with _as_trainer_mistake():
+            super().__init__(model, args, train_dataset=placeholder, eval_dataset=placeholder)
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         self.network, self.chat, self.run = model, chat, run
         self.schedule = Schedule(size, config.batch_size, config.seed)
         self.token_budget = config.micro_batch_tokens
+        self._sharding = config.deepspeed.sharding(args.world_size)
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._advance: Callable[..., None] | None = None
 
@@ -74,6 +76,8 @@ class GroupTrainer(Trainer):
     def fit(self) -> None:
         """Train, from the newest complete checkpoint if there is one, and save model/."""
         checkpoints = complete_checkpoints(self.run.path / "checkpoints")
+        if checkpoints:
+            check_resumable(checkpoints[-1], self._sharding)
         if self.is_world_process_zero():
             self.run.rewind(step_of(checkpoints[-1]) if checkpoints else 0)
         try:
@@ -164,7 +168,8 @@ class GroupTrainer(Trainer):
         return DataLoader(steps, collate_fn=lambda _: {}, generator=torch.Generator())
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+        with _as_trainer_mistake():
+            prepared = super()._prepare_for_training(*args, **kwargs)
         self.begin()
         return prepared
 
@@ -178,6 +183,7 @@ class GroupTrainer(Trainer):
         if callable(start_training := getattr(self.optimizer, "train", None)):
             start_training()
         loss = self.train_on(self.schedule.step(self.state.global_step))
+        self.control.should_log |= self.state.global_step + 1 == self.state.max_steps
         if self._advance:
             self._advance(1, f"loss {loss:.4f}")
         return torch.tensor(loss, device=self.args.device)
@@ -194,12 +200,29 @@ class GroupTrainer(Trainer):
         if self.is_world_process_zero():
             self.run.log_metrics({"step": self.state.global_step} | logs)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self.is_deepspeed_enabled:
+            return super().save_model(output_dir, _internal_call)
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        # In mixed precision the model holds rounded copies, which have lost most small updates. Save the masters.
+        masters: dict[Tensor, Tensor] = {}
+        for parameter in self.network.parameters():
+            master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+            if self.args.should_save and parameter.requires_grad:
+                masters[parameter] = (parameter if master is None else master).detach().to("cpu", copy=True)
+        weights = self.network.state_dict(keep_vars=True)
+        self._save(output_dir, {key: masters.get(value, value.detach()) for key, value in weights.items()})
+
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if generation := getattr(unwrapped(self.network), "generation_config", None):
             generation.eos_token_id = sorted(self.chat.stop_ids)
         super()._save(output_dir, state_dict)
         if self.args.should_save:
-            self.chat.save(Path(str(output_dir)), self.notes())
+            folder = Path(str(output_dir))
+            self.chat.save(folder, self.notes())
+            if (config := folder / "config.json").is_file():  # It names the dtype of DeepSpeed's rounded copies.
+                write_json(config, read_json(config) | {"dtype": "float32"})
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # Old checkpoints go only when every rank has finished the new one.
@@ -209,10 +232,21 @@ class GroupTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             folder = self.run.path / "checkpoints"
-            mark_complete(folder / f"checkpoint-{self.state.global_step}")
+            mark_complete(folder / f"checkpoint-{self.state.global_step}", self._sharding)
             for old in complete_checkpoints(folder)[: -limit if limit else 0]:
                 if str(old) != self.state.best_model_checkpoint:
                     shutil.rmtree(old)
+
+
+@contextmanager
+def _as_trainer_mistake() -> Generator[None]:
+    """Some fields are checked only when they are used, such as an optimiser or a logger that is not installed."""
+    try:
+        yield
+    except (ImportError, ValueError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "install" not in str(error):
+            raise
+        raise UserError(f"trainer: {first_line(error)}") from error
 
 
 def _accept_closures(model: nn.Module) -> None:

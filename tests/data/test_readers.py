@@ -49,7 +49,7 @@ def test_longrewards_three_files():
 
     samples = tiny.write_rows(Path("samples.jsonl"), [{"idx": f"11-{n}", "query": "Why?", "answer": n} for n in "ab"])
     assert [(g.id, g.prompt, g.responses) for g in read(samples)] == [(f"11-{n}", sft.prompt, (n,)) for n in "ab"]
-    assert with_samples([sft], samples)[0].responses == ["a", "b"]
+    assert with_samples([sft], samples)[0][0].responses == ["a", "b"]
     Path("sft.jsonl").unlink()
     with pytest.raises(UserError, match=r"line 1: this sample has no `context`"):
         read(samples)
@@ -75,6 +75,7 @@ def test_conversations_that_repeat_their_prompt():
 
 
 def test_prompts_alone_and_messages():
+    assert read_rows({"system": "system", "prompt": "user"})[0].prompt == [SYSTEM, USER]
     assert read_rows({"prompt": "Q", "gold": 4}) == [Group(0, asked("Q"), meta={"gold": 4})]
     answered, open_ended = read_rows({"messages": [USER, ANSWER, USER, ANSWER]}, {"messages": [SYSTEM, USER]})
     assert (answered.prompt, answered.responses) == ([USER, ANSWER, USER], ("assistant",))
@@ -130,6 +131,8 @@ def test_files_as_they_are_really_saved(name, content):
         ('{"prompt": [{"role": "bot", "content": "Q"}], "chosen": "a", "rejected": "b"}', "prompt: .*`role`"),
         ('{"prompt": [{"role": "assistant", "content": "Q"}], "chosen": "a", "rejected": "b"}', "the prompt must end"),
         ('{"prompt": "Q", "chosen": "a", "rejected": "b", "strength": NaN}', "strength"),
+        ('{"prompt": "Q", "chosen": "a", "rejected": "b", "note": "\\ud83d"}', ".*surrogate"),
+        ('{"prompt": "Q", "chosen": "a", "rejected": "b", "context": "Doc"}', "`context` would not reach the model"),
         ('{"prompt": "Q"}', "its columns are of another format"),
         ('{"text": "Q"}', "the columns text match no known format"),
         ('{"prompt": "Q", "cho', "is not one JSON object"),

@@ -73,6 +73,11 @@ def test_shorthands():
     assert [s.path for s in load_recipe("inspect", "data.sources=[a,{path:b}]").data.sources] == ["a", "b"]
 
 
+def test_trainer_values_take_their_fields_types():
+    trainer = load_recipe("dpo", "model=m", "data=d", "trainer.bf16=no", "trainer.max_steps=1e1").trainer
+    assert (trainer["bf16"], repr(trainer["max_steps"])) == (False, "10")
+
+
 def test_a_users_recipe_extends_a_built_in_one(tmp_path):
     (tmp_path / "my recipes").mkdir()
     recipe = tmp_path / "my recipes" / "mine.yaml"
@@ -102,6 +107,11 @@ def test_a_users_recipe_extends_a_built_in_one(tmp_path):
         ("dpo trainer.lerning_rate=1", "trainer.lerning_rate is not a field"),
         ("dpo trainer.learning_rate=fast", "trainer.learning_rate: Input should be a valid number"),
         ("dpo trainer.gradient_accumulation_steps=2", "cannot be set: set `batch_size`"),
+        ("dpo trainer.learning_rate=nan", "trainer.learning_rate: Input should be a finite number"),
+        ("dpo trainer.lr_scheduler_type=cosine_with_min_lr", "trainer: One of min_lr"),
+        ("dpo trainer.eval_on_start=true", "need `eval_data`"),
+        ("dpo chat_template={{x}}", "chat_template: it does not write"),
+        ("pairs reward.path=x", "reward: is required before its keys"),
         ("dpo trainer.optim=best", "trainer: best is not a valid"),
         ("dpo trainer.hub_token=SECRET", "trainer.hub_token cannot be set"),
         ("dpo max_length=99999", "max_length: 99999 is more than"),
@@ -157,6 +167,11 @@ def test_identity_is_what_affects_the_result(policy, preferences, function_rewar
     for change in (moved[0], "seed=1", "lora=default", "data.limit=7", "sampling.n=1", "trainer.weight_decay=0.1"):
         assert identity(change) != before, change
     function_reward("2")
+    assert identity() != before
+    Path("reward.py").write_text("import helper\n")
+    Path("helper.py").write_text("W = 1\n")
+    before = identity()
+    Path("helper.py").write_text("W = -1\n")
     assert identity() != before
 
 

@@ -191,3 +191,9 @@ def test_the_template_its_variables_and_stop_tokens_are_saved_with_the_model(tmp
 def test_a_policy_without_a_template_is_refused_with_advice(tmp_path):
     with pytest.raises(UserError, match=r"chat_template: .* has none. Give a Jinja file, or `plain`"):
         Chat(tiny.save(tmp_path / "model", with_tokenizer=tiny.tokenizer(None)))
+
+
+def test_a_model_without_tokenizer_files_is_refused(tmp_path):
+    tiny.model("bert", scorer=True).save_pretrained(tmp_path / "model")
+    with pytest.raises(UserError, match="has no tokenizer files"):
+        Chat(str(tmp_path / "model"), scorer=True)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def chat_server(script):
-    """Yields the base URL and the list of requests. `script(request)` gives a text, (text, finish reason) or a status."""
+    """Yields the base URL and the requests. `script(request)` gives a text, (text, finish reason) or a status."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):

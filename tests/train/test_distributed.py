@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
+import torch
 import weights
+from transformers import AutoModelForCausalLM
 
 from prefloop.data.errors import UserError
 
@@ -32,6 +34,18 @@ def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, j
     assert two.summary["validation"] == one.summary["validation"]
     shards = list(two.folder.glob("checkpoints/checkpoint-3/global_step3/*zero_pp_rank_*_optim_states.pt"))
     assert len(shards) == (2 if deepspeed == "zero2" else 0)
+
+
+def test_zero2_in_bf16_saves_the_fp32_masters(run, preferences, tmp_path):
+    start = tiny.save(tmp_path / "start", dtype=torch.bfloat16, tie_word_embeddings=True)
+    keys = ("trainer.bf16=true", "trainer.learning_rate=1e-6", "launch.processes=2", "deepspeed=zero2")
+    folder = run("dpo", *keys, model=start, data=preferences).folder
+    before, after = weights.saved(start), AutoModelForCausalLM.from_pretrained(folder / "model").state_dict()
+    assert (
+        torch.cat([(after[k] != v.float()).flatten() for k, v in before.items() if "proj" in k]).float().mean() > 0.99
+    )
+    assert weights.largest_change(before, after) < 2e-6
+    assert weights.saved(folder).keys() == before.keys()
 
 
 def test_ppo_under_zero2_trains_as_one_process_does(run, policy, preferences, function_reward):
@@ -64,6 +78,8 @@ def test_a_killed_zero2_job_leaves_no_rank_behind_and_resumes(run, policy, prefe
     _, alive = psutil.wait_procs(ranks, timeout=20)
     assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
     assert not Path("killed/model").exists()
+    with pytest.raises(UserError, match=r"saved with ZeRO-2 and launch\.processes=2, and cannot resume with no Deep"):
+        run("dpo", *keys[:-2], out="killed")
     resumed = run("dpo", *keys, out="killed")
     weights.assert_same(resumed.folder, run("dpo", *keys, out="whole").folder, atol=1e-7)
     assert [row["step"] for row in tiny.read_rows(resumed.folder / "metrics.jsonl")] == list(range(1, 61))

@@ -56,3 +56,9 @@ def test_a_sample_for_an_unknown_prompt_is_refused(run, prompts, function_reward
     samples = tiny.write_rows(Path("samples.jsonl"), [{"idx": "9-0", "answer": "a"}])
     with pytest.raises(UserError, match="line 1: `data` has no prompt with the id 9"):
         run("pairs", *function_reward("1"), data=prompts, samples=samples)
+
+
+def test_samples_past_a_limit_are_counted(run, prompts, function_reward):
+    samples = tiny.write_rows(Path("samples.jsonl"), [{"id": n // 2, "response": str(n)} for n in range(8)])
+    summary = run("pairs", *function_reward("int(r)"), "data.limit=1", data=prompts, samples=samples).summary
+    assert (summary["pairs"], summary["samples_past_limit"]) == (1, 6)

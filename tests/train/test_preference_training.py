@@ -155,3 +155,32 @@ def test_dpo_validates_during_training_by_its_implicit_reward(run, policy, prefe
     assert (list(logged), logged[0], logged[4]) == ([0, 2, 4], 0, 1)
     bench = run("bench", "reward=implicit", f"reward.path={result.folder}", data=preferences)
     assert bench.summary["overall"] == result.summary["validation"]["accuracy"]
+
+
+def test_in_bf16_the_reference_is_exact_and_autocast_ends_with_the_run(run, policy, preferences):
+    result = run("dpo", "trainer.bf16=true", model=policy, reference=policy, data=preferences, ce_weight=0)
+    assert losses_of(result) == [pytest.approx(log(2), abs=1e-4)]
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_the_best_checkpoint_can_be_kept_and_the_last_step_is_always_logged(run, policy, preferences):
+    keys = weights.trainer_keys(eval_strategy="steps", eval_steps=1, save_steps=1, load_best_model_at_end=True)
+    keys += weights.trainer_keys(learning_rate=1e-2, logging_steps=50)
+    result = run("rm", *keys, model=policy, data=preferences, eval_data=preferences, batch_size=2)
+    rows = tiny.read_rows(result.folder / "metrics.jsonl")
+    best = max((row for row in rows if "eval_accuracy" in row), key=lambda row: row["eval_accuracy"])
+    weights.assert_same(result.folder, result.folder / "checkpoints" / f"checkpoint-{best['step']}", atol=0)
+    assert [row["step"] for row in rows if "loss" in row] == [4]
+
+
+def test_a_template_that_writes_the_time_gives_a_resumed_run_the_same_tokens(run, policy, preferences):
+    keys = ["trainer.save_steps=1", "trainer.learning_rate=0", "ce_weight=0", "batch_size=4", "out=out"]
+    keys += [f"model={policy}", f"data={preferences}", "chat_template={{ strftime_now('%c %f') }}" + tiny.CHATML]
+    folder = run("dpo", *keys).folder
+    shutil.rmtree(folder / "checkpoints" / "checkpoint-2")
+    record = json.loads((folder / "run.json").read_text()) | {"status": "running"}
+    (folder / "run.json").write_text(json.dumps(record | {"started": "2020-01-01T00:00:00"}))
+    with pytest.raises(RunError, match="The tokens or the precision have changed"):
+        run("dpo", *keys)
+    (folder / "run.json").write_text(json.dumps(record))
+    assert losses_of(run("dpo", *keys)) == pytest.approx([log(2)] * 2, abs=1e-5)
