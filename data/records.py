@@ -1,6 +1,8 @@
 """The unit of work: one prompt with its responses."""
 
 import json
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,6 +68,16 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
+def one_spelling(labels: Sequence[str]) -> list[str]:
+    """Labels that differ only in how they were typed, such as `Chat` and `chat`, all take their commonest form."""
+    commonest: dict[str, str] = {}
+    forms = {
+        label: commonest.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), label)
+        for label, _ in Counter(labels).most_common()
+    }
+    return [forms[label] for label in labels]
+
+
 def distinct_prompts(groups: Sequence[Group]) -> list[Group]:
     """The first group of each prompt."""
     first: dict[str, Group] = {}
@@ -76,11 +88,11 @@ def distinct_prompts(groups: Sequence[Group]) -> list[Group]:
 
 def clusters(groups: Sequence[Group]) -> list[int]:
     """A number for each group, shared by those that are not independent: the same prompt, or one id's translations."""
-    first: dict[tuple[str, int | str], int] = {}
+    first: dict[tuple[str, str], int] = {}
     links = [
         (index, first.setdefault(key, index))
         for index, group in enumerate(groups)
-        for key in (("prompt", group.prompt_key()), ("id", group.id))
+        for key in (("prompt", group.prompt_key()), ("id", str(group.id)))
     ]
     if not links:
         return []

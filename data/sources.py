@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError, explain
 from .messages import ResponseField
-from .records import Group, Response, digest
+from .records import Group, Response, digest, one_spelling
 from .rows import Row, read_rows
 from .schemas import Schema, recognise, to_group
 
@@ -96,7 +96,8 @@ class DataConfig(Config):
         groups: list[Group] = []
         for source in self.sources:
             groups += [group for _, group in source.parsed(len(groups))]
-        return groups
+        languages = one_spelling([group.language for group in groups])
+        return [replace(group, language=language) for group, language in zip(groups, languages, strict=True)]
 
     def read_preferences(self) -> list[Group]:
         """One labelled pair for each row, ties included."""

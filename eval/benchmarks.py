@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..data.records import Group
+from ..data.records import Group, one_spelling
 
 M_REWARDBENCH_ID = "CohereLabsCommunity/multilingual-reward-bench"
 M_REWARDBENCH_LANGUAGES = [
@@ -50,13 +50,13 @@ class Weighting:
 
 def preferences(groups: Sequence[Group]) -> Weighting:
     """Any preference file: every pair weighs the same."""
-    categories = [_column(group, "category", "subset", "source", "domain") for group in groups]
+    categories = one_spelling([_column(group, "category", "subset", "source", "domain") for group in groups])
     return Weighting(categories, [1.0] * len(groups), [True] * len(groups))
 
 
 def m_rewardbench(groups: Sequence[Group]) -> Weighting:
     """Subsets are weighted within a category. Categories weigh the same, and so do the languages but English."""
-    subsets = [_column(group, "source", "subset", "category") for group in groups]
+    subsets = one_spelling([_column(group, "source", "subset", "category") for group in groups])
     cells = [(group.language, subset) for group, subset in zip(groups, subsets, strict=True)]
     sizes = Counter(cells)
     # A subset that the benchmark does not have is a category of its own.

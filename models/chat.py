@@ -31,6 +31,7 @@ PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
 SEAM = "\ufdd0"
 # How much of a prompt's end is tokenised again with each response. No token reaches further back.
 CONTEXT_CHARACTERS = 256
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 PROBE = Group("template check", [{"role": "user", "content": "QUESTIONTEXT"}], ["ANSWERTEXT"])
 
 
@@ -222,8 +223,11 @@ class Chat:
 
         def render(messages: list[Message], tools: Any) -> str:
             settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            variables = {"strftime_now": self._now.strftime} | self.template_kwargs
-            return self.tokenizer.apply_chat_template(messages, **variables | settings)
+            template = self.tokenizer.get_chat_template(tools=tools)
+            template = CLOCK.sub(lambda call: repr(self._now.strftime(call[2])), template)
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=template, **self.template_kwargs | settings
+            )
 
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
         without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]

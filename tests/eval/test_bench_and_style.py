@@ -39,6 +39,12 @@ def test_accuracy_by_language_and_category_with_failures_and_ties(run, function_
     assert [row["correct"] for row in tiny.read_rows(result.folder / "items.jsonl")][-3:] == [True, False, None]
 
 
+def test_labels_that_differ_only_in_how_they_were_typed_are_one(run, function_reward):
+    rows = items("German ", "Chat.", 0, 1) + items("german", "chat", 3, 0)
+    summary = run("bench", *function_reward("int(r)"), data=tiny.write_rows(Path("b.jsonl"), rows)).summary
+    assert (values(summary["languages"]), values(summary["categories"])) == ({"german": 0.75}, {"chat": 0.75})
+
+
 def test_a_constant_reward_wins_no_pair(run, preferences, function_reward):
     assert run("bench", *function_reward("1"), data=preferences).summary["overall"]["value"] == 0
 
