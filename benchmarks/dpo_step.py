@@ -1,6 +1,6 @@
 """One DPO step beside TRL's DPOTrainer, on the same weights, tokens and settings.
 
-    python benchmarks/dpo_step.py [--prompt 2048 --chosen 160 --rejected 120 --repeats 3]
+    python benchmarks/dpo_step.py [--prompt 2048 --chosen 160 --rejected 120 --repeats 2]
 
 Each side runs in a process of its own, turn by turn. The time is that of the trainer's `train()` for one step: the
 reference pass, the forward and backward passes and the optimiser. Loading and tokenising are left out on both sides.
@@ -138,7 +138,7 @@ def compare(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    for name, default in {"prompt": 2048, "chosen": 160, "rejected": 120, "repeats": 3}.items():
+    for name, default in {"prompt": 2048, "chosen": 160, "rejected": 120, "repeats": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
