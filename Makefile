@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu-check
 
 install: .venv/installed
 
@@ -22,4 +22,8 @@ lint: install
 	$(BIN)/pyright
 
 bench: install
-	$(BIN)/python benchmarks/dpo_step.py
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+# Installs nothing: without a .venv, the machine's own torch, transformers and peft are enough.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)

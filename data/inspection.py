@@ -8,7 +8,7 @@ import numpy as np
 from ..stats.intervals import rate
 from .config import JobConfig
 from .files import write_jsonl
-from .records import Group, as_text, clusters, digest
+from .records import Group, as_text, clusters, digest, without_ties
 from .run_folder import RunFolder
 from .sources import DataConfig
 from .style_features import count_words
@@ -23,7 +23,7 @@ def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
     groups = config.data.read()
     write_jsonl(run.path / "records.jsonl", (group.to_row() for group in groups))
     lengths = [[count_words(as_text(response)) for response in group.responses] for group in groups]
-    pairs = [group for group in groups if group.strength]
+    pairs = without_ties(groups)
     longer_wins = [words[0] > words[1] for group, words in zip(groups, lengths, strict=True) if group.strength]
     prompt_words = [sum(count_words(message["content"]) for message in group.prompt) for group in groups]
     return {

@@ -11,6 +11,8 @@ import xxhash
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from .store import subset
+
 Message = dict[str, Any]
 Response = str | list[Message]  # Messages where it calls tools.
 
@@ -78,12 +80,17 @@ def one_spelling(labels: Sequence[str]) -> list[str]:
     return [forms[label] for label in labels]
 
 
-def distinct_prompts(groups: Sequence[Group]) -> list[Group]:
+def distinct_prompts(groups: Sequence[Group]) -> Sequence[Group]:
     """The first group of each prompt."""
-    first: dict[str, Group] = {}
-    for group in groups:
-        first.setdefault(group.prompt_key(), group)
-    return list(first.values())
+    first: dict[str, int] = {}
+    for index, group in enumerate(groups):
+        first.setdefault(group.prompt_key(), index)
+    return subset(groups, first.values())
+
+
+def without_ties(groups: Sequence[Group]) -> Sequence[Group]:
+    """The pairs that have a preferred response."""
+    return subset(groups, (index for index, group in enumerate(groups) if group.strength))
 
 
 def clusters(groups: Sequence[Group]) -> list[int]:

@@ -1,5 +1,6 @@
 """The `data` key: which rows to read, as groups."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -13,9 +14,10 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError, explain
 from .messages import ResponseField
-from .records import Group, Response, digest, one_spelling
+from .records import Group, Message, Response, digest, one_spelling
 from .rows import Row, read_rows
 from .schemas import Schema, recognise, to_group
+from .store import Lazy, stored
 
 
 class Source(Config):
@@ -31,7 +33,7 @@ class Source(Config):
     """Read only this many rows, from the start."""
 
     def rows(self) -> Iterator[Row]:
-        documents: dict[Path, dict[str, Any]] = {}
+        documents: dict[Path, _Documents] = {}
         for row in islice(read_rows(self.path, self.config, self.split, self.revision), self.limit):
             yield _with_document(row, documents)
 
@@ -91,15 +93,21 @@ class DataConfig(Config):
             keys |= nested_identity(f"sources.{index}", source)
         return keys
 
-    def read(self) -> list[Group]:
-        """One group for each row."""
-        groups: list[Group] = []
-        for source in self.sources:
-            groups += [group for _, group in source.parsed(len(groups))]
-        languages = one_spelling([group.language for group in groups])
-        return [replace(group, language=language) for group, language in zip(groups, languages, strict=True)]
+    def read(self) -> Sequence[Group]:
+        """One group for each row, memory-mapped. A prompt is stored once, however many rows have it."""
+        languages: list[str] = []
 
-    def read_preferences(self) -> list[Group]:
+        def halves() -> Iterator[tuple[list[Message], Group]]:
+            for source in self.sources:
+                for _, group in source.parsed(len(languages)):
+                    languages.append(sys.intern(group.language))
+                    yield group.prompt, replace(group, prompt=[])
+
+        rows = stored(halves())
+        spelling = dict(zip(languages, one_spelling(languages), strict=True))
+        return Lazy(lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
+
+    def read_preferences(self) -> Sequence[Group]:
         """One labelled pair for each row, ties included."""
         groups = self.read()
         if unlabelled := next((group for group in groups if group.strength is None), None):
@@ -110,7 +118,7 @@ class DataConfig(Config):
         return groups
 
 
-def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[list[Group], int]:
+def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[Sequence[Group], int]:
     """The prompts, with the responses that a file holds for them, and how many it holds for prompts past a limit.
 
     The file is LongReward's sampled_responses.jsonl (`idx` "11-7" and `answer`), or has `id` and `response`.
@@ -136,14 +144,26 @@ def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
             samples[prompt_id].append(response_type.validate_python(response))
         except ValidationError as error:
             raise UserError(f"{where}: the response {explain(error)}") from error
-    return [replace(group, responses=samples[str(group.id)], strength=None) for group in prompts], unused
+    return Lazy(lambda group: replace(group, responses=samples[str(group.id)], strength=None), prompts), unused
 
 
 def _prompt_id(sample_id: Any) -> str:
     return str(sample_id).rsplit("-", 1)[0]
 
 
-def _with_document(row: Row, documents: dict[Path, dict[str, Any]]) -> Row:
+class _Documents:
+    """The contexts of an sft.jsonl, by `idx`."""
+
+    def __init__(self, file: Path) -> None:
+        rows = read_rows(str(file)) if file.is_file() else ()
+        self._rows = stored((row.columns.get("context"), str(row.columns.get("idx"))) for row in rows)
+        self._places = {idx: place for place, (_, idx) in enumerate(self._rows)}
+
+    def get(self, idx: str) -> Any:
+        return self._rows[self._places[idx]][0] if idx in self._places else None
+
+
+def _with_document(row: Row, documents: dict[Path, _Documents]) -> Row:
     """Fill in the `context` of a row that only points to its document."""
     columns = row.columns
     if "query" not in columns or columns.keys() & {"context", "prompt", "messages"}:
@@ -154,8 +174,7 @@ def _with_document(row: Row, documents: dict[Path, dict[str, Any]]) -> Row:
     elif "-" in str(columns.get("idx")) and row.file:  # LongReward's sampled_responses.jsonl.
         sft = row.file.with_name("sft.jsonl")
         if sft not in documents:
-            rows = read_rows(str(sft)) if sft.is_file() else ()
-            documents[sft] = {str(row.columns.get("idx")): row.columns.get("context") for row in rows}
+            documents[sft] = _Documents(sft)
         context = documents[sft].get(_prompt_id(columns["idx"]))
         missing = f"this sample has no `context`, and none was found for idx {_prompt_id(columns['idx'])} in {sft}"
     else:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from ..data.config import JobConfig
 from ..data.files import write_jsonl
-from ..data.records import Group, clusters
+from ..data.records import Group, clusters, without_ties
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
 from ..rewards.interface import Score, Scorer
@@ -40,7 +40,7 @@ class BenchConfig(JobConfig):
 
 def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
     rows = config.data.read_preferences()
-    groups = [group for group in rows if group.strength]
+    groups = without_ties(rows)
     weighting = BENCHMARKS[config.benchmark](groups)
     config.reward.check(groups)
     scores = Scorer(config.reward, run).score_all(groups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from heapq import nsmallest
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -61,7 +62,8 @@ def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
     chats = {name: Chat(model, config, config.max_length) for name, model in names.items()}
     prompts = _draw_prompts(config, groups) if chats else []
     if config.reward:
-        config.reward.check([*groups, *prompts])
+        config.reward.check(groups)
+        config.reward.check(prompts)
     # Sampling comes first, so that a policy and the reward are never in memory together.
     samples = {name: _sample(name, chat, prompts, config, run) for name, chat in chats.items()}
 
@@ -87,9 +89,9 @@ def _by_feature(estimates: Sequence[Estimate]) -> dict[str, Estimate]:
     return dict(zip(FEATURES, estimates, strict=True))
 
 
-def _draw_prompts(config: StyleConfig, groups: list[Group]) -> list[Group]:
+def _draw_prompts(config: StyleConfig, groups: Sequence[Group]) -> list[Group]:
     prompts = distinct_prompts(config.eval_data.read() if config.eval_data else groups)
-    return sorted(prompts, key=lambda group: derived_seed(config.seed, "draw", group.prompt_key()))[: config.prompts]
+    return nsmallest(config.prompts, prompts, key=lambda group: derived_seed(config.seed, "draw", group.prompt_key()))
 
 
 def _sample(name: str, chat: Chat, prompts: list[Group], config: StyleConfig, run: RunFolder) -> list[list[dict]]:

@@ -4,9 +4,7 @@ from typing import Any
 
 from peft import LoraConfig as PeftLoraConfig
 from peft import get_peft_model
-from peft.tuners.lora import Linear
 from pydantic import Field
-from torch import Tensor, nn
 
 from ..data.config import Config
 from ..data.errors import UserError, first_line
@@ -34,26 +32,3 @@ def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: 
         return get_peft_model(model, settings)
     except ValueError as error:
         raise UserError(f"lora.target_modules: {first_line(error)}") from error
-
-
-class ReorderedLinear(Linear):
-    """PEFT's LoRA layer, with the same arithmetic in a cheaper order.
-
-    The scale is applied at the adapter's rank, and not at the layer's width. The frozen product comes last: the
-    backward pass needs nothing from it, so recomputing a checkpointed block stops before its final one.
-    """
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged:
-            return super().forward(x, *args, **kwargs)
-        down: Any = self.lora_A["default"]
-        update = self.lora_B["default"](down(x.to(down.weight.dtype)) * self.scaling["default"])
-        frozen = self.base_layer(x)
-        return (frozen + update).to(frozen.dtype)
-
-
-def reorder_adapters(model: nn.Module) -> None:
-    """For a model without dropout. Variants such as DoRA keep PEFT's own forward."""
-    for module in model.modules():
-        if type(module) is Linear and not module.lora_variant:
-            module.__class__ = ReorderedLinear

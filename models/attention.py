@@ -9,33 +9,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface
 
 SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512
-
-# Each is tested against a plain forward. Others may mix tokens outside attention, or keep a window in the mask.
-SHARING_ARCHITECTURES = frozenset(
-    {
-        "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral",
-        "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
-    }
-)  # fmt: skip
-
-
-def why_not_shared(config: PreTrainedConfig) -> str | None:
-    """The reason for which a model takes the plain path, or None if it can share its prompts."""
-    if config.model_type not in SHARING_ARCHITECTURES:
-        return f"the shared pass is not verified for {config.model_type} models"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "its attention is not causal"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
-        return "its rotary frequencies depend on the length of the row"
-    return None
 
 
 @dataclass(frozen=True)
@@ -121,21 +102,22 @@ def _block(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> Tensor:
-    """Causal where there is no mask."""
-    repeats = q.shape[1] // k.shape[1]
-    if repeats > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Here CUDA may have no fused kernel for grouped heads, and its fallback is quadratic in memory.
-        k, v, repeats = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1), 1
-    return scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=mask,
-        dropout_p=rule.dropout,
-        is_causal=mask is None,
-        scale=rule.scale,
-        enable_gqa=repeats > 1,
-    )
+    """Causal where there is no mask. Grouped query heads read their keys and values in place."""
+    settings = {"attn_mask": mask, "dropout_p": rule.dropout, "is_causal": mask is None, "scale": rule.scale}
+    if _groups_heads(q, k, v, mask):
+        return scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
+    # Each key head becomes an item of the batch, whose heads are all views of it.
+    q = q[0].unflatten(0, (k.shape[1], -1))
+    k, v = (own[0, :, None].expand(-1, q.shape[1], -1, -1) for own in (k, v))
+    return scaled_dot_product_attention(q, k, v, **settings).flatten(0, 1)[None]
+
+
+def _groups_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Whether a fused kernel takes grouped heads here. Without one, SDPA's memory is quadratic in the length."""
+    if not q.is_cuda or q.shape[1] == k.shape[1]:
+        return True
+    causal = mask is None or isinstance(mask, CausalBias)
+    return causal and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
 
 
 def _attention_forward(
@@ -154,6 +136,8 @@ def _attention_forward(
 ) -> tuple[Tensor, None]:
     if layout is None:
         raise RuntimeError("This model shares prompts. For a plain forward, call its set_attn_implementation first.")
+    if attention_mask is not None:
+        raise RuntimeError("This model builds a mask of its own, which a shared row has no place for.")
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
     # Under autocast, the rotary embedding leaves queries and keys in fp32 beside values in bf16.
     output = layout.attend(module.layer_idx, query.to(value.dtype), key.to(value.dtype), value, rule)

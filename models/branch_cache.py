@@ -16,29 +16,37 @@ KeysAndValues = dict[int, tuple[Tensor, Tensor]]  # By layer.
 
 @dataclass
 class PromptCache:
-    """The layout of a prefill. The first `reused` tokens are taken from an earlier prompt that starts alike."""
+    """The layout of a prefill, chunk after chunk. `length` tokens are in it so far."""
 
     ids: Tensor
-    reused: int = 0
-    earlier: KeysAndValues = field(default_factory=dict)
-    layers: KeysAndValues = field(default_factory=dict)
+    length: int = 0
+    layers: KeysAndValues = field(default_factory=dict)  # [1, key heads, the prompt's tokens, head size]
 
     @classmethod
     def after(cls, ids: Tensor, others: Sequence["PromptCache"]) -> "PromptCache":
+        """A cache that already holds what an earlier prompt's start has in common with this one."""
         # The last token is always run, for its logits.
         matches = [(common_prefix(ids[:-1], other.ids), other) for other in others]
         reused, best = max(matches, key=lambda match: match[0], default=(0, None))
+        cache = cls(ids)
         # The rest then needs a mask, which some kernels build in full: that only pays when much is saved.
-        return cls(ids, reused, best.layers) if best and 8 * reused >= len(ids) else cls(ids)
+        if best and 8 * reused >= len(ids):
+            for layer, (k, v) in best.layers.items():
+                cache._extend(layer, k[:, :, :reused], v[:, :, :reused])
+            cache.length = reused
+        return cache
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        if self.reused:
-            k, v = (
-                torch.cat([old[:, :, : self.reused], new], 2)
-                for old, new in zip(self.earlier[layer], (k, v), strict=True)
-            )
-        self.layers[layer] = (k.contiguous(), v.contiguous())
-        return causal_attention(q, k, v, rule)
+        return causal_attention(q, *self._extend(layer, k, v), rule)
+
+    def _extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the next tokens' keys and values in place, and return all up to them."""
+        if layer not in self.layers:
+            shape = (1, k.shape[1], len(self.ids))
+            self.layers[layer] = (k.new_empty(*shape, k.shape[3]), v.new_empty(*shape, v.shape[3]))
+        keys, values = (whole[:, :, : self.length + k.shape[2]] for whole in self.layers[layer])
+        keys[:, :, self.length :], values[:, :, self.length :] = k, v
+        return keys, values
 
 
 @dataclass

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..data.config import Config
+from ..data.config import OPERATIONAL, Config
 from ..data.errors import RunError
 from ..data.messages import openai_messages
 from ..data.records import Group, digest
@@ -16,9 +16,6 @@ from .chat import Chat
 from .endpoint import Endpoint, EndpointConfig
 from .loading import load_policy
 from .sampler import Sampler, SampleRequest
-
-# Prompts are decoded side by side until the cache would hold this many tokens.
-CACHE_TOKENS = 16_384
 
 
 class SamplingConfig(Config):
@@ -30,6 +27,8 @@ class SamplingConfig(Config):
     """Sample from the likeliest tokens that together have this probability."""
     max_new_tokens: int = Field(default=1024, ge=1)
     """A response is cut off after this many tokens."""
+    cache_tokens: Annotated[int, OPERATIONAL] = Field(default=65_536, ge=1)
+    """Prompts are decoded side by side until they and their longest possible responses have this many tokens."""
 
     def request(self, prompt: Tensor, seed: int) -> SampleRequest:
         return SampleRequest(prompt, self.n, self.max_new_tokens, self.temperature, self.top_p, seed)
@@ -58,11 +57,11 @@ def derived_seed(*parts: Any) -> int:
     return int(digest(parts), 16) % 2**31
 
 
-def cache_batches(sizes: Sequence[int]) -> Iterator[slice]:
+def cache_batches(sizes: Sequence[int], budget: int) -> Iterator[slice]:
     """Runs of consecutive requests whose tokens fit the cache together."""
     start = total = 0
     for index, size in enumerate(sizes):
-        if total and total + size > CACHE_TOKENS:
+        if total and total + size > budget:
             yield slice(start, index)
             start, total = index, 0
         total += size
@@ -70,9 +69,9 @@ def cache_batches(sizes: Sequence[int]) -> Iterator[slice]:
         yield slice(start, len(sizes))
 
 
-def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest]) -> list[list[Tensor]]:
+def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int) -> list[list[Tensor]]:
     sizes = [len(request.prompt) + request.n * request.max_new_tokens for request in requests]
-    return [responses for batch in cache_batches(sizes) for responses in sampler.sample(requests[batch])]
+    return [responses for batch in cache_batches(sizes, budget) for responses in sampler.sample(requests[batch])]
 
 
 class LocalPolicy:
@@ -91,9 +90,10 @@ class LocalPolicy:
             self._sampling.request(tokens.prompt, derived_seed(self._seed, group.prompt_key()))
             for group, tokens in zip(groups, prompts, strict=True)
         ]
+        sampled = sample_in_batches(self._sampler, requests, self._sampling.cache_tokens)
         return [
             [Sample(*self._chat.decode(response), tokens.truncated) for response in responses]
-            for tokens, responses in zip(prompts, sample_in_batches(self._sampler, requests), strict=True)
+            for tokens, responses in zip(prompts, sampled, strict=True)
         ]
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from ..data.errors import UserError, first_line
-from .adapters import LoraConfig, reorder_adapters, with_adapters
+from .adapters import LoraConfig, with_adapters
 from .chat import Chat
+from .layers import reorder_adapters
 from .locations import adapter_base, locate
 from .passes import share_prompts
 

@@ -18,7 +18,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .attention import SHARED_ATTENTION, SharedRow, why_not_shared
+from .attention import SHARED_ATTENTION, SharedRow
+from .logits import chunked_logprobs, logprobs_of
+from .verification import why_not_shared
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ def forward(core: Any, **inputs: Any) -> Any:
 def share_prompts(model: nn.Module) -> bool:
     """Switch a model to the shared-prompt pass if it can take it, and say whether it could."""
     core = unwrapped(model)
-    if reason := why_not_shared(core.config):
+    if reason := why_not_shared(core, lambda: _probe(core)):
         log.info("Each response is computed with its own copy of the prompt: %s.", reason)
     else:
         core.set_attn_implementation(SHARED_ATTENTION)
@@ -64,18 +66,25 @@ def shares_prompts(model: nn.Module) -> bool:
 
 def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0) -> list[Tensor]:
     """log π(token | what precedes it): an fp32 tensor for each response, in order over all the groups."""
-    return _response_pass(model, groups, temperature)[0]
+    return logprobs_and_states(model, groups, temperature)[0]
 
 
 def logprobs_and_states(
     model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`token_logprobs`, and for each response the hidden states [tokens, size] from which its tokens are predicted."""
-    seen: list[Tensor] = []
-    with unwrapped(model).get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logprobs, rows = _response_pass(model, groups, temperature)
-    states = seen[0].flatten(0, 1)
-    return logprobs, list((states if rows is None else states[rows]).split([len(tokens) for tokens in logprobs]))
+    core = unwrapped(model)
+    responses = [response for group in groups for response in group.responses]
+    if shares_prompts(model):
+        # The prompt's last token predicts the first of each response.
+        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
+        states = _shared_states(core, groups)[kept]
+        logprobs = chunked_logprobs(core, states, torch.cat(responses), temperature)
+    else:
+        logits, states = _plain_logits_and_states(core, groups)
+        logprobs = logprobs_of(logits, torch.cat(responses), temperature)
+    lengths = [len(response) for response in responses]
+    return list(logprobs.split(lengths)), list(states.split(lengths))
 
 
 def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
@@ -83,36 +92,32 @@ def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     core = unwrapped(model)
     if not shares_prompts(model):
         return forward(core, **_padded_rows(core, groups)).logits[:, 0].float()
-    states = core.base_model(**_shared_row(core, groups)).last_hidden_state[0]
     last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
-    return core.score(states[last_tokens])[:, 0].float()
+    return core.score(_shared_states(core, groups)[last_tokens])[:, 0].float()
 
 
-def _response_pass(
-    model: nn.Module, groups: Sequence[TokenGroup], temperature: float
-) -> tuple[list[Tensor], Tensor | None]:
-    """The log-probabilities, and which rows of the output head they were read from (None: all of them, in order)."""
-    core = unwrapped(model)
-    responses = [response for group in groups for response in group.responses]
-    if shares_prompts(model):
-        # The prompt's last token predicts the first of each response.
-        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
-        output = forward(core, **_shared_row(core, groups), logits_to_keep=torch.tensor(kept, device=core.device))
-        logits, rows = output.logits[0], None
-    else:
-        inputs = _padded_rows(core, groups)
-        width = inputs["input_ids"].shape[1]
-        if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
-            inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
+def _probe(core: Any) -> Tensor:
+    """The model's outputs for two small groups of arbitrary tokens."""
+    config = core.config.get_text_config()
+    ids = torch.randint(config.vocab_size // 2, (30,), generator=torch.Generator().manual_seed(0))
+    ids = ids + (ids == getattr(config, "pad_token_id", None))  # A stock score head passes over padding.
+    parts = ids.split([7, 6, 3, 4, 5, 5])
+    groups = [TokenGroup(parts[0], parts[1:3]), TokenGroup(parts[3], parts[4:])]
+    return sequence_scores(core, groups) if hasattr(core, "score") else torch.cat(token_logprobs(core, groups))
+
+
+def _plain_logits_and_states(core: Any, groups: Sequence[TokenGroup]) -> tuple[Tensor, Tensor]:
+    """At the response tokens, from the model's own forward on one padded row for each response."""
+    inputs, seen = _padded_rows(core, groups), []
+    width = inputs["input_ids"].shape[1]
+    if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
+        inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
+    with core.get_output_embeddings().register_forward_pre_hook(lambda _, states: seen.append(states[0])):
         logits = forward(core, **inputs, use_cache=False).logits
-        ends = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
-        firsts = [(row + 1) * logits.shape[1] - width + prompt - 1 for row, (prompt, _) in enumerate(ends)]
-        rows = torch.cat([torch.arange(first, first + n) for first, (_, n) in zip(firsts, ends, strict=True)])
-        logits = logits.flatten(0, 1)[rows]
-    logits = logits.float() if temperature == 1 else logits.float() / temperature
-    targets = torch.cat(responses).to(logits.device, torch.long)
-    logprobs = -nn.functional.cross_entropy(logits, targets, reduction="none")
-    return list(logprobs.split([len(response) for response in responses])), rows
+    ends = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
+    firsts = [(row + 1) * logits.shape[1] - width + prompt - 1 for row, (prompt, _) in enumerate(ends)]
+    rows = torch.cat([torch.arange(first, first + n) for first, (_, n) in zip(firsts, ends, strict=True)])
+    return logits.flatten(0, 1)[rows], seen[0].flatten(0, 1)[rows]
 
 
 def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
@@ -124,18 +129,20 @@ def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
     return spans
 
 
-def _shared_row(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:
+def _shared_states(core: Any, groups: Sequence[TokenGroup]) -> Tensor:
+    """[tokens, size]: the last hidden states of one row that holds all the groups."""
     ids, positions = [], []
     for group in groups:
         start = len(group.prompt)
         ids += [group.prompt, *group.responses]
         positions += [torch.arange(start), *(torch.arange(start, start + len(tokens)) for tokens in group.responses)]
-    return {
-        "input_ids": torch.cat(ids)[None].to(core.device, torch.long),
-        "position_ids": torch.cat(positions)[None].to(core.device),
-        "layout": SharedRow([group.lengths() for group in groups]),
-        "use_cache": False,
-    }
+    output = core.base_model(
+        input_ids=torch.cat(ids)[None].to(core.device, torch.long),
+        position_ids=torch.cat(positions)[None].to(core.device),
+        layout=SharedRow([group.lengths() for group in groups]),
+        use_cache=False,
+    )
+    return output.last_hidden_state[0]
 
 
 def _padded_rows(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:

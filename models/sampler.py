@@ -11,6 +11,8 @@ from transformers import GenerationConfig
 from .branch_cache import Branches, DecodingRow, PromptCache
 from .passes import TokenGroup, forward, shares_prompts, token_logprobs, unwrapped
 
+PREFILL_TOKENS = 4096  # In one forward pass, so that only the cache grows with the prompt.
+
 # Given a prompt's number, the step, its live branches and their logits: a token for each, and whether each goes on.
 Chooser = Callable[[int, int, list[int], Tensor], tuple[list[int], list[bool]]]
 
@@ -80,9 +82,7 @@ class Sampler:
         logits: list[Tensor] = []
         for index, (ids, count, steps) in enumerate(prompts):
             cache = PromptCache.after(ids, [*self._recent, *(branches.prompt for _, branches, _ in active)])
-            first = self._forward(ids[cache.reused :], torch.arange(cache.reused, len(ids)), cache, keep=1)
-            cache.earlier = {}
-            logits.append(first.expand(count, -1))
+            logits.append(self._prefill(cache).expand(count, -1))
             active.append((index, Branches(cache, count, steps), list(range(count))))
         self._recent = [branches.prompt for _, branches, _ in active]
 
@@ -101,6 +101,15 @@ class Sampler:
             layout = DecodingRow([branches for _, branches, _ in active])
             output = self._forward(torch.tensor(row), torch.tensor(positions), layout, keep=0)
             logits = list(output.split([branches.count for branches in layout.prompts]))
+
+    def _prefill(self, cache: PromptCache) -> Tensor:
+        """Run the rest of a prompt, and return the logits that follow it."""
+        while True:
+            positions = torch.arange(cache.length, min(cache.length + PREFILL_TOKENS, len(cache.ids)))
+            logits = self._forward(cache.ids[positions], positions, cache, keep=1)
+            cache.length += len(positions)
+            if cache.length == len(cache.ids):
+                return logits
 
     def _forward(self, ids: Tensor, positions: Tensor, layout: PromptCache | DecodingRow, keep: int) -> Tensor:
         device = self._core.device

@@ -21,6 +21,7 @@ from ..models.sampler import Sampler, SampleRequest
 VERDICT = re.compile(r"\[\[([^\[\]]*)\]\]")
 VERDICT_CUE = "\nVerdict: [["
 VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
+CACHE_TOKENS = 16_384  # Of the questions that are answered side by side.
 
 
 class JudgeConfig(EndpointConfig):
@@ -98,7 +99,7 @@ class LocalJudge:
         fitting = [i for i, ids in enumerate(prompts) if len(ids) + new_tokens + VERDICT_ROOM <= self._chat.max_length]
         # In this order, questions that start alike are neighbours, and their common start is computed once.
         fitting.sort(key=lambda index: prompts[index].tolist())
-        for batch in cache_batches([len(prompts[index]) + new_tokens for index in fitting]):
+        for batch in cache_batches([len(prompts[index]) + new_tokens for index in fitting], CACHE_TOKENS):
             indices = fitting[batch]
             requests = [
                 SampleRequest(prompts[i], 1, new_tokens, temperature, seed=derived_seed(questions[i].messages, attempt))

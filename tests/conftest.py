@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFLOOP_CACHE", str(tmp_path / ".cache"))
 
 
 @pytest.fixture(scope="session")

@@ -60,6 +60,8 @@ class TrainConfig(ChatConfig, JobConfig):
     """Token limit of a prompt with one response; by default the model's window."""
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
     """Tokens in one forward pass. A group is never split, so a longer one goes alone."""
+    mlp_tile_tokens: Annotated[int | None, OPERATIONAL] = Field(default=None, ge=1)
+    """Run each MLP on this many tokens at a time: less memory on the longest rows, for one more MLP pass."""
     lora: LoraConfig | None = None
     """`none` trains all weights, and `default` trains adapters."""
     trainer: Annotated[dict[str, Any], OPERATIONAL] = Field(default={}, validate_default=True)
@@ -114,6 +116,9 @@ class TrainConfig(ChatConfig, JobConfig):
             raise UserError("trainer: eval_strategy and eval_on_start need `eval_data`")
         if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", "accuracy"):
             raise UserError("trainer.metric_for_best_model: must be accuracy")
+        if on_cpu and isinstance(checkpointing := arguments.activation_checkpointing_kwargs, dict):
+            # The activations are in main memory already, and transformers would fail to pin them.
+            arguments.activation_checkpointing_kwargs = checkpointing | {"offload": False}
         # One process uses one GPU. The Trainer would otherwise copy the model to all that it sees.
         arguments._n_gpu = min(arguments.n_gpu, 1)
         return arguments

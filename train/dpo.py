@@ -1,6 +1,11 @@
 """The `dpo` job: DPO, with LongReward's cross-entropy term on the chosen response."""
 
+import gc
+import logging
 from collections.abc import Sequence
+from functools import cache, partial
+from importlib.metadata import version
+from itertools import chain
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -14,14 +19,19 @@ from transformers import TrainingArguments, set_seed
 from ..data.errors import RunError
 from ..data.files import replacing
 from ..data.run_folder import RunFolder
+from ..data.store import subset
 from ..models.chat import Chat
 from ..models.loading import load_trainable
 from ..models.locations import Notes, OptionalModelName
-from ..models.passes import TokenGroup, token_logprobs
+from ..models.passes import TokenGroup, token_logprobs, unwrapped
 from ..models.reference import check_same_tokens, load_like, reference_notes
 from . import losses
-from .preferences import Pair, PairData, PreferenceConfig, PreferenceTrainer
+from .preferences import PairData, PreferenceConfig, PreferenceTrainer
+from .reference_cache import ReferenceCache
+from .tokenised import Tokenised
 from .trainer import Terms
+
+log = logging.getLogger(__name__)
 
 REFERENCE_FILE = "reference.safetensors"
 
@@ -64,34 +74,58 @@ class DpoTrainer(PreferenceTrainer):
                     raise RunError(f"The tokens or the precision have changed since {path} was computed.")
             self._reference = load_file(path)
             return
-        model = load_like(self.config.reference, self.network) if self.config.reference else self.network
-        steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
-        used = [self.data.train.pairs[index] for step in steps for index in self.schedule.step(step)]
-        train = torch.full((len(self.data.train.pairs), 2), torch.nan)
-        train[[pair.index for pair in used]] = self.outputs("reference pass", model, used, response_logprobs)
-        self._reference = {"train": train}
-        if held_out := self.data.held_out:
-            self._reference["held_out"] = self.outputs("reference pass", model, held_out.pairs, response_logprobs)
+        self._reference = self._reference_pass()
         if self.args.should_save:
-            with replacing(path) as partial:
-                save_file(self._reference, partial, self._reference_key())
+            with replacing(path) as file:
+                save_file(self._reference, file, self._reference_key())
+
+    def _reference_pass(self) -> dict[str, Tensor]:
+        """Of the pairs that training will reach, and the held-out ones. A second model loads only if it is needed."""
+        name, known = self.config.reference, ReferenceCache(self._reference_model())
+        model = cache(lambda: load_like(name, self.network) if name else self.network)
+        numbers = partial(known.values, compute=lambda groups: self.numbers(model(), response_logprobs, groups))
+        steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
+        used = [index for step in steps for index in self.schedule.step(step)]
+        reference = {"train": torch.full((len(self.data.train.pairs), 2), torch.nan)}
+        reference["train"][used] = self.outputs("reference pass", subset(self.data.train.pairs, used), numbers)
+        if held_out := self.data.held_out:
+            reference["held_out"] = self.outputs("reference pass", held_out.pairs, numbers)
+        if known.hits:
+            log.info("The reference pass found %d pairs in %s.", known.hits, known.folder)
+        if name:
+            model.cache_clear()
+            gc.collect()  # An adapter's model is in a cycle of references.
+        return reference
+
+    def _reference_model(self) -> dict[str, Any]:
+        """What a pair's reference log-probabilities depend on, beyond its tokens."""
+        args, dtype = self.args, unwrapped(self.network).get_input_embeddings().weight.dtype
+        return {
+            "weights": self._notes.reference_fingerprint,
+            "template": [self.chat.tokenizer.chat_template, self.chat.template_kwargs],
+            "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type],
+            # An adapter rounds differently once it is merged.
+            "form": "frozen" if self.config.reference else "adapters" if self.config.lora else "whole",
+            "versions": [version(package) for package in ("prefloop", "torch", "transformers", "peft")],
+        }
 
     def _reference_key(self) -> dict[str, str]:
         """What the stored log-probabilities depend on, beyond the run's identity."""
         tokens = xxhash.xxh3_128()
-        for pair in [*self.data.train.pairs, *(self.data.held_out.pairs if self.data.held_out else ())]:
+        for pair in chain(self.data.train.pairs, self.data.held_out.pairs if self.data.held_out else ()):
             for ids in (pair.tokens.prompt, *pair.tokens.responses):
                 tokens.update(ids.numpy().tobytes())
         return {"tokens": tokens.hexdigest(), "bf16": str(self.args.bf16)}
 
     def train_on(self, indices: list[int]) -> float:
         pairs, beta = [self.data.train.pairs[index] for index in indices], self.config.beta
+        reference = {pair.index: self._reference["train"][index] for pair, index in zip(pairs, indices, strict=True)}
         chosen_tokens = sum(len(pair.tokens.responses[0]) for pair in pairs)
         ce_count = chosen_tokens if self.config.ce_reduction == "mean" else len(pairs)
 
-        def terms(batch: list[Pair]) -> Terms:
+        def terms(batch: list[Tokenised]) -> Terms:
             log_pi = response_logprobs(self.network, [pair.tokens for pair in batch]).view(-1, 2)
-            log_ref = self._reference["train"][[pair.index for pair in batch]].to(log_pi.device)
+            log_ref = torch.stack([reference[pair.index] for pair in batch]).to(log_pi.device)
             chosen, rejected = (log_pi - log_ref).unbind(1)
             preference = losses.dpo(chosen, rejected, beta) / len(pairs)
             cross_entropy = -log_pi[:, 0] / ce_count
@@ -107,10 +141,9 @@ class DpoTrainer(PreferenceTrainer):
 
         return self.accumulate(pairs, terms)
 
-    def margins(self, pairs: Sequence[Pair]) -> Tensor:
-        log_ratio = (
-            self.outputs("validation pass", self.network, pairs, response_logprobs) - self._reference["held_out"]
-        )
+    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
+        log_pi = self.outputs("validation pass", pairs, partial(self.numbers, self.network, response_logprobs))
+        log_ratio = log_pi - self._reference["held_out"]
         return log_ratio[:, 0] - log_ratio[:, 1]
 
     def notes(self) -> Notes:

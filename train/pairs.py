@@ -14,6 +14,7 @@ from ..data.files import file_fingerprint, write_jsonl
 from ..data.records import Group, distinct_prompts
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig, with_samples
+from ..data.store import Lazy, subset
 from ..models.chat import Chat, ChatConfig
 from ..models.generation import LocalPolicy, ServedPolicy, ServedSamplingConfig
 from ..models.locations import OptionalModelName
@@ -63,17 +64,17 @@ def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
     else:
         groups, notes = _sample(config, distinct_prompts(rows), run)
     answered = [index for index, group in enumerate(groups) if group.responses]
-    scores = dict(zip(answered, scorer.score_all([groups[index] for index in answered]), strict=True))
+    scores = dict(zip(answered, scorer.score_all(subset(groups, answered)), strict=True))
     scored = [
-        (index, {"id": groups[index].id, "response": response, "score": score.value, "error": score.error}
+        (index, {"id": group.id, "response": response, "score": score.value, "error": score.error}
          | note | {"scored_truncated": score.truncated} | score.detail)
-        for index in answered
-        for response, score, note in zip(groups[index].responses, scores[index], notes[index], strict=True)
+        for index, group in zip(answered, subset(groups, answered), strict=True)
+        for response, score, note in zip(group.responses, scores[index], notes[index], strict=True)
     ]  # fmt: skip
     write_jsonl(run.path / "scored.jsonl", (row for _, row in scored))
 
-    outcomes = [best_and_worst(group, scores.get(index, [])) for index, group in enumerate(groups)]
-    made = [outcome for outcome in outcomes if isinstance(outcome, Group)]
+    outcomes = Lazy[Any](lambda index: best_and_worst(groups[index], scores.get(index, [])), range(len(groups)))
+    made = subset(outcomes, (index for index, outcome in enumerate(outcomes) if isinstance(outcome, Group)))
     skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
     if not made:
         raise RunError(f"No prompt gave a pair: {dict(skipped)}. The scores are in {run.path / 'scored.jsonl'}.")
@@ -96,7 +97,7 @@ def best_and_worst(group: Group, scores: Sequence[Score]) -> Group | str:
     return replace(group, responses=(chosen, rejected), strength=1, meta=meta)
 
 
-def _sample(config: PairsConfig, prompts: list[Group], run: RunFolder) -> tuple[list[Group], list[list[dict]]]:
+def _sample(config: PairsConfig, prompts: Sequence[Group], run: RunFolder) -> tuple[Sequence[Group], list[list[dict]]]:
     """The prompts with their candidates, and what scored.jsonl says of how each was sampled."""
     if config.sampling.url:
         policy = ServedPolicy(config.sampling, config.chat_template_kwargs, config.seed)
@@ -105,10 +106,10 @@ def _sample(config: PairsConfig, prompts: list[Group], run: RunFolder) -> tuple[
     samples = run.resumable(
         "sampling", prompts, lambda part: [list(map(asdict, own)) for own in policy.sample(part)], PROMPTS_PER_CHUNK
     )
-    groups = [
-        replace(group, responses=[sample["text"] for sample in own], strength=None)
-        for group, own in zip(prompts, samples, strict=True)
-    ]
+    groups = Lazy(
+        lambda index: replace(prompts[index], responses=[sample["text"] for sample in samples[index]], strength=None),
+        range(len(prompts)),
+    )
     return groups, [[{"finished": s["finished"], "prompt_truncated": s["truncated"]} for s in own] for own in samples]
 
 

@@ -16,6 +16,7 @@ from ..data.errors import RunError
 from ..data.files import read_jsonl
 from ..data.records import Group, distinct_prompts
 from ..data.run_folder import RunFolder
+from ..data.store import Lazy
 from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig, derived_seed, sample_in_batches
@@ -29,6 +30,7 @@ from ..rewards.kinds import RewardConfig
 from ..stats.intervals import mean
 from . import losses
 from .config import TrainConfig
+from .tokenised import tokenise
 from .trainer import GroupTrainer, Terms
 
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -133,7 +135,7 @@ class PpoTrainer(GroupTrainer):
             sampling.request(ids, derived_seed(self.config.seed, step, index))
             for ids, index in zip(prompts, indices, strict=True)
         ]
-        sampled = sample_in_batches(Sampler(self.network, self.chat.stop_ids), requests)
+        sampled = sample_in_batches(Sampler(self.network, self.chat.stop_ids), requests, sampling.cache_tokens)
         decoded = [[self.chat.decode(ids) for ids in responses] for responses in sampled]
         answered = [replace(g, responses=[text for text, _ in own]) for g, own in zip(groups, decoded, strict=True)]
         with torch.autocast(self.args.device.type, enabled=False):
@@ -242,7 +244,8 @@ def ppo(config: PpoConfig, run: RunFolder) -> dict[str, Any]:
     rows = config.data.read()
     groups = distinct_prompts(rows)
     config.reward.check(groups)
-    prompts = [(group, chat.for_sampling(group, config.sampling.max_new_tokens)) for group in groups]
+    tokenised = tokenise("data", groups, lambda group: chat.for_sampling(group, config.sampling.max_new_tokens))
+    prompts = Lazy(lambda prompt: (groups[prompt.index], prompt.tokens), tokenised)
     reward = Scorer(config.reward, run).reward
     set_seed(config.seed)
     trainer = PpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, prompts, reward)

@@ -12,14 +12,16 @@ from transformers import TrainingArguments
 from ..data.errors import RunError, UserError
 from ..data.files import read_jsonl
 from ..data.progress import progress
-from ..data.records import Group, clusters
+from ..data.records import Group, clusters, without_ties
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
+from ..data.store import subset
 from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
 from ..stats.intervals import mean, rate
 from .config import TrainConfig
+from .tokenised import Tokenised, tokenise
 from .trainer import GroupTrainer
 
 log = logging.getLogger(__name__)
@@ -32,38 +34,22 @@ class PreferenceConfig(TrainConfig):
     """Held-out pairs, scored after training and as trainer.eval_strategy asks."""
 
 
-@dataclass(frozen=True)
-class Pair:
-    id: int | str
-    index: int
-    tokens: TokenGroup
-    strength: float
-
-
 class PairSet:
     """A data set's pairs as tokens. Every row that is left out is counted."""
 
-    def __init__(self, key: str, data: DataConfig, encode: Callable[[Group], TokenGroup], keep_identical: bool) -> None:
+    def __init__(self, key: str, data: DataConfig, encode: Callable[[Group], TokenGroup], held_out: bool) -> None:
         rows = data.read_preferences()
-        self.groups: list[Group] = []
-        self.pairs: list[Pair] = []
-        identical = 0
-        with progress(f"tokenising {key}", len(rows)) as advance:
-            for group in rows:
-                advance(1)
-                if not group.strength:
-                    continue
-                tokens = encode(group)
-                same = torch.equal(*tokens.responses)
-                identical += same
-                if keep_identical or not same:
-                    self.groups.append(group)
-                    self.pairs.append(Pair(group.id, len(self.pairs), tokens, group.strength))
+        decided = without_ties(rows)
+        pairs = tokenise(key, decided, encode)
+        identical = [torch.equal(*pair.tokens.responses) for pair in pairs]
+        # A pair of identical responses teaches nothing. Held out, it is a pair that the model does not get right.
+        self.pairs = subset(pairs, (index for index, same in enumerate(identical) if held_out or not same))
+        self.groups = decided if held_out else ()
         self.counts = {
             "rows": len(rows),
             "pairs": len(self.pairs),
-            "ties": sum(not group.strength for group in rows),
-            "identical": identical,
+            "ties": len(rows) - len(decided),
+            "identical": sum(identical),
             "truncated": sum(pair.tokens.truncated for pair in self.pairs),
         }
         log.info("%s: %s", key, ", ".join(f"{count} {name}" for name, count in self.counts.items()))
@@ -78,9 +64,8 @@ class PairData:
 
     @classmethod
     def read(cls, config: PreferenceConfig, encode: Callable[[Group], TokenGroup]) -> "PairData":
-        # A pair of identical responses teaches nothing. Held out, it is a pair that the model does not get right.
-        train = PairSet("data", config.data, encode, keep_identical=False)
-        return cls(train, config.eval_data and PairSet("eval_data", config.eval_data, encode, keep_identical=True))
+        train = PairSet("data", config.data, encode, held_out=False)
+        return cls(train, config.eval_data and PairSet("eval_data", config.eval_data, encode, held_out=True))
 
 
 class PreferenceTrainer(GroupTrainer):
@@ -90,19 +75,23 @@ class PreferenceTrainer(GroupTrainer):
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
 
-    def margins(self, pairs: Sequence[Pair]) -> Tensor:
+    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
         """[pairs]: by how much the model prefers each held-out pair's chosen response."""
         raise NotImplementedError
 
-    def outputs(self, label: str, model: nn.Module, pairs: Sequence[Pair], compute: Callable) -> Tensor:
-        """[pairs, 2]: `compute`'s number for the chosen and for the rejected response."""
+    def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
+        """`compute`'s number for each response."""
+        return [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
+
+    def outputs(self, label: str, pairs: Sequence[Tokenised], numbers: Callable[[list[TokenGroup]], list]) -> Tensor:
+        """[pairs, 2]: the `numbers` of the chosen and the rejected response, computed by all ranks together."""
 
         def work(indices: list[int]) -> list[list[float]]:
             results = []
             with progress(label, len(indices)) as advance:
                 for start in range(0, len(indices), PAIRS_PER_CHUNK):
                     groups = [pairs[index].tokens for index in indices[start : start + PAIRS_PER_CHUNK]]
-                    results += [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
+                    results += numbers(groups)
                     advance(len(groups))
             return results
 
@@ -113,10 +102,10 @@ class PreferenceTrainer(GroupTrainer):
 
     def validation(self, held_out: PairSet) -> dict[str, Any]:
         wins = (self.margins(held_out.pairs) > 0).numpy()
-        groups, cluster = held_out.groups, clusters(held_out.groups)
+        labels, cluster = [group.language for group in held_out.groups], clusters(held_out.groups)
         languages = {}
-        for language in sorted({group.language for group in groups}):
-            own = [index for index, group in enumerate(groups) if group.language == language]
+        for language in sorted(set(labels)):
+            own = [index for index, label in enumerate(labels) if label == language]
             languages[language] = rate(wins[own], [cluster[index] for index in own])
         return held_out.counts | {"accuracy": rate(wins, cluster), "languages": languages}
 

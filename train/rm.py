@@ -1,6 +1,7 @@
 """The `rm` job: train a scalar reward model on preferences."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -13,7 +14,8 @@ from ..models.loading import load_trainable
 from ..models.locations import Notes
 from ..models.passes import sequence_scores, unwrapped
 from . import losses
-from .preferences import Pair, PairData, PreferenceConfig, PreferenceTrainer
+from .preferences import PairData, PreferenceConfig, PreferenceTrainer
+from .tokenised import Tokenised
 from .trainer import Terms
 
 
@@ -32,7 +34,7 @@ class RewardTrainer(PreferenceTrainer):
     scaled: bool = True
 
     def train_on(self, indices: list[int]) -> float:
-        def terms(batch: list[Pair]) -> Terms:
+        def terms(batch: list[Tokenised]) -> Terms:
             chosen, rejected = sequence_scores(self.network, [pair.tokens for pair in batch]).view(-1, 2).unbind(1)
             strength = chosen.new_tensor([pair.strength if self.scaled else 1 for pair in batch])
             return {
@@ -43,8 +45,8 @@ class RewardTrainer(PreferenceTrainer):
 
         return self.accumulate([self.data.train.pairs[index] for index in indices], terms)
 
-    def margins(self, pairs: Sequence[Pair]) -> Tensor:
-        scores = self.outputs("validation score", self.network, pairs, sequence_scores)
+    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
+        scores = self.outputs("validation score", pairs, partial(self.numbers, self.network, sequence_scores))
         return scores[:, 0] - scores[:, 1]
 
     def notes(self) -> Notes:

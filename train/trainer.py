@@ -21,6 +21,7 @@ from ..data.progress import progress
 from ..data.run_folder import RunFolder
 from ..models.batching import pack, tokens_computed
 from ..models.chat import Chat
+from ..models.layers import tile_mlps
 from ..models.locations import Notes
 from ..models.passes import TokenGroup, shares_prompts, unwrapped
 from .checkpoints import check_resumable, complete_checkpoints, mark_complete, step_of
@@ -50,6 +51,8 @@ class GroupTrainer(Trainer):
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, size: int
     ) -> None:
         _accept_closures(model)
+        if config.mlp_tile_tokens and not (shares_prompts(model) and tile_mlps(model, config.mlp_tile_tokens)):
+            raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
         # The Trainer only checks that the data sets are there, and how long the first is.
         placeholder: Any = range(size)
         with _as_trainer_mistake():

@@ -22,7 +22,7 @@ TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
 
 def read(value):
-    return DataConfig.model_validate(value).read()
+    return list(DataConfig.model_validate(value).read())
 
 
 def read_rows(*rows):

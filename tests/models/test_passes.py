@@ -3,10 +3,17 @@ import copy
 import pytest
 import tiny
 import torch
-from peft import LoraConfig, get_peft_model
+from plain import (
+    assert_same_logprobs,
+    assert_same_scores,
+    conversations,
+    plain_logprobs,
+    plain_scores,
+    random_groups,
+    twins,
+)
 
-from prefloop.models import attention
-from prefloop.models.adapters import ReorderedLinear, reorder_adapters
+from prefloop.models import attention, logits
 from prefloop.models.batching import infer, pack
 from prefloop.models.passes import (
     TokenGroup,
@@ -15,97 +22,54 @@ from prefloop.models.passes import (
     share_prompts,
     token_logprobs,
 )
+from prefloop.models.verification import SHARING_ARCHITECTURES
 
-SHARING = sorted(attention.SHARING_ARCHITECTURES)
+SHARING = sorted(SHARING_ARCHITECTURES)
 WITH_SCORE_HEAD = [name for name in SHARING if name != "granite"]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 5)
-
-
-def random_groups(shapes=((23, 9, 1, 12), (1, 4, 3), (6, 2)), seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    ids = [[torch.randint(3, tiny.VOCABULARY, (n,), generator=generator) for n in shape] for shape in shapes]
-    return [TokenGroup(prompt, responses) for prompt, *responses in ids]
-
-
-def conversations(groups):
-    return [(torch.cat([g.prompt, response])[None], len(response)) for g in groups for response in g.responses]
-
-
-def plain_logprobs(model, groups):
-    return [
-        model(input_ids=ids, use_cache=False).logits[0, -n - 1 : -1].log_softmax(-1)[range(n), ids[0, -n:]]
-        for ids, n in conversations(groups)
-    ]
-
-
-def plain_scores(model, groups):
-    return torch.cat([model(input_ids=ids, use_cache=False).logits[0] for ids, _ in conversations(groups)])
-
-
-def twins(plain, checkpointing=False, shares=True):
-    ours = copy.deepcopy(plain).train()
-    assert share_prompts(ours) == shares
-    if checkpointing:
-        ours.activation_checkpointing_enable()
-    return plain, ours
-
-
-def assert_same_values_and_gradients(plain, expected, ours, actual):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-    weights = torch.linspace(-1, 2, len(expected)) / len(expected)
-    (expected @ weights).backward()
-    (actual @ weights).backward()
-    gradients = [{name: p.grad for name, p in model.named_parameters() if p.requires_grad} for model in (ours, plain)]
-    assert max(gradient.abs().max() for gradient in gradients[1].values()) > 1e-2
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    monkeypatch.setattr(logits, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("architecture", SHARING)
 def test_shared_logprobs_and_gradients_equal_a_plain_forward(architecture, checkpointing):
-    plain, ours = twins(tiny.model(architecture), checkpointing)
-    groups = random_groups()
-    expected, actual = plain_logprobs(plain, groups), token_logprobs(ours, groups)
-    assert_same_values_and_gradients(plain, torch.cat(expected), ours, torch.cat(actual))
+    assert_same_logprobs(*twins(tiny.model(architecture), checkpointing))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("architecture", WITH_SCORE_HEAD)
 def test_shared_rewards_and_gradients_equal_a_plain_forward(architecture, checkpointing):
-    plain, ours = twins(tiny.model(architecture, scorer=True), checkpointing)
-    groups = random_groups()
-    assert_same_values_and_gradients(plain, plain_scores(plain, groups), ours, sequence_scores(ours, groups))
+    assert_same_scores(*twins(tiny.model(architecture, scorer=True), checkpointing))
 
 
-def test_adapters_get_the_same_gradients():
-    settings = LoraConfig(lora_alpha=3, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    plain, ours = twins(get_peft_model(tiny.model(), settings), checkpointing=True)
-    reorder_adapters(ours)
-    assert type(ours.model.model.layers[0].mlp.up_proj) is ReorderedLinear
-    groups = random_groups()
-    expected, actual = plain_logprobs(plain, groups), token_logprobs(ours, groups)
-    assert_same_values_and_gradients(plain, torch.cat(expected), ours, torch.cat(actual))
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_grouped_heads_are_views_where_no_kernel_takes_them(architecture, monkeypatch):
+    stock, strides = attention.scaled_dot_product_attention, set()
+    monkeypatch.setattr(attention, "_groups_heads", lambda *_: False)
+    monkeypatch.setattr(
+        attention,
+        "scaled_dot_product_attention",
+        lambda q, k, v, **settings: strides.update([k.stride(1), v.stride(1)]) or stock(q, k, v, **settings),
+    )
+    assert_same_logprobs(*twins(tiny.model(architecture)))
+    assert strides == {0}
 
 
-@pytest.mark.parametrize(
-    ("architecture", "settings", "reason"),
-    [
-        ("lfm2", {}, "not verified for lfm2"),
-        ("bloom", {}, "not verified for bloom"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
-    ],
-)
-def test_a_model_that_cannot_share_takes_the_plain_path_and_says_so(architecture, settings, reason, caplog):
-    with caplog.at_level("INFO", logger="prefloop"):
-        plain, ours = twins(tiny.model(architecture, **settings), shares=False)
-    assert reason in caplog.text
-    groups = random_groups(((23, 9, 1, 12), (4, 4, 3)))
-    expected, actual = plain_logprobs(plain, groups), token_logprobs(ours, groups)
-    assert_same_values_and_gradients(plain, torch.cat(expected), ours, torch.cat(actual))
+def test_a_config_key_that_the_architecture_does_not_read_is_ignored():
+    assert_same_logprobs(*twins(tiny.model(logit_scale=0.5, logits_scaling=3.0, final_logit_softcapping=1.0)))
+
+
+def test_the_backward_pass_holds_one_chunk_of_logits():
+    _, model = twins(tiny.model())
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
+        token_logprobs(model, random_groups([(10, 40, 30)]))
+    assert {shape[0] for shape in saved if shape[1:] == (tiny.VOCABULARY,)} == {7, model.config.hidden_size}
+    assert saved.count((7, tiny.VOCABULARY)) <= 2
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -118,11 +82,11 @@ def test_states_are_those_that_predict_each_token(architecture):
 
 def test_the_prompt_runs_once_and_only_response_tokens_get_logits():
     _, model = twins(tiny.model())
-    seen = {}
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: seen.update(tokens=args[0].numel()))
-    model.lm_head.register_forward_pre_hook(lambda _, args: seen.update(logits=args[0].shape[1]))
+    tokens, chunks = [], []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
+    model.lm_head.register_forward_pre_hook(lambda _, args: chunks.append(len(args[0])))
     token_logprobs(model, random_groups([(100, 7, 5)]))
-    assert seen == {"tokens": 112, "logits": 12}
+    assert (tokens, chunks) == ([112], [7, 5])
 
 
 def test_the_shared_pass_runs_under_bf16_autocast():

@@ -6,9 +6,15 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from prefloop.models.attention import SHARING_ARCHITECTURES
+from prefloop.models import sampler as sampler_module
 from prefloop.models.passes import TokenGroup, share_prompts, token_logprobs
 from prefloop.models.sampler import Sampler, SampleRequest, draw_tokens
+from prefloop.models.verification import SHARING_ARCHITECTURES
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(sampler_module, "PREFILL_TOKENS", 8)
 
 
 def prompt(length, seed=0):
@@ -81,11 +87,27 @@ def test_a_request_gets_the_same_samples_alone_and_beside_others():
     assert len({tuple(response) for response in together[0]}) == 3
 
 
-def test_a_prompt_is_prefilled_once_and_a_known_start_is_not_run_again():
+def test_a_prompt_is_prefilled_once_in_chunks_and_a_known_start_is_not_run_again():
     model = shared(tiny.model())
     tokens = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
     sampler = Sampler(model, ())
     sampler.sample([SampleRequest(prompt(100), 10, 3)])
     sampler.sample([SampleRequest(torch.cat([prompt(100), prompt(7, seed=1)]), 1, 1)])
-    assert tokens == [100, 10, 10, 7]
+    assert tokens == [*[8] * 12, 4, 10, 10, 7]
+
+
+def test_prompts_decode_side_by_side_in_place_and_finished_branches_leave():
+    model, rows, addresses = shared(tiny.model()), [], []
+
+    def note(_, args, kwargs):
+        rows.append(kwargs["input_ids"].numel())
+        if branches := getattr(kwargs["layout"], "prompts", None):
+            addresses.append([cache.layers[0][0].data_ptr() for cache in (branches[0].prompt, branches[0])])
+
+    model.model.register_forward_hook(lambda module, args, kwargs, _: note(module, args, kwargs), with_kwargs=True)
+    lengths = [(6, 6), (2, 3, 4)]
+    groups = [TokenGroup(prompt(5, seed), [prompt(n) for n in own]) for seed, own in enumerate(lengths)]
+    Sampler(model, ()).likelihoods(groups)
+    assert rows == [5, 5, 5, 4, 3, 2, 2]
+    assert addresses == addresses[:1] * 5

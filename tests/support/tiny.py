@@ -1,6 +1,7 @@
 """Tiny models of real architectures, with a real byte-level BPE tokenizer."""
 
 import json
+from contextlib import contextmanager
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -82,6 +83,19 @@ def save(folder, architecture="llama", dtype=torch.float32, with_tokenizer=None,
     model(architecture, **kwargs).to(dtype).save_pretrained(folder)
     (with_tokenizer or tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+@contextmanager
+def embedded_tokens():
+    """Yields a list that gains the number of tokens of each forward pass, whichever model makes it."""
+    passes = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            passes.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield passes
 
 
 def write_rows(path, rows):

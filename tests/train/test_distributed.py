@@ -20,12 +20,14 @@ from prefloop.data.errors import UserError
     ("job", "deepspeed", "lora"),
     [("dpo", "zero2", "none"), ("rm", "zero2", "none"), ("dpo", "zero2", "default"), ("rm", "none", "default")],
 )
-def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, job, deepspeed, lora):
+def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, monkeypatch, job, deepspeed, lora):
     # Steps of 7 and 1 groups: the ranks get unequal work, and then one gets none.
     start = policy if job == "dpo" else scorer
     keys = [*weights.sgd(learning_rate=0.1, max_steps=3), f"model={start}", f"lora={lora}", "batch_size=7"]
     keys += [f"data={preferences}", f"eval_data={preferences}"]
     one = run(job, *keys, out="one")
+    monkeypatch.setenv("PREFLOOP_CACHE", "another")
+    keys += ["mlp_tile_tokens=9", "trainer.activation_checkpointing_kwargs.offload=true"]
     two = run(job, *keys, "launch.processes=2", deepspeed=deepspeed, micro_batch_tokens=1, out="two")
     weights.assert_same(two.folder, one.folder)
     for ours, expected in zip(*(tiny.read_rows(r.folder / "metrics.jsonl") for r in (two, one)), strict=True):

@@ -62,6 +62,18 @@ def test_a_resumed_run_equals_an_uninterrupted_one(ppo, lora):
     assert tiny.read_rows(cut / "rollouts.jsonl") == tiny.read_rows(whole / "rollouts.jsonl")
 
 
+def test_the_prompt_runs_once_in_each_part_of_a_step(run, policy, scorer, tmp_path):
+    data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "with a class " * 150}])
+    keys = ("reward=model", f"reward.path={scorer}", "sampling.n=8", "sampling.max_new_tokens=4", "epochs=2")
+    with tiny.embedded_tokens() as passes:
+        run("ppo", *keys, model=policy, data=data)
+    prompt = passes[0]
+    assert prompt > 500
+    # Sampling, reward, policy with value, reference, and the two updates.
+    assert [tokens // prompt for tokens in passes if tokens >= prompt] == [1] * 6
+    assert sum(passes) < 7 * prompt
+
+
 def test_a_failed_reward_is_left_out_and_counted(ppo):
     result = ppo("trainer.max_steps=8", reward="None if ' 3 ' in prompt[0]['content'] else 1.5", batch_size=1)
     assert (result.summary["rollouts"], result.summary["failures"]) == (32, 4)

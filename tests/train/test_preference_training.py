@@ -48,6 +48,13 @@ def test_how_a_step_is_split_changes_nothing(run, policy, preferences, job):
     keys = (*weights.sgd(learning_rate=0.1), f"model={policy}", f"data={preferences}", "batch_size=5")
     whole = run(job, *keys, "trainer.gradient_checkpointing=false", out="whole")
     weights.assert_same(run(job, *keys, micro_batch_tokens=1, out="split").folder, whole.folder)
+    lean = run(job, *keys, "trainer.activation_checkpointing_kwargs.offload=true", mlp_tile_tokens=7, out="lean")
+    weights.assert_same(lean.folder, whole.folder)
+
+
+def test_tiles_are_refused_for_a_model_that_has_no_mlp_to_tile(run, preferences, tmp_path):
+    with pytest.raises(UserError, match="mlp_tile_tokens"):
+        run("rm", model=tiny.save(tmp_path / "start", "bert"), data=preferences, mlp_tile_tokens=7)
 
 
 def test_the_cross_entropy_can_be_the_papers_sum_over_tokens(run, policy, preferences):

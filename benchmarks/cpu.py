@@ -1,0 +1,143 @@
+"""Every case on the CPU, in fp32. docs/performance.md gives the method."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .compare import Case, check_agreement, compare, spread
+from .inputs import Inputs, Row
+from .measure import Side, measure
+from .operations import Work, ratio, training
+
+ROOT = Path(__file__).parents[1]
+SAMPLES, SAMPLE_TOKENS, SCORED_TOKENS = 10, 32, 150
+PEER_NAMES = {"dpo": "TRL `DPOTrainer`", "rm": "TRL `RewardTrainer`"}
+
+
+class Cases:
+    def __init__(self, options: argparse.Namespace, inputs: Inputs) -> None:
+        self._options, self._inputs = options, inputs
+        self._config = transformers.AutoConfig.from_pretrained(options.model)
+        self._pair = inputs.pair(options.prompt, 160, 120)
+        self._prompt = inputs.ids(self._pair["prompt"])
+        file = str(inputs.folder / "samples.json")
+        self._sampling = {"prompt": self._prompt, "n": SAMPLES, "tokens": SAMPLE_TOKENS, "file": file}
+        self._sampling_work = Work([options.prompt, *[SAMPLE_TOKENS] * SAMPLES])
+
+    def dpo(self) -> Iterator[Case]:
+        precomputed = {", reference precomputed": {"precompute_ref_log_probs": True}}
+        yield self._step("DPO step, answers of 160 and 120", "dpo", [self._pair], {"": {}} | precomputed)
+        yield self._step("DPO step, answers of 140 and 140", "dpo", self._equal_pair(), {"": {}} | precomputed)
+
+    def rm(self) -> Iterator[Case]:
+        yield self._step("Reward-model step, answers of 160 and 120", "rm", [self._pair], {"": {}})
+        yield self._step("Reward-model step, answers of 140 and 140", "rm", self._equal_pair(), {"": {}})
+
+    def short(self) -> Iterator[Case]:
+        rows = self._inputs.typical_pairs(self._options.preferences, 8)
+        # Larger batches only add padding.
+        batches = {f", {size} of the pairs a pass": {"per_device_train_batch_size": size} for size in (1, 2)}
+        for job, title in (("dpo", "DPO"), ("rm", "Reward-model")):
+            yield self._step(f"{title} step, 8 pairs of {Path(self._options.preferences).name}", job, rows, batches)
+
+    def sample(self) -> Iterator[Case]:
+        ours = Side("prefloop", "ours.sample", {"model": self._options.model, "sampling": self._sampling})
+        peers = [
+            Side(f"`generate`, {cache} cache", "peers.sample", ours.settings | self._generate(cache))
+            for cache in ("dynamic", "static")
+        ]
+        yield Case(
+            f"{SAMPLES} samples of {SAMPLE_TOKENS} tokens", ours, peers, ratio(self._config, [self._sampling_work])
+        )
+
+    def score(self) -> Iterator[Case]:
+        responses = [self._inputs.text[1000 * index :][:SCORED_TOKENS] for index in range(SAMPLES)]
+        settings = {"model": self._options.model, "prompt": self._prompt, "responses": responses}
+        peers = [Side(f"plain forward, batches of {n}", "peers.score", settings | {"batch": n}) for n in (SAMPLES, 1)]
+        allowed = ratio(self._config, [Work([len(self._prompt), *map(len, responses)], head=0)])
+        title = f"Scoring {SAMPLES} responses of {SCORED_TOKENS} tokens"
+        yield Case(title, Side("prefloop", "ours.score", settings), peers, allowed)
+
+    def update(self) -> Iterator[Case]:
+        step = self._step("Document to update", "dpo", [self._pair], {" after `generate`": self._generate("dynamic")})
+        ours = replace(step.ours, settings=step.ours.settings | {"sampling": self._sampling})
+        works = [self._sampling_work, training(self._inputs.lengths(self._pair), dpo=True)]
+        yield replace(step, ours=ours, operations=ratio(self._config, works))
+
+    def _step(self, title: str, job: str, rows: list[Row], variants: dict[str, dict[str, Any]]) -> Case:
+        settings = {"job": job, "model": self._options.model, "data": self._inputs.file(rows)}
+        peers = [Side(PEER_NAMES[job] + name, "peers.step", settings | own) for name, own in variants.items()]
+        allowed = ratio(self._config, [training(self._inputs.lengths(row), job == "dpo") for row in rows])
+        return Case(title, Side("prefloop", "ours.step", settings), peers, allowed)
+
+    def _equal_pair(self) -> list[Row]:
+        return [self._inputs.pair(self._options.prompt, 140, 140)]
+
+    def _generate(self, cache: str) -> dict[str, Any]:
+        return {"sampling": self._sampling | {"cache_implementation": cache}}
+
+
+def lengths(options: argparse.Namespace, inputs: Inputs) -> None:
+    model = inputs.small_model()
+    print(f"\n### DPO step by the prompt's length, under a cap of {options.cap} GiB\n")
+    print("| Prompt | Side | Seconds | GiB above the weights |\n| --- | --- | --- | --- |", flush=True)
+    for length in options.lengths:
+        settings = {"job": "dpo", "model": model, "data": inputs.file([inputs.pair(length, 160, 120)])}
+        ours = None
+        for name, module in (("prefloop", "ours"), (PEER_NAMES["dpo"], "peers")):
+            result = measure(Side(name, f"{module}.step", settings, options.cap))
+            runs = [result] if result else []
+            if not (ours := ours or result):
+                raise SystemExit(f"prefloop ran out of memory at {length} tokens.")
+            check_agreement(ours, runs, name, 1e-3)
+            cells = spread([run.seconds for run in runs], 1), spread([r.peak_gib - r.start_gib for r in runs], 2)
+            print(f"| {length} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def rows(options: argparse.Namespace, inputs: Inputs) -> None:
+    print(f"\n### Preparing pairs on documents of {options.prompt} tokens\n")
+    print("| Rows | Tokens | Seconds | Peak MiB |\n| --- | --- | --- | --- |", flush=True)
+    for count in (options.rows, 10 * options.rows):
+        settings = {"model": options.model, "data": inputs.file(inputs.documents(count, options.prompt))}
+        runs = [run for _ in range(options.repeats) if (run := measure(Side("prefloop", "ours.prepare", settings)))]
+        cells = spread([run.seconds for run in runs], 1), spread([run.peak_gib * 1024 for run in runs], 0)
+        print(f"| {count} | {runs[0].figures['tokens']} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    tables = {"lengths": lengths, "rows": rows}
+    names = ["dpo", "rm", "short", "sample", "score", "update", *tables]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds of each comparison")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of Llama's shape")
+    parser.add_argument("--prompt", type=int, default=2048, help="the long prompt's tokens")
+    parser.add_argument("--preferences", default=_preferences(), help="the data of `short`")
+    parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 16384, 32768, 65536], help="of `lengths`")
+    parser.add_argument("--cap", type=float, default=16, help="GiB for each process of `lengths`")
+    parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = Inputs(options.model, Path(folder))
+        for name in options.cases:
+            if name in tables:
+                tables[name](options, inputs)
+            else:
+                for case in getattr(Cases(options, inputs), name)():
+                    compare(case, options.repeats)
+
+
+def _preferences() -> str:
+    """The samples of public data sets where they lie beside the clone, or else the demo's pairs."""
+    public = ROOT.parent / "shared" / "data" / "preferences" / "train.jsonl"
+    return str(public if public.is_file() else ROOT / "recipes" / "demo_data" / "preferences_train.jsonl")
+
+
+if __name__ == "__main__":
+    main()

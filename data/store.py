@@ -1,0 +1,70 @@
+"""Sequences whose items stay on disk until they are asked for, so that a data set need not fit in memory."""
+
+import mmap
+import pickle
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any, TypeVar
+
+import xxhash
+
+from .errors import RunError
+
+# Pages that were read count as resident until they are given back.
+READS_BETWEEN_RELEASES = 64
+
+A = TypeVar("A")
+B = TypeVar("B")
+T = TypeVar("T")
+
+
+class Lazy(Sequence[T]):
+    """`make` of each source, computed anew at each access. A slice is a list."""
+
+    def __init__(self, make: Callable[[Any], T], sources: Sequence[Any]) -> None:
+        self._make, self._sources = make, sources
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._make, self._sources)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._sources[index]
+        return list(map(self._make, found)) if isinstance(index, slice) else self._make(found)
+
+
+def subset(items: Sequence[T], indices: Iterable[int]) -> Sequence[T]:
+    return Lazy(items.__getitem__, array("q", indices))
+
+
+def stored(items: Iterable[tuple[A, B]]) -> Sequence[tuple[A, B]]:
+    """The items, from a memory-mapped temporary file. Equal first halves, such as a document, are written once."""
+    offsets, written = array("q"), {}
+    try:
+        with tempfile.TemporaryFile() as file:
+            for shared, own in items:
+                pickled = pickle.dumps(shared)
+                if (key := xxhash.xxh3_128_intdigest(pickled)) not in written:
+                    written[key] = file.tell()
+                    file.write(pickled)
+                offsets.append(file.tell())
+                pickle.dump((written[key], own), file)
+            if not offsets:
+                return []
+            file.flush()
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise RunError(f"The data could not be stored in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from error
+    reads = count(1)
+
+    def item(offset: int) -> tuple[A, B]:
+        if next(reads) % READS_BETWEEN_RELEASES == 0:
+            pages.madvise(mmap.MADV_DONTNEED)
+        start, own = pickle.loads(memoryview(pages)[offset:])
+        return pickle.loads(memoryview(pages)[start:]), own
+
+    return Lazy(item, offsets)

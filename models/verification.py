@@ -1,0 +1,96 @@
+"""Whether a model may take the shared-prompt pass. Imports only torch and transformers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from .attention import SHARED_ATTENTION, Rule, causal_attention
+
+# The tests hold each of these to a plain forward. Any other is checked when it loads.
+SHARING_ARCHITECTURES = frozenset(
+    {
+        "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral",
+        "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    }
+)  # fmt: skip
+TOLERANCE = 1e-4  # Of the largest output.
+
+
+def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
+    """The reason for which a model takes the plain path, if any. `probe` runs a few groups by the path that is set."""
+    config = core.config.get_text_config()
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return "its attention is not causal"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
+        return "its rotary frequencies depend on the length of the row"
+    if core.config.model_type in SHARING_ARCHITECTURES:
+        return None
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other)} layers"
+    if core.get_output_embeddings() is None and not hasattr(core, "score"):
+        return "it is an encoder"
+    if not core.is_backend_compatible():
+        return "its attention cannot be replaced"
+    return _difference(core, probe)
+
+
+def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:
+    """How the shared pass differs from a plain forward on a few tokens. The model is left as it was."""
+    stock, modes, calls = core.config._attn_implementation, {m: m.training for m in core.modules()}, _Calls()
+    try:
+        with torch.no_grad(), _InFloat32():
+            core.eval()
+            expected = probe()
+            core.set_attn_implementation(SHARED_ATTENTION)
+            actual = probe()
+            core.base_model(input_ids=torch.tensor([[1, 2]], device=core.device), layout=calls, use_cache=False)
+    except Exception as error:  # An architecture that was never tried may fail in any way.
+        return f"the check of the shared pass failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    finally:
+        core.set_attn_implementation(stock)
+        for module, training in modes.items():
+            module.training = training
+    if not (gap := (actual - expected).abs().max()) <= TOLERANCE * expected.abs().max():
+        return f"on a few tokens the shared pass differs from a plain forward by {gap:.2g}"
+    # A few tokens never reach the edge of a window, so each layer has to state its own.
+    if calls.windows != list(enumerate(_windows(core.config.get_text_config()))):
+        return "its layers do not each attend once, within the window that its config gives"
+    return None
+
+
+def _windows(config: Any) -> list[int | None]:
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+@dataclass
+class _Calls:
+    """A layout of one sequence, which notes each layer that attends and its window."""
+
+    windows: list[tuple[int, int | None]] = field(default_factory=list)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        self.windows.append((layer, rule.window or None))
+        return causal_attention(q, k, v, rule)
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens each operation's inputs as it runs. The rounding of bf16 would hide a real difference."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if value is torch.bfloat16 or value is torch.float16:
+                return torch.float32
+            narrow = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+            return value.float() if narrow else value
+
+        if func.__name__ != "__get__":  # Reading a weight's shape or device needs no copy of it.
+            args, kwargs = tree_map(widened, (args, kwargs))
+        return func(*args, **kwargs or {})
