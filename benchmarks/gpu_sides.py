@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
-from models.layers import reorder_adapters, tile_mlps
+from models.lora import reorder_adapters
 from models.passes import TokenGroup, sequence_scores, share_prompts, token_logprobs
 from models.sampler import Sampler, SampleRequest
+from models.tiles import tile_mlps
 from train import losses
 
 from .measure import Meter

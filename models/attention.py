@@ -56,7 +56,7 @@ class SharedRow:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         lengths = [length for group in self.groups for length in group]
-        pieces = zip(q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
+        pieces = zip(q.split(lengths, 2), *(own.contiguous().split(lengths, 2) for own in (k, v)), strict=True)
         outputs = []
         for group in self.groups:
             q_prompt, k_prompt, v_prompt = next(pieces)
@@ -104,20 +104,14 @@ def _block(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> Tensor:
     """Causal where there is no mask. Grouped query heads read their keys and values in place."""
     settings = {"attn_mask": mask, "dropout_p": rule.dropout, "is_causal": mask is None, "scale": rule.scale}
-    if _groups_heads(q, k, v, mask):
+    causal = mask is None or isinstance(mask, CausalBias)
+    if causal and q.is_cuda and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True)):
         return scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
-    # Each key head becomes an item of the batch, whose heads are all views of it.
+    # CUDA's other fused kernel takes no grouped heads, and the CPU's spreads them unevenly over its cores. So each key
+    # head becomes an item of the batch, whose heads are all views of it.
     q = q[0].unflatten(0, (k.shape[1], -1))
     k, v = (own[0, :, None].expand(-1, q.shape[1], -1, -1) for own in (k, v))
     return scaled_dot_product_attention(q, k, v, **settings).flatten(0, 1)[None]
-
-
-def _groups_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether a fused kernel takes grouped heads here. Without one, SDPA's memory is quadratic in the length."""
-    if not q.is_cuda or q.shape[1] == k.shape[1]:
-        return True
-    causal = mask is None or isinstance(mask, CausalBias)
-    return causal and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
 
 
 def _attention_forward(

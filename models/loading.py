@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from ..data.errors import UserError, first_line
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
-from .layers import reorder_adapters
 from .locations import adapter_base, locate
+from .lora import reorder_adapters
 from .passes import share_prompts
 
 
@@ -65,7 +65,7 @@ def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        for name in ("attention_dropout", "dropout"):
+        for name in ("attention_dropout", "dropout", "jitter_noise"):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
     reorder_adapters(model)

@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LEVELS = {"launch": 5, "train": 4, "eval": 4, "rewards": 3, "models": 2, "data": 1, "stats": 0, "recipes": -1}
-EMBEDDABLE = ["attention", "logits", "verification", "layers", "passes", "batching", "branch_cache", "sampler"]
+EMBEDDABLE = ["attention", "logits", "verification", "lora", "tiles", "passes", "batching", "branch_cache", "sampler"]
 
 
 def imports(file):

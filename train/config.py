@@ -61,7 +61,7 @@ class TrainConfig(ChatConfig, JobConfig):
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
     """Tokens in one forward pass. A group is never split, so a longer one goes alone."""
     mlp_tile_tokens: Annotated[int | None, OPERATIONAL] = Field(default=None, ge=1)
-    """Run each MLP on this many tokens at a time: less memory on the longest rows, for one more MLP pass."""
+    """Run each MLP on this many tokens at a time, to save memory on the longest rows; by default only on a CPU."""
     lora: LoraConfig | None = None
     """`none` trains all weights, and `default` trains adapters."""
     trainer: Annotated[dict[str, Any], OPERATIONAL] = Field(default={}, validate_default=True)

@@ -21,12 +21,14 @@ from ..data.progress import progress
 from ..data.run_folder import RunFolder
 from ..models.batching import pack, tokens_computed
 from ..models.chat import Chat
-from ..models.layers import tile_mlps
 from ..models.locations import Notes
 from ..models.passes import TokenGroup, shares_prompts, unwrapped
+from ..models.tiles import tile_mlps
 from .checkpoints import check_resumable, complete_checkpoints, mark_complete, step_of
 from .config import TrainConfig
 from .schedule import Schedule, balance
+
+CPU_TILE_TOKENS = 640  # A CPU is faster when a tile's activations stay in its cache.
 
 
 class Example(Protocol):
@@ -51,7 +53,9 @@ class GroupTrainer(Trainer):
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, size: int
     ) -> None:
         _accept_closures(model)
-        if config.mlp_tile_tokens and not (shares_prompts(model) and tile_mlps(model, config.mlp_tile_tokens)):
+        tile = config.mlp_tile_tokens or (CPU_TILE_TOKENS if args.use_cpu and args.activation_checkpointing else None)
+        tiled = tile and shares_prompts(model) and tile_mlps(model, tile)
+        if config.mlp_tile_tokens and not tiled:
             raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
         # The Trainer only checks that the data sets are there, and how long the first is.
         placeholder: Any = range(size)

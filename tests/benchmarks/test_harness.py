@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 ROOT = Path(__file__).parents[2]
-NOT_ON_A_BARE_MACHINE = ["prefloop", "trl", "datasets", "pydantic", "hydra", "xxhash", "deepspeed", "scipy", "sklearn"]
+ABSENT = ["prefloop", "trl", "datasets", "pydantic", "hydra", "xxhash", "deepspeed", "scipy", "sklearn"]
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +33,7 @@ def test_sampling_and_a_dpo_step_agree_with_generate_and_trl(policy):
 
 
 def test_the_gpu_check_runs_with_only_torch_transformers_and_peft(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))"
-    )
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     output = benchmark("gpu", "--tiny", "--cases", "equality", "dpo", "--repeats", "1", PYTHONPATH=str(tmp_path))
     assert "| Gemma-2-9B | sampler |" in output
     assert "| two-row forward |" in output

@@ -31,8 +31,8 @@ def file_sizes(monkeypatch):
     return sizes
 
 
-def documents(path, count, pairs_each=1, words=400):
-    texts = (" ".join(random.Random(index).choices(["with", "class", "a", "中文"], k=words)) for index in range(count))
+def documents(path, pairs_each):
+    texts = (" ".join(random.Random(index).choices(["with", "class", "a", "中文"], k=20_000)) for index in range(2))
     rows = (
         {"context": text, "query": "Why?", "win_response": f"Yes {pair}", "lose_response": "No"}
         for text in texts
@@ -53,21 +53,12 @@ def test_a_fault_while_making_an_item_is_not_taken_for_the_end():
         list(Lazy(lambda index: [0][index], range(2)))
 
 
-def test_a_document_is_stored_once_as_text_and_as_tokens(policy, tmp_path, file_sizes):
+def test_a_document_is_stored_once_as_text_and_as_tokens(tmp_path, file_sizes):
+    chat = Chat(tiny.save(tmp_path / "model", max_position_embeddings=131_072))
     for pairs_each in (1, 10):
-        pairs = PairSet(
-            "data",
-            documents(tmp_path / "rows.jsonl", 2, pairs_each, 20_000),
-            Chat(tiny.save(tmp_path / "model", max_position_embeddings=131_072)).for_policy,
-            held_out=False,
-        )
-        assert pairs.counts == {
-            "rows": 2 * pairs_each,
-            "pairs": 2 * pairs_each,
-            "ties": 0,
-            "identical": 0,
-            "truncated": 0,
-        }
+        pairs = PairSet("data", documents(tmp_path / "rows.jsonl", pairs_each), chat.for_policy, held_out=False).pairs
+        assert len(pairs) == 2 * pairs_each
+        assert len(pairs[-1].tokens.prompt) > 20_000
     text, tokens, more_text, more_tokens = file_sizes
     assert text < more_text < 1.05 * text
     assert tokens < more_tokens < 1.05 * tokens

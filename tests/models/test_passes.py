@@ -47,9 +47,8 @@ def test_shared_rewards_and_gradients_equal_a_plain_forward(architecture, checkp
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_grouped_heads_are_views_where_no_kernel_takes_them(architecture, monkeypatch):
+def test_grouped_heads_read_views_of_their_keys(architecture, monkeypatch):
     stock, strides = attention.scaled_dot_product_attention, set()
-    monkeypatch.setattr(attention, "_groups_heads", lambda *_: False)
     monkeypatch.setattr(
         attention,
         "scaled_dot_product_attention",

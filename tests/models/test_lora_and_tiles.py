@@ -4,8 +4,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from plain import assert_same_logprobs, plain_logprobs, random_groups, twins
 
-from prefloop.models.layers import ReorderedLinear, reorder_adapters, tile_mlps
+from prefloop.models.lora import ReorderedLinear, reorder_adapters
 from prefloop.models.passes import token_logprobs
+from prefloop.models.tiles import tile_mlps
+from prefloop.models.verification import SHARING_ARCHITECTURES
 
 
 def with_adapters(model):
@@ -49,11 +51,31 @@ def test_fp32_adapters_run_on_bf16_weights(autocast):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("architecture", sorted(SHARING_ARCHITECTURES))
 def test_tiled_mlps_give_the_same_results(architecture, checkpointing):
     plain, ours = twins(tiny.model(architecture), checkpointing)
     assert tile_mlps(ours, 9) == 2
     assert_same_logprobs(plain, ours)
+
+
+def test_under_checkpointing_a_tiled_mlp_runs_no_more_often():
+    _, model = twins(tiny.model(), checkpointing=True)
+    tile_mlps(model, 40)
+    tokens = []
+    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    torch.cat(token_logprobs(model, random_groups([(80, 5, 5)]))).sum().backward()
+    assert tokens == [30] * 6
+
+
+def test_tiles_keep_the_gradients_of_fp32_weights_under_autocast():
+    gradients = []
+    for tokens in (9, 999):
+        _, model = twins(tiny.model(initializer_range=0.05), checkpointing=True)
+        tile_mlps(model, tokens)
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.cat(token_logprobs(model, random_groups())).sum().backward()
+        gradients.append(model.model.layers[0].mlp.up_proj.weight.grad)
+    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()
 
 
 def test_tiled_mlps_keep_none_of_their_wide_activations():

@@ -1,14 +1,10 @@
-"""Cheaper ways to run a model's layers in training, with the same results. Imports only torch and peft."""
+"""A cheaper way to run LoRA's layers in training. Imports only torch and peft."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 
 class ReorderedLinear(Linear):
@@ -38,21 +34,3 @@ def reorder_adapters(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is Linear and type(module.base_layer) is nn.Linear and not module.lora_variant:
             module.__class__ = ReorderedLinear
-
-
-def tile_mlps(model: nn.Module, tokens: int) -> int:
-    """Run each MLP on `tokens` tokens at a time, and again in the backward pass. Returns how many there are."""
-    mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
-    mlps = [mlp for mlp in mlps if len(inspect.signature(mlp.forward).parameters) == 1]
-    for mlp in mlps:
-        mlp.forward = functools.partial(_in_tiles, mlp.forward, tokens)
-    return len(mlps)
-
-
-def _in_tiles(forward: Callable[[Tensor], Any], tokens: int, x: Tensor) -> Any:
-    if x.shape[-2] <= tokens:
-        return forward(x)
-    tiles: list[Any] = [checkpoint(forward, tile.contiguous(), use_reentrant=False) for tile in x.split(tokens, -2)]
-    if isinstance(tiles[0], Tensor):
-        return torch.cat(tiles, -2)
-    return tuple(torch.cat(parts, -2) for parts in zip(*tiles, strict=True))  # With a router's scores.
