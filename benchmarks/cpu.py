@@ -17,6 +17,8 @@ from .operations import Work, ratio, training
 ROOT = Path(__file__).parents[1]
 SAMPLES, SAMPLE_TOKENS, SCORED_TOKENS = 10, 32, 150
 PEER_NAMES = {"dpo": "TRL `DPOTrainer`", "rm": "TRL `RewardTrainer`"}
+PRECOMPUTED = {", reference precomputed": {"precompute_ref_log_probs": True}}
+EAGER = {", eager attention": {"attention": "eager"}}
 
 
 class Cases:
@@ -30,30 +32,32 @@ class Cases:
         self._sampling_work = Work([options.prompt, *[SAMPLE_TOKENS] * SAMPLES])
 
     def dpo(self) -> Iterator[Case]:
-        precomputed = {", reference precomputed": {"precompute_ref_log_probs": True}}
-        yield self._step("DPO step, answers of 160 and 120", "dpo", [self._pair], {"": {}} | precomputed)
-        yield self._step("DPO step, answers of 140 and 140", "dpo", self._equal_pair(), {"": {}} | precomputed)
+        others = self._searched(PRECOMPUTED | EAGER)
+        yield self._step("DPO step, answers of 160 and 120", "dpo", [self._pair], {"": {}} | PRECOMPUTED | others)
+        yield self._step("DPO step, answers of 140 and 140", "dpo", self._equal_pair(), {"": {}} | others)
 
     def rm(self) -> Iterator[Case]:
-        yield self._step("Reward-model step, answers of 160 and 120", "rm", [self._pair], {"": {}})
-        yield self._step("Reward-model step, answers of 140 and 140", "rm", self._equal_pair(), {"": {}})
+        variants = {"": {}} | self._searched(EAGER)
+        yield self._step("Reward-model step, answers of 160 and 120", "rm", [self._pair], variants)
+        yield self._step("Reward-model step, answers of 140 and 140", "rm", self._equal_pair(), variants)
 
     def short(self) -> Iterator[Case]:
-        rows = self._inputs.typical_pairs(self._options.preferences, 8)
-        # Larger batches only add padding.
-        batches = {f", {size} of the pairs a pass": {"per_device_train_batch_size": size} for size in (1, 2)}
+        data = self._options.preferences
+        rows = self._inputs.typical_pairs(data, 8)
+        larger = {f", {size} pairs a pass": {"per_device_train_batch_size": size} for size in (2, 8)}
+        variants = {", a pair a pass": {"per_device_train_batch_size": 1}} | self._searched(larger)
         for job, title in (("dpo", "DPO"), ("rm", "Reward-model")):
-            yield self._step(f"{title} step, 8 pairs of {Path(self._options.preferences).name}", job, rows, batches)
+            yield self._step(f"{title} step, 8 pairs of {Path(data).name}", job, rows, variants)
 
     def sample(self) -> Iterator[Case]:
         ours = Side("prefloop", "ours.sample", {"model": self._options.model, "sampling": self._sampling})
+        variants = {"": {}} | self._searched({", static cache": {"cache_implementation": "static"}})
         peers = [
-            Side(f"`generate`, {cache} cache", "peers.sample", ours.settings | self._generate(cache))
-            for cache in ("dynamic", "static")
+            Side(f"`generate`{name}", "peers.sample", ours.settings | {"sampling": self._sampling | own})
+            for name, own in variants.items()
         ]
-        yield Case(
-            f"{SAMPLES} samples of {SAMPLE_TOKENS} tokens", ours, peers, ratio(self._config, [self._sampling_work])
-        )
+        allowed = ratio(self._config, [self._sampling_work])
+        yield Case(f"{SAMPLES} samples of {SAMPLE_TOKENS} tokens", ours, peers, allowed)
 
     def score(self) -> Iterator[Case]:
         responses = [self._inputs.text[1000 * index :][:SCORED_TOKENS] for index in range(SAMPLES)]
@@ -64,8 +68,9 @@ class Cases:
         yield Case(title, Side("prefloop", "ours.score", settings), peers, allowed)
 
     def update(self) -> Iterator[Case]:
-        step = self._step("Document to update", "dpo", [self._pair], {" after `generate`": self._generate("dynamic")})
-        ours = replace(step.ours, settings=step.ours.settings | {"sampling": self._sampling})
+        sampling = {"sampling": self._sampling}
+        step = self._step("Document to update", "dpo", [self._pair], {" after `generate`": sampling})
+        ours = replace(step.ours, settings=step.ours.settings | sampling)
         works = [self._sampling_work, training(self._inputs.lengths(self._pair), dpo=True)]
         yield replace(step, ours=ours, operations=ratio(self._config, works))
 
@@ -78,8 +83,8 @@ class Cases:
     def _equal_pair(self) -> list[Row]:
         return [self._inputs.pair(self._options.prompt, 140, 140)]
 
-    def _generate(self, cache: str) -> dict[str, Any]:
-        return {"sampling": self._sampling | {"cache_implementation": cache}}
+    def _searched(self, variants: dict[str, Any]) -> dict[str, Any]:
+        return variants if self._options.search else {}
 
 
 def lengths(options: argparse.Namespace, inputs: Inputs) -> None:
@@ -114,11 +119,12 @@ def main() -> None:
     names = ["dpo", "rm", "short", "sample", "score", "update", *tables]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
-    parser.add_argument("--repeats", type=int, default=3, help="rounds of each comparison")
+    parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
+    parser.add_argument("--search", action="store_true", help="also try the peers' settings that were no faster")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of Llama's shape")
     parser.add_argument("--prompt", type=int, default=2048, help="the long prompt's tokens")
     parser.add_argument("--preferences", default=_preferences(), help="the data of `short`")
-    parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 16384, 32768, 65536], help="of `lengths`")
+    parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 16384, 65536], help="of `lengths`")
     parser.add_argument("--cap", type=float, default=16, help="GiB for each process of `lengths`")
     parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")
     options = parser.parse_args()

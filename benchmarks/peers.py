@@ -18,8 +18,9 @@ from .settings import ALPHA, BETA, RANK, TRAINER, score_figures, step_figures, w
 def step(
     meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any] | None = None, **options: Any
 ) -> dict[str, float]:
-    """`options` are further fields of TRL's config."""
+    """`options` are the `attention` kernel, and further fields of TRL's config."""
     network = _load(model, scorer=job == "rm")
+    network.set_attn_implementation(options.pop("attention", "sdpa"))
     figures = _sample(meter, network, **sampling) if sampling else {}
     rows = [json.loads(line) for line in Path(data).read_bytes().splitlines()]
     trainer = trl_trainer(meter, job, network, AutoTokenizer.from_pretrained(model), rows, use_cpu=True, **options)
