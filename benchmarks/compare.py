@@ -17,8 +17,8 @@ class Case:
     tolerance: float = 1e-3
 
 
-def compare(case: Case, repeats: int) -> None:
-    """The first round tries all the peer's settings, and the later ones repeat its fastest."""
+def compare(case: Case, repeats: int) -> bool:
+    """Whether prefloop ran, and agrees with its peers. After the first round, only the fastest peer is repeated."""
     print(f"\n### {case.title}\n", flush=True)
     runs: dict[str, list[Measurement]] = {side.name: [] for side in (case.ours, *case.peers)}
     peers = case.peers
@@ -27,25 +27,35 @@ def compare(case: Case, repeats: int) -> None:
             if result := measure(side):
                 runs[side.name].append(result)
         peers = sorted((peer for peer in peers if runs[peer.name]), key=lambda peer: runs[peer.name][0].seconds)[:1]
-    if not (ours := runs[case.ours.name]):
-        raise SystemExit(f"{case.ours.name} ran out of memory.")
+    ours = runs[case.ours.name]
     print("| Side | Seconds | Peak GiB | Time over prefloop's |\n| --- | --- | --- | --- |")
     for name, own in runs.items():
-        check_agreement(ours[0], own, name, case.tolerance)
         cells = (
             spread([run.seconds for run in own], 1),
             spread([run.peak_gib for run in own], 1),
             spread([run.seconds / beside.seconds for run, beside in zip(own, ours, strict=False)], 2),
         )
         print(f"| {name} | {' | '.join(cells)} |")
-    figures = ", ".join(f"{name} {value:.5g}" for name, value in ours[0].figures.items())
-    print(f"\nCounting operations allows {case.operations:.2f}. All that ran give {figures}.", flush=True)
+    print(f"\nCounting operations allows {case.operations:.2f}.")
+    return bool(ours) and agree(runs, case.tolerance)
 
 
-def check_agreement(ours: Measurement, runs: Sequence[Measurement], name: str, tolerance: float) -> None:
-    for run in runs:
-        if not all(isclose(run.figures[key], value, rel_tol=tolerance) for key, value in ours.figures.items()):
-            raise SystemExit(f"{name} gives {run.figures}, and prefloop {ours.figures}.")
+def agree(runs: dict[str, list[Measurement]], tolerance: float) -> bool:
+    """Whether all runs give the figures of the first. It prints those, and any that differ."""
+    (_, first), *others = ((name, run.figures) for name, own in runs.items() for run in own)
+    differing = [
+        f"{name} DIFFERS: {figures}"
+        for name, figures in others
+        if not all(isclose(figures[key], value, rel_tol=tolerance) for key, value in first.items())
+    ]
+    shown = ", ".join(f"{key} {value:.5g}" for key, value in first.items())
+    print(f"{'The first gives' if differing else f'Within {tolerance:.1%}, all give'} {shown}.", *differing, sep="\n")
+    return not differing
+
+
+def conclude(passed: Sequence[bool]) -> None:
+    if not all(passed):
+        raise SystemExit("In at least one case above, the sides differ or prefloop ran out of memory.")
 
 
 def spread(values: Sequence[float], digits: int) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from .compare import Case, check_agreement, compare, spread
+from .compare import Case, agree, compare, conclude, spread
 from .inputs import Inputs, Row
 from .measure import Side, measure
 from .operations import Work, ratio, training
@@ -87,21 +87,21 @@ class Cases:
         return variants if self._options.search else {}
 
 
-def lengths(options: argparse.Namespace, inputs: Inputs) -> None:
+def lengths(options: argparse.Namespace, inputs: Inputs) -> Iterator[bool]:
     model = inputs.small_model()
-    print(f"\n### DPO step by the prompt's length, under a cap of {options.cap} GiB\n")
-    print("| Prompt | Side | Seconds | GiB above the weights |\n| --- | --- | --- | --- |", flush=True)
     for length in options.lengths:
+        print(f"\n### DPO step of a small model, {length} prompt tokens, under a cap of {options.cap} GiB\n")
         settings = {"job": "dpo", "model": model, "data": inputs.file([inputs.pair(length, 160, 120)])}
-        ours = None
-        for name, module in (("prefloop", "ours"), (PEER_NAMES["dpo"], "peers")):
-            result = measure(Side(name, f"{module}.step", settings, options.cap))
-            runs = [result] if result else []
-            if not (ours := ours or result):
-                raise SystemExit(f"prefloop ran out of memory at {length} tokens.")
-            check_agreement(ours, runs, name, 1e-3)
-            cells = spread([run.seconds for run in runs], 1), spread([r.peak_gib - r.start_gib for r in runs], 2)
-            print(f"| {length} | {name} | {' | '.join(cells)} |", flush=True)
+        results = {
+            name: measure(Side(name, f"{module}.step", settings, options.cap))
+            for name, module in (("prefloop", "ours"), (PEER_NAMES["dpo"], "peers"))
+        }
+        runs = {name: [result] if result else [] for name, result in results.items()}
+        print("| Side | Seconds | GiB above the weights |\n| --- | --- | --- |")
+        for name, own in runs.items():
+            cells = spread([run.seconds for run in own], 1), spread([r.peak_gib - r.start_gib for r in own], 2)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        yield bool(runs["prefloop"]) and agree(runs, Case.tolerance)
 
 
 def rows(options: argparse.Namespace, inputs: Inputs) -> None:
@@ -115,8 +115,7 @@ def rows(options: argparse.Namespace, inputs: Inputs) -> None:
 
 
 def main() -> None:
-    tables = {"lengths": lengths, "rows": rows}
-    names = ["dpo", "rm", "short", "sample", "score", "update", *tables]
+    names = ["dpo", "rm", "short", "sample", "score", "update", "lengths", "rows"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
@@ -129,14 +128,17 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    passed: list[bool] = []
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(options.model, Path(folder))
         for name in options.cases:
-            if name in tables:
-                tables[name](options, inputs)
+            if name == "rows":
+                rows(options, inputs)
+            elif name == "lengths":
+                passed += lengths(options, inputs)
             else:
-                for case in getattr(Cases(options, inputs), name)():
-                    compare(case, options.repeats)
+                passed += [compare(case, options.repeats) for case in getattr(Cases(options, inputs), name)()]
+    conclude(passed)
 
 
 def _preferences() -> str:

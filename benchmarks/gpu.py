@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from .compare import Case, compare
+from .compare import Case, compare, conclude
 from .gpu_equality import check_equality
 from .measure import Side
 from .operations import Work, ratio, training
@@ -53,10 +53,11 @@ def cases(llama: dict[str, Any], prompt: int) -> dict[str, Case]:
         return case(title, "step", "two-row forward", training([tokens, 160, 120], job == "dpo"), job=job)
 
     longest = step("DPO step", "dpo", 4 * prompt)
-    lean = Side("prefloop, offloaded and tiled", "gpu_sides.step", longest.ours.settings | {"tile": prompt // 4})
+    lean = replace(longest.ours, settings=longest.ours.settings | {"tile": prompt // 4})
     return {
         "dpo": step("DPO step", "dpo", prompt),
-        "longest": replace(longest, peers=[lean, *longest.peers]),
+        "longest": longest,
+        "lean": replace(longest, title=f"{longest.title}, offloaded and tiled", ours=lean, peers=[]),
         "rm": step("Reward-model step", "rm", prompt),
         "sample": case("10 samples of 32 tokens", "sample", "`generate`", Work([prompt, *[32] * 10])),
         "score": case("Scoring 10 responses", "score", "plain forward", Work([prompt, *[150] * 10], head=0)),
@@ -76,6 +77,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}{', tiny' * options.tiny}")
     sizes = TINY if options.tiny else {}
+    passed = []
     for name in options.cases:
         if name == "equality":  # Two layers, and a prompt that is longer than a window and a chunk of the prefill.
             configs = {key: own | {"num_hidden_layers": 2} | sizes for key, own in ARCHITECTURES.items()}
@@ -84,7 +86,8 @@ def main() -> None:
                     config["sliding_window"] = 32
             check_equality(configs, 100 if options.tiny else 4500)
         else:
-            compare(cases(LLAMA | sizes, 64 if options.tiny else 16_384)[name], options.repeats)
+            passed.append(compare(cases(LLAMA | sizes, 64 if options.tiny else 16_384)[name], options.repeats))
+    conclude(passed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ pass may be only a little further from it than the plain one is.
 """
 
 import copy
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ def check_equality(architectures: dict[str, dict[str, Any]], prompt: int) -> Non
                 print(f"| {name} | {what} | {plain:.2e} | {shared:.2e} | {'equal' if passed else 'DIFFERS'} |")
     if failures:
         raise SystemExit(f"{failures} results of the shared pass differ from a plain forward's.")
+    gc.collect()
     torch.cuda.empty_cache()
 
 
@@ -46,8 +48,10 @@ def _errors(config: dict[str, Any], groups: Sequence[TokenGroup], scorer: bool) 
     model.set_attn_implementation("eager")  # transformers' SDPA leaves out soft-capping.
     apart = [TokenGroup(group.prompt, [response]) for group in groups for response in group.responses]
 
-    def results(shared: bool, bf16: bool, tile: int | None = None) -> dict[str, Tensor]:
-        own = for_training(copy.deepcopy(model) if bf16 else copy.deepcopy(model).float(), shared, tile)
+    def results(
+        shared: bool, bf16: bool = True, weights: torch.dtype | None = None, tile: int | None = None
+    ) -> dict[str, Tensor]:
+        own = for_training(copy.deepcopy(model).to(weights) if weights else copy.deepcopy(model), shared, tile)
         with sdpa_kernel(FUSED):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
                 each = outputs(own, groups if shared else apart, scorer, shared)
@@ -58,11 +62,16 @@ def _errors(config: dict[str, Any], groups: Sequence[TokenGroup], scorer: bool) 
         kind = "scores" if scorer else "log-probabilities"
         return {kind: values.detach(), f"gradients of {kind}": gradients} | decoded
 
-    exact, plain = results(shared=False, bf16=False), results(shared=False, bf16=True)
+    exact, plain = results(shared=False, bf16=False, weights=torch.float32), results(shared=False)
+    variants = {
+        "": {},
+        ", fp32 weights": {"weights": torch.float32},
+        ", offloaded and tiled": {"tile": len(groups[0].prompt) // 3},
+    }
     return [
         (what + note, *(float((own - exact[what]).norm() / exact[what].norm()) for own in (plain[what], ours)))
-        for note, tile in (("", None), (", offloaded and tiled", len(groups[0].prompt) // 3))
-        for what, ours in results(shared=True, bf16=True, tile=tile).items()
+        for note, settings in variants.items()
+        for what, ours in results(shared=True, **settings).items()
     ]
 
 

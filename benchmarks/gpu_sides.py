@@ -1,5 +1,6 @@
 """The sides of the GPU cases, on random weights and tokens. Imports only torch, transformers and peft.
 
+Each does its work once before it is timed, which loads the kernels and grows the allocator.
 prefloop's tensor code is imported from the clone's folders, so that nothing has to be installed.
 """
 
@@ -46,7 +47,8 @@ def for_training(model: Any, shared: bool, tile: int | None = None) -> Any:
         reorder_adapters(model)
     if tile:
         tile_mlps(model, tile)
-    model.activation_checkpointing_enable(offload=bool(tile) and DEVICE != "cpu")
+    # By its older name, which is the only one that earlier releases of transformers know.
+    model.gradient_checkpointing_enable(offload=bool(tile) and DEVICE != "cpu")
     return model.train()
 
 
@@ -84,9 +86,9 @@ def step(
         with torch.autocast(DEVICE, torch.bfloat16):
             return torch.stack([own.sum() for own in outputs(model, [group], scorer, shared)])
 
-    totals(random_group(config, [16, 8, 4])).sum().backward()  # Loads the kernels.
-    optimiser.zero_grad()
     group = random_group(config, lengths)
+    totals(group).sum().backward()
+    optimiser.zero_grad()
     with meter:
         if scorer:
             loss = losses.bradley_terry(*totals(group), m=torch.tensor(1))
@@ -109,11 +111,10 @@ def trl_step(meter: Meter, job: str, config: dict[str, Any], lengths: list[int])
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=f"<{PAD}>", eos_token=f"<{END}>")
     group, model = random_group(config, lengths), random_model(config, job == "rm")
-    _plain_rows(model, random_group(config, [16, 8]), job == "rm")[0].sum().backward()  # Loads the kernels.
-    model.zero_grad()
     texts = ["".join(f" <{token}>" for token in ids.tolist()) for ids in (group.prompt, *group.responses)]
     row = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
-    trainer = trl_trainer(meter, job, model, tokenizer, [row], bf16=True, use_cpu=DEVICE == "cpu")
+    trainer = trl_trainer(meter, job, model, tokenizer, [row], bf16=True, use_cpu=DEVICE == "cpu", learning_rate=0)
+    trainer.train()
     with meter:
         trainer.train()
     return step_figures(trainer)
@@ -132,7 +133,7 @@ def sample(meter: Meter, config: dict[str, Any], lengths: list[int], shared: boo
     if shared:
         share_prompts(model)
     prompt = random_group(config, lengths).prompt
-    draw(prompt[:16])  # Loads the kernels.
+    draw(prompt)
     with meter:
         return {"tokens": draw(prompt)}
 
@@ -142,6 +143,7 @@ def score(meter: Meter, config: dict[str, Any], lengths: list[int], shared: bool
     model = random_model(config, scorer=True)
     if shared:
         share_prompts(model)
-    outputs(model, [random_group(config, [16, 8, 4])], True, shared)  # Loads the kernels.
+    groups = [random_group(config, lengths)]
+    outputs(model, groups, True, shared)
     with meter:
-        return {"norm": torch.cat(outputs(model, [random_group(config, lengths)], True, shared)).norm().item()}
+        return {"norm": torch.cat(outputs(model, groups, True, shared)).norm().item()}

@@ -62,7 +62,7 @@ def score(meter: Meter, model: str, prompt: list[int], responses: list[list[int]
 
 
 def prepare(meter: Meter, model: str, data: str) -> dict[str, float]:
-    """All that `dpo` does with its rows: the run's identity, reading, tokenising, and fetching each pair once."""
+    """The run's identity, reading, tokenising, and fetching each pair once."""
     config, chat = DpoConfig.model_validate({"model": model, "data": data}), Chat(model)
     with meter:
         config.data.identity()

@@ -27,7 +27,7 @@ class SamplingConfig(Config):
     """Sample from the likeliest tokens that together have this probability."""
     max_new_tokens: int = Field(default=1024, ge=1)
     """A response is cut off after this many tokens."""
-    cache_tokens: Annotated[int, OPERATIONAL] = Field(default=65_536, ge=1)
+    cache_tokens: Annotated[int, OPERATIONAL] = Field(default=16_384, ge=1)
     """Prompts are decoded side by side until they and their longest possible responses have this many tokens."""
 
     def request(self, prompt: Tensor, seed: int) -> SampleRequest:

@@ -65,8 +65,8 @@ def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        for name in ("attention_dropout", "dropout", "jitter_noise"):
-            if isinstance(getattr(module, name, None), float):
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(module, name, 0.0)
     reorder_adapters(model)
     return model

@@ -103,7 +103,7 @@ class DpoTrainer(PreferenceTrainer):
         return {
             "weights": self._notes.reference_fingerprint,
             "template": [self.chat.tokenizer.chat_template, self.chat.template_kwargs],
-            "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type],
+            "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type, self.is_deepspeed_enabled],
             # An adapter rounds differently once it is merged.
             "form": "frozen" if self.config.reference else "adapters" if self.config.lora else "whole",
             "versions": [version(package) for package in ("prefloop", "torch", "transformers", "peft")],

@@ -55,15 +55,18 @@ def test_the_equality_check_fails_for_a_window_that_is_one_token_off(monkeypatch
         gpu_equality.check_equality({"Mistral": config}, 40)
 
 
-def test_sides_that_disagree_stop_the_comparison():
-    from benchmarks.compare import check_agreement
-    from benchmarks.measure import Measurement
+@pytest.mark.parametrize(("loss", "agrees"), [(2.001, True), (2.01, False), (torch.nan, False)])
+def test_a_side_that_disagrees_fails_the_comparison_and_keeps_its_row(monkeypatch, capsys, loss, agrees):
+    from benchmarks import compare
+    from benchmarks.measure import Measurement, Side
 
-    ours, near, far, broken = (Measurement(1, 1, 1, {"loss": loss}) for loss in (2.0, 2.001, 2.01, torch.nan))
-    check_agreement(ours, [near], "peer", 1e-3)
-    for other in (far, broken):
-        with pytest.raises(SystemExit, match="peer gives"):
-            check_agreement(ours, [near, other], "peer", 1e-3)
+    results = {"ours": Measurement(2, 1, 1, {"loss": 2.0}), "peer": Measurement(7, 1, 1, {"loss": loss}), "big": None}
+    monkeypatch.setattr(compare, "measure", lambda side: results[side.name])
+    ours, *peers = (Side(name, "", {}) for name in results)
+    assert compare.compare(compare.Case("", ours, peers, 1), repeats=2) == agrees
+    output = capsys.readouterr().out
+    assert "| peer | 7.0 | 1.0 | 3.50 |\n| big | out of memory |" in output
+    assert ("peer DIFFERS" in output) != agrees
 
 
 def test_the_operation_count_is_torchs_with_causal_attention_at_half():

@@ -51,7 +51,7 @@ SPECIFIC = {
 
 def model(architecture="llama", scorer=False, seed=0, **overrides):
     settings = SIZES | SPECIFIC.get(architecture, {}) | overrides | ({"num_labels": 1} if scorer else {})
-    if architecture in ("gpt2", "gpt_neox", "bert", "bloom"):
+    if architecture in ("gpt2", "gpt_bigcode", "gpt_neox", "bert", "bloom"):
         del settings["num_key_value_heads"], settings["head_dim"]
     torch.manual_seed(seed)
     kind = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM

@@ -35,6 +35,20 @@ def test_the_first_dpo_loss_is_ln_2_also_from_a_trained_adapter(run, preferences
     assert abs(cross_entropy[0] - cross_entropy[1]) > 0.05, "the second run did not start from the adapter"
 
 
+@pytest.mark.parametrize(
+    ("architecture", "noise"),
+    [
+        ("seed_oss", {"residual_dropout": 0.3}),
+        ("starcoder2", {"residual_dropout": 0.3, "embedding_dropout": 0.3}),
+        ("gpt_bigcode", {"attn_pdrop": 0.3}),
+        ("mixtral", {"router_jitter_noise": 0.3}),
+    ],
+)
+def test_dropout_is_off_whatever_an_architecture_calls_it(run, preferences, tmp_path, architecture, noise):
+    result = run("dpo", model=tiny.save(tmp_path / "start", architecture, **noise), data=preferences, ce_weight=0)
+    assert losses_of(result) == [pytest.approx(log(2), abs=1e-5)]
+
+
 @pytest.mark.parametrize("job", ["dpo", "rm"])
 def test_a_bf16_checkpoint_trains_at_a_learning_rate_of_1e_6(run, preferences, tmp_path, job):
     start = tiny.save(tmp_path / "start", dtype=torch.bfloat16, scorer=job == "rm")
