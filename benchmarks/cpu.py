@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     passed: list[bool] = []
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(options.model, Path(folder))

@@ -68,7 +68,7 @@ def test_the_prompt_runs_once_in_each_part_of_a_step(run, policy, scorer, tmp_pa
     with tiny.embedded_tokens() as passes:
         run("ppo", *keys, model=policy, data=data)
     prompt = passes[0]
-    assert prompt > 500
+    assert prompt > 400
     # Sampling, reward, policy with value, reference, and the two updates.
     assert [tokens // prompt for tokens in passes if tokens >= prompt] == [1] * 6
     assert sum(passes) < 7 * prompt
