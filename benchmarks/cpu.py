@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
-    parser.add_argument("--search", action="store_true", help="also try the peers' settings that were no faster")
+    parser.add_argument("--search", action="store_true", help="try more of the peers' settings")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of Llama's shape")
     parser.add_argument("--prompt", type=int, default=2048, help="the long prompt's tokens")
     parser.add_argument("--preferences", default=_preferences(), help="the data of `short`")

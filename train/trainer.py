@@ -28,7 +28,7 @@ from .checkpoints import check_resumable, complete_checkpoints, mark_complete, s
 from .config import TrainConfig
 from .schedule import Schedule, balance
 
-CPU_TILE_TOKENS = 640  # A CPU is faster when a tile's activations stay in its cache.
+CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at every layer.
 
 
 class Example(Protocol):
