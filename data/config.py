@@ -44,6 +44,9 @@ class Config(BaseModel):
                 if field.default is None:
                     keys[name] = "set"
                 keys |= nested_identity(name, value)
+            elif isinstance(value, dict) and any(isinstance(item, Config) for item in value.values()):
+                for key, item in value.items():
+                    keys |= nested_identity(f"{name}.{key}", item)
             elif fingerprint and isinstance(value, dict):
                 keys |= {f"{name}.{k}": _fingerprint(f"{name}.{k}", v, fingerprint) for k, v in value.items()}
             elif fingerprint:
@@ -87,3 +90,10 @@ class JobConfig(Config):
     @classmethod
     def _expand_home(cls, out: str | None) -> str | None:
         return out and str(Path(out).expanduser())
+
+
+class PaidJobConfig(JobConfig):
+    """A job that may call an LLM. Its module has `forecast(config)`: what to expect, by the key of each LLM."""
+
+    dry_run: Annotated[bool, OPERATIONAL] = False
+    """Print the calls, tokens and price to expect, and neither call a model nor write a file."""

@@ -1,4 +1,4 @@
-"""The two ways in which a job stops with a message instead of a traceback."""
+"""The ways in which a job stops with a message instead of a traceback."""
 
 from pydantic import ValidationError
 
@@ -9,6 +9,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that cannot go on and stay right, such as one with a NaN gradient. The command exits with status 1."""
+
+
+class BudgetError(RunError):
+    """A run that has spent what it was allowed to, and can be resumed. The command exits with status 3."""
 
 
 def first_line(error: BaseException) -> str:

@@ -10,8 +10,8 @@ from .config import JobConfig
 from .files import write_jsonl
 from .records import Group, as_text, clusters, digest, without_ties
 from .run_folder import RunFolder
+from .segmentation import words
 from .sources import DataConfig
-from .style_features import count_words
 
 
 class InspectConfig(JobConfig):
@@ -22,10 +22,10 @@ class InspectConfig(JobConfig):
 def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
     groups = config.data.read()
     write_jsonl(run.path / "records.jsonl", (group.to_row() for group in groups))
-    lengths = [[count_words(as_text(response)) for response in group.responses] for group in groups]
+    lengths = [[len(words(as_text(response))) for response in group.responses] for group in groups]
     pairs = without_ties(groups)
-    longer_wins = [words[0] > words[1] for group, words in zip(groups, lengths, strict=True) if group.strength]
-    prompt_words = [sum(count_words(message["content"]) for message in group.prompt) for group in groups]
+    longer_wins = [own[0] > own[1] for group, own in zip(groups, lengths, strict=True) if group.strength]
+    prompt_words = [sum(len(words(message["content"])) for message in group.prompt) for group in groups]
     return {
         "rows": len(groups),
         "pairs": len(pairs),
@@ -39,7 +39,7 @@ def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
         "languages": dict(Counter(group.language for group in groups).most_common()),
         "strengths": dict(sorted(Counter(f"{group.strength:g}" for group in pairs).items())),
         "prompt_words": _spread(prompt_words),
-        "response_words": _spread([words for group in lengths for words in group]),
+        "response_words": _spread([length for own in lengths for length in own]),
     }
 
 

@@ -4,13 +4,14 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from .errors import UserError
 from .store import subset
 
 Message = dict[str, Any]
@@ -37,8 +38,23 @@ class Group:
             return content.removesuffix(ending), query
         return None
 
+    def with_document(self, document: str, query: str) -> "Group":
+        """This group with another long-document prompt in place of its last message."""
+        message = {"role": "user", "content": f"{document}\n\n{query}"}
+        return replace(self, prompt=[*self.prompt[:-1], message], meta=self.meta | {"query": query})
+
+    def without_document(self) -> "Group":
+        if not (parts := self.document_and_query()):
+            raise UserError(f"data: row {self.id} has no `context` and `query`, so its document cannot be left out")
+        return replace(self, prompt=[*self.prompt[:-1], {"role": "user", "content": parts[1]}])
+
     def prompt_key(self) -> str:
         return digest([self.prompt, self.tools])
+
+    def document_key(self) -> str:
+        """The same for all queries on one document."""
+        parts = self.document_and_query()
+        return digest(parts[0]) if parts else self.prompt_key()
 
     def to_row(self) -> dict[str, Any]:
         """A line of records.jsonl or pairs.jsonl, which the readers turn back into this group."""
@@ -51,6 +67,18 @@ class Group:
         if self.tools:
             row["tools"] = self.tools
         return row | {"meta": self.meta}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a policy wrote for a prompt, or the reason why it wrote nothing."""
+
+    text: Response
+    finished: bool | None = None
+    """False if it was cut off, and None where a file does not say."""
+    truncated: bool = False
+    """Whether its prompt was."""
+    error: str | None = None
 
 
 def as_messages(response: Response) -> list[Message]:

@@ -14,6 +14,7 @@ SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
 # Files that a folder of data may hold, and that must not be passed over in silence.
 OTHER_DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow")
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
+RUN_FILES = ("pairs.jsonl", "records.jsonl", "prompts.jsonl")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -46,9 +47,9 @@ def _has_dataset_card(folder: Path) -> bool:
 
 def _files_in(folder: Path, split: str | None) -> list[Path]:
     if (folder / "run.json").is_file():
-        files = [file for file in (folder / "pairs.jsonl", folder / "records.jsonl") if file.is_file()]
+        files = [file for file in map(folder.joinpath, RUN_FILES) if file.is_file()]
         if not files:
-            raise UserError(f"{folder}: this run wrote no pairs.jsonl or records.jsonl")
+            raise UserError(f"{folder}: this run wrote none of {', '.join(RUN_FILES)}")
         return files
     splits: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*")):

@@ -1,9 +1,11 @@
 """A run's folder: who may write it, what it records, and work that survives an interruption."""
 
+import json
 import shutil
-from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +16,13 @@ from .errors import UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
 from .progress import progress
 from .records import digest
+from .store import Lazy, subset
 
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl")
 # What a run leaves behind before it has any result worth protecting.
-BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", *STEP_LOGS}
+BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
 
 Item = TypeVar("Item")
 
@@ -106,7 +109,7 @@ class RunFolder:
             shutil.rmtree(self.path / "progress", ignore_errors=True)
 
     def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        """Add rows, each with its `step`, to one of STEP_LOGS."""
+        """Add rows to a log. In one of STEP_LOGS, each has its `step`."""
         with (self.path / name).open("a", encoding="utf-8") as stream:
             stream.writelines(map(json_line, rows))
 
@@ -122,23 +125,37 @@ class RunFolder:
                 write_jsonl(path, [row for row in read_jsonl(path) if step and row["step"] <= step])
 
     def resumable(
-        self, label: str, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Any]], chunk: int
-    ) -> list[Any]:
-        """One JSON result for each item. Results are saved chunk by chunk, and a rerun does only what is missing."""
+        self, label: str, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[list[Any]]]
+    ) -> Sequence[Any]:
+        """One JSON result for each item, read from disk when it is asked for.
+
+        `work` gets the items that an earlier start did not finish, and yields their results in chunks, in order.
+        """
         path = self._saved_work(label)
-        chunks = read_jsonl(path)
-        results = [result for saved in chunks for result in saved]
-        if chunks:
-            write_jsonl(path, chunks)
-        with progress(label, len(items), len(results)) as advance:
-            for start in range(len(results), len(items), chunk):
-                new = work(items[start : start + chunk])
+        places: list[tuple[int, int]] = []  # A line's offset, and an index in it.
+        end = 0
+        with suppress(FileNotFoundError), path.open("r+b") as stream:
+            for line in stream:
+                if line.endswith(b"\n"):  # A killed run may have left half of its last line.
+                    places += [(end, index) for index in range(len(json.loads(line)))]
+                    end += len(line)
+            stream.truncate(end)
+        missing = subset(items, range(len(places), len(items)))
+        with progress(label, len(items), len(places)) as advance:
+            for results in work(missing) if missing else ():
+                places += [(end, index) for index in range(len(results))]
                 path.parent.mkdir(exist_ok=True)
-                with path.open("a" if results else "w", encoding="utf-8") as stream:
-                    stream.write(json_line(new))
-                results += new
-                advance(len(new))
-        return results
+                with path.open("ab") as stream:
+                    end += stream.write(json_line(results).encode())
+                advance(len(results))
+
+        @lru_cache(maxsize=1)
+        def chunk(offset: int) -> list[Any]:
+            with path.open("rb") as stream:
+                stream.seek(offset)
+                return json.loads(stream.readline())
+
+        return Lazy(lambda place: chunk(place[0])[place[1]], places)
 
     def forget(self, label: str) -> None:
         """Discard what `resumable` saved, so that a rerun tries it again."""

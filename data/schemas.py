@@ -10,6 +10,13 @@ from .files import json_line
 from .messages import ConversationField, ResponseField, TextField, ToolsField, simplest
 from .records import UNKNOWN_LANGUAGE, Group, Message, Response, as_messages
 
+# For the tasks of LongBench whose `input` is empty.
+SUMMARY_REQUESTS = {
+    "gov_report": "Summarise this government report in about one page.",
+    "multi_news": "Summarise these news articles together in about one page.",
+    "vcsum": "请为这份会议记录写一段总结。",
+}
+
 
 class Content(NamedTuple):
     prompt: list[Message]
@@ -71,6 +78,22 @@ class LongRewardPair(LongRewardPrompt):
         return Content(super().content().prompt, (self.win_response, self.lose_response), 1)
 
 
+class LongBench(Schema):
+    context: TextField
+    input: TextField
+    answers: list[TextField] | TextField | None = None
+    dataset: TextField = ""
+
+    def content(self) -> Content:
+        return Content([{"role": "user", "content": "\n\n".join(filter(None, (self.context, self._query())))}])
+
+    def kept_columns(self) -> dict[str, Any]:
+        return {"query": self._query(), "answers": self.answers, "dataset": self.dataset}
+
+    def _query(self) -> str:
+        return self.input if self.input.strip() else SUMMARY_REQUESTS.get(self.dataset.strip().lower(), "")
+
+
 class Preference(Schema):
     """`prompt`, `chosen` and `rejected`: M-RewardBench, TRL's data sets and our own pairs.jsonl."""
 
@@ -122,7 +145,9 @@ FORMATS: list[tuple[type[Schema], set[str]]] = [
     (Preference, {"chosen", "rejected"}),
     (Conversation, {"messages"}),
     (Prompt, {"prompt"}),
-    (LongRewardPrompt, {"context", "query"}),
+    (LongRewardPrompt, {"query"}),
+    (LongBench, {"input"}),
+    (LongRewardPrompt, {"context"}),
 ]
 COLUMNS = {name for schema, _ in FORMATS for name in schema.model_fields} | {"category", "source", "subset", "domain"}
 
@@ -141,7 +166,7 @@ def recognise(row: dict[str, Any]) -> type[Schema]:
             return schema
     raise ValueError(
         f"the columns {', '.join(row)} match no known format. Expected prompt, chosen, rejected; "
-        "context, response1, response2, overall_preference; context, query; messages; or prompt"
+        "context, response1, response2, overall_preference; context, query; context, input; messages; or prompt"
     )
 
 
@@ -166,7 +191,7 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
         raise ValueError("a response must start with an assistant message")
     group = Group(
-        id=next(value for value in (record.id, record.idx, default_id) if value is not None),
+        id=next(value for value in (record.id, record.idx, row.get("_id"), default_id) if value is not None),
         prompt=prompt,
         responses=tuple(responses),
         strength=strength,

@@ -1,23 +1,27 @@
 """The `data` key: which rows to read, as groups."""
 
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
+from random import Random
 from typing import Any
 
 import xxhash
-from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError, explain
 from .messages import ResponseField
-from .records import Group, Message, Response, digest, one_spelling
+from .records import Group, Message, Sample, digest, one_spelling
 from .rows import Row, read_rows
 from .schemas import Schema, recognise, to_group
-from .store import Lazy, stored
+from .store import Lazy, stored, subset
+
+log = logging.getLogger(__name__)
 
 
 class Source(Config):
@@ -31,6 +35,8 @@ class Source(Config):
     """The hub data set's branch, tag or commit."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the start."""
+    weight: float = Field(default=1, gt=0, le=1000)
+    """How often each row counts in a mixture: 2 is twice, and 0.25 is a fixed random quarter of the rows."""
 
     def rows(self) -> Iterator[Row]:
         documents: dict[Path, _Documents] = {}
@@ -46,7 +52,13 @@ class Source(Config):
                 content.update(digest(row.columns).encode())
         except UserError as error:
             raise UserError(f"path: {error}") from error
-        return {"path": f"xxh3:{content.hexdigest()}"}
+        return {"path": f"xxh3:{content.hexdigest()}"} | ({} if self.weight == 1 else {"weight": self.weight})
+
+    def weighted(self, rows: range) -> list[int]:
+        whole, rest = divmod(max(1, round(self.weight * len(rows))), len(rows))
+        if self.weight != 1:
+            log.info("%s: %d rows count as %d.", self.path, len(rows), whole * len(rows) + rest)
+        return [*rows] * whole + sorted(Random(0).sample(rows, rest))
 
     def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group]]:
         """Rows that have no id are numbered from `first_id`."""
@@ -94,16 +106,19 @@ class DataConfig(Config):
         return keys
 
     def read(self) -> Sequence[Group]:
-        """One group for each row, memory-mapped. A prompt is stored once, however many rows have it."""
+        """One group for each row, as often as its weight says, memory-mapped. A prompt is stored once."""
         languages: list[str] = []
+        mixture: list[int] = []
 
         def halves() -> Iterator[tuple[list[Message], Group]]:
             for source in self.sources:
-                for _, group in source.parsed(len(languages)):
+                first = len(languages)
+                for _, group in source.parsed(first):
                     languages.append(sys.intern(group.language))
                     yield group.prompt, replace(group, prompt=[])
+                mixture.extend(source.weighted(range(first, len(languages))))
 
-        rows = stored(halves())
+        rows = subset(stored(halves()), mixture)
         spelling = dict(zip(languages, one_spelling(languages), strict=True))
         return Lazy(lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
 
@@ -118,16 +133,15 @@ class DataConfig(Config):
         return groups
 
 
-def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[Sequence[Group], int]:
-    """The prompts, with the responses that a file holds for them, and how many it holds for prompts past a limit.
+def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[list[list[Sample]], int]:
+    """The responses that a file holds for each prompt, and how many it holds for prompts past a limit.
 
     The file is LongReward's sampled_responses.jsonl (`idx` "11-7" and `answer`), or has `id` and `response`.
     """
-    samples: dict[str, list[Response]] = {str(group.id): [] for group in prompts}
+    samples: dict[str, list[Sample]] = {str(group.id): [] for group in prompts}
     if len(samples) < len(prompts):
-        raise UserError("samples: the prompts in `data` must have distinct ids")
+        raise UserError(f"{path}: the prompts in `data` must have distinct ids, by which samples are matched to them")
     unused = 0
-    response_type = TypeAdapter(ResponseField)
     for columns, where, _ in read_rows(path):
         if {"id", "response"} <= columns.keys():
             prompt_id, response = str(columns["id"]), columns["response"]
@@ -141,10 +155,16 @@ def with_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
         if prompt_id not in samples:
             raise UserError(f"{where}: `data` has no prompt with the id {prompt_id}")
         try:
-            samples[prompt_id].append(response_type.validate_python(response))
+            row = _SampleRow(response=response, finished=columns.get("finished"))
         except ValidationError as error:
-            raise UserError(f"{where}: the response {explain(error)}") from error
-    return Lazy(lambda group: replace(group, responses=samples[str(group.id)], strength=None), prompts), unused
+            raise UserError(f"{where}: {explain(error)}") from error
+        samples[prompt_id].append(Sample(row.response, row.finished))
+    return list(samples.values()), unused
+
+
+class _SampleRow(BaseModel):
+    response: ResponseField
+    finished: bool | None
 
 
 def _prompt_id(sample_id: Any) -> str:

@@ -41,6 +41,10 @@ def subset(items: Sequence[T], indices: Iterable[int]) -> Sequence[T]:
     return Lazy(items.__getitem__, array("q", indices))
 
 
+def in_chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
 def stored(items: Iterable[tuple[A, B]]) -> Sequence[tuple[A, B]]:
     """The items, from a memory-mapped temporary file. Equal first halves, such as a document, are written once."""
     offsets, written = array("q"), {}

@@ -93,14 +93,18 @@ class Chat:
 
     def for_policy(self, group: Group) -> TokenGroup:
         """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
-        return fit(group, self._policy_tokens, self.tokenizer, self.max_length)
+        return fit(group, self._policy_tokens, self.tokenizer, self.max_length)[1]
 
     def for_scorer(self, group: Group) -> TokenGroup:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
-        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length)
+        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length)[1]
 
     def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
         """The prompt alone, with room left for `new_tokens`."""
+        return self.shortened(group, new_tokens)[1]
+
+    def shortened(self, group: Group, new_tokens: int) -> tuple[Group, TokenGroup]:
+        """The same as text too, for a server to sample from."""
         if new_tokens >= self.max_length:
             raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {self.max_length} tokens")
         return fit(replace(group, responses=()), self._policy_tokens, self.tokenizer, self.max_length - new_tokens)

@@ -1,39 +1,37 @@
-"""Chat completions from an OpenAI-compatible server."""
+"""Chat completions from an OpenAI-compatible server, each paid for once."""
 
-import os
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import asyncio
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from ..data.config import OPERATIONAL, Config
-from ..data.errors import RunError, UserError
+from ..data.cache import ReplyCache
+from ..data.config import OPERATIONAL
+from ..data.errors import UserError
+from ..data.records import digest
+from .background import result_of, together
+from .server import RequestError, Server, ServerConfig
+from .spending import Meter, SpendingConfig, rough_tokens
+
+log = logging.getLogger(__name__)
+
+# What turns off the sampling defaults that a server takes from the model or has itself, by the owner that it lists.
+# Hosted services refuse these fields.
+NEUTRAL_SAMPLING = {
+    "vllm": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    "sglang": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    "llamacpp": {"top_k": 0, "min_p": 0.0, "repeat_penalty": 1.0},
+}
+ENDED_EARLY = ("length", "content_filter", "model_length")
+PROBE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
 
 
-def _check_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("must be a base URL such as http://localhost:8000/v1")
-    if parts.username or parts.password or parts.query:
-        raise ValueError("must hold no password or query, since it is saved. Put the key in the `api_key_env` variable")
-    return url
-
-
-class EndpointConfig(Config):
-    url: Annotated[Annotated[str, AfterValidator(_check_url)] | None, OPERATIONAL] = None
-    """The base URL of an OpenAI-compatible server. Without one, the model runs in this process."""
-    api_key_env: Annotated[str, OPERATIONAL] = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The environment variable that holds the server's key, if it needs one."""
-    concurrency: Annotated[int, OPERATIONAL] = Field(default=16, ge=1)
-    """Requests in flight at once."""
-    timeout: Annotated[float, OPERATIONAL] = Field(default=600, gt=0)
-    """Seconds to wait for one reply."""
-    retries: Annotated[int, OPERATIONAL] = Field(default=4, ge=0)
-    """Further tries, with back-off, after a time-out, a 429 or a 5xx."""
+class EndpointConfig(SpendingConfig, ServerConfig):
+    patience: Annotated[int, OPERATIONAL] = Field(default=20, ge=1)
+    """Stop, to be resumed, when this many prompts in a row get no result."""
 
 
 @dataclass(frozen=True)
@@ -48,65 +46,77 @@ class Completion:
 class Endpoint:
     def __init__(self, config: EndpointConfig, model: str, key: str) -> None:
         """`key` is the recipe key of `config`, for messages."""
-        import openai
-
         self._config, self._model, self._key = config, model, key
-        self._secret = os.environ.get(config.api_key_env, "").strip()
-        self._answered = False
-        self._client = openai.OpenAI(
-            base_url=config.url, api_key=self._secret or "none", timeout=config.timeout, max_retries=config.retries
-        )
+        self._server = Server(config, model, key)
+        self._cache = ReplyCache(config.cache)
+        self._pending: dict[str, asyncio.Task[Completion]] = {}
+        self._neutral: dict[str, Any] | None = None
+        self._listing = asyncio.Lock()
+        self.meter = Meter(config, key)
 
     def check(self) -> None:
-        """Stop now if nothing listens at the URL, or the key is refused. A server need not list its models."""
-        import openai
-
-        with suppress(openai.APIError, ValueError), self._stopping_for_good():
-            self._client.with_options(max_retries=1).get("/models", cast_to=object)
-
-    def complete(self, requests: Sequence[dict[str, Any]]) -> list[Completion]:
-        """A completion for each request's fields, in order. A wrong URL, key or model name stops the run."""
-        pool = ThreadPoolExecutor(self._config.concurrency)
+        """Stop now if the URL, the key or the model's name is wrong."""
+        listed = result_of(self._server.models())
+        if not listed or self._model in listed:
+            return
+        # It may be an alias, or the server may answer to any name.
+        names = ", ".join(list(listed)[:10])
         try:
-            return list(pool.map(self._complete, requests))
-        finally:
-            pool.shutdown(cancel_futures=True)
+            result_of(self._server.post("/chat/completions", PROBE))
+        except (RequestError, UserError) as error:
+            raise UserError(f"{self._key}.model: the server lists {names}, and no {self._model}. {error}") from error
+        log.warning("%s.model: the server answers to %s, although it lists only %s.", self._key, self._model, names)
 
-    def _complete(self, request: dict[str, Any]) -> Completion:
-        import openai
+    async def complete(self, requests: Sequence[dict[str, Any]], attempt: int = 0) -> list[Completion]:
+        """A completion for each request's fields, in order. Each `attempt` at a request has a reply of its own."""
+        keys = [digest([self._model, request, self._config.extra, attempt]) for request in requests]
+        known, missing = {}, {}
+        for key, request in dict(zip(keys, requests, strict=True)).items():
+            if key in self._pending:
+                missing[key] = self._pending[key]
+            elif saved := self._cache.get(key):
+                known[key] = Completion(**saved)
+                self.meter.cached += 1
+            else:
+                missing[key] = self._pending[key] = asyncio.create_task(self._fetch(key, request))
+                missing[key].add_done_callback(lambda _, key=key: self._pending.pop(key))
+        known |= zip(missing, await together(missing.values()), strict=True)
+        return [known[key] for key in keys]
 
-        try:
-            with self._stopping_for_good():
-                reply = self._client.chat.completions.create(model=self._model, **request)
-        except openai.PermissionDeniedError as error:
-            raise UserError(f"{self._key}: the key in {self._config.api_key_env} may not use {self._model}") from error
-        except openai.NotFoundError as error:
-            raise UserError(f"{self._key}: {self._config.url} has no chat route, or no model {self._model}") from error
-        except openai.APITimeoutError:
-            return Completion(error="the server did not answer in time")
-        except openai.APIError as error:
-            message = error.message.replace(self._secret, "[key]") if self._secret else error.message
-            return Completion(error=message[:300])
-        except ValueError:
-            return Completion(error="the server's reply is not JSON")
-        self._answered = True
-        choice = next(iter(getattr(reply, "choices", None) or ()), None)
-        if choice is None or choice.message is None:
-            return Completion(error="the server's reply holds no message")
-        return Completion(choice.message.content or "", choice.finish_reason not in ("length", "content_filter"))
+    async def _fetch(self, key: str, request: dict[str, Any]) -> Completion:
+        async with self._server.slots:
+            neutral, prompt_tokens = await self._neutral_sampling(), rough_tokens(request["messages"])
+            async with self.meter.reserving(prompt_tokens + request["max_tokens"]):
+                try:
+                    reply = await self._server.post("/chat/completions", neutral | request)
+                    completion = _completion(reply)
+                except RequestError as error:
+                    return Completion(error=str(error))
+                usage = reply.get("usage") or {}
+                self.meter.usage.add(
+                    usage.get("prompt_tokens") or prompt_tokens,
+                    usage.get("completion_tokens") or rough_tokens(completion.text),
+                )
+                self._cache.put(key, {"text": completion.text, "finished": completion.finished})
+                return completion
 
-    @contextmanager
-    def _stopping_for_good(self) -> Generator[None]:
-        """Faults that every further request would meet too."""
-        import openai
+    async def _neutral_sampling(self) -> dict[str, Any]:
+        async with self._listing:
+            if self._neutral is None:
+                owners = await self._server.models()
+                self._neutral = NEUTRAL_SAMPLING.get(owners.get(self._model) or next(iter(owners.values()), ""), {})
+        return self._neutral
 
-        try:
-            yield
-        except openai.AuthenticationError as error:
-            raise UserError(f"{self._key}.url: the server refused the key in {self._config.api_key_env}") from error
-        except openai.APITimeoutError:
-            raise
-        except openai.APIConnectionError as error:
-            if self._answered:
-                raise RunError(f"{self._config.url} has stopped answering. Run the command again to go on") from error
-            raise UserError(f"{self._key}.url: cannot connect to {self._config.url}") from error
+
+def _completion(reply: Any) -> Completion:
+    """Reasoning that a server returns in a field or a part of its own is left out."""
+    try:
+        choice = reply["choices"][0]
+        content, reason = choice["message"].get("content") or "", choice.get("finish_reason")
+        text = content if isinstance(content, str) else "".join(p["text"] for p in content if p["type"] == "text")
+    except (LookupError, TypeError, AttributeError) as error:
+        raise RequestError("the server's reply holds no message") from error
+    if reason in ("abort", "error"):
+        raise RequestError(f"the server ended the reply with `{reason}`")
+    # JSON can hold half of a surrogate pair, which no file can.
+    return Completion(text.encode(errors="replace").decode(), reason not in ENDED_EARLY)

@@ -43,14 +43,17 @@ def load_scorer(chat: Chat) -> nn.Module:
     return _frozen(chat.name, chat.choose_pad_token(), uses_bf16())
 
 
-def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
+def load_trainable(
+    chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False, shared: bool = True
+) -> nn.Module:
     """A model without dropout, whose trainable weights are fp32. Those that LoRA freezes are bf16 if asked.
 
     An adapter is trained on with LoRA, and merged into its base without. Either way training starts from the model
-    as it was saved, head included.
+    as it was saved, head included. Without `shared`, it keeps its own attention, for another library's forward.
     """
     pad = chat.choose_pad_token() if scorer else None
-    model, new_modules = _load(chat.name, pad, torch.bfloat16 if lora and bf16 else torch.float32, trainable=True)
+    dtype = torch.bfloat16 if lora and bf16 else torch.float32
+    model, new_modules = _load(chat.name, pad, dtype, trainable=True, shared=shared)
     if isinstance(model, PeftModel) and lora:
         saved: Any = model.active_peft_config
         if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):
@@ -77,7 +80,9 @@ def _frozen(name: str, pad: int | None, bf16: bool) -> nn.Module:
     return model.requires_grad_(False).eval().to(default_device())
 
 
-def _load(name: str, pad: int | None, dtype: torch.dtype, trainable: bool) -> tuple[Any, list[str]]:
+def _load(
+    name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True
+) -> tuple[Any, list[str]]:
     """The model, which is a scorer if it has a `pad` id, and its modules for which the checkpoint had no weights."""
     base, scorer = adapter_base(name), pad is not None
     source = locate(base or name)
@@ -99,7 +104,8 @@ def _load(name: str, pad: int | None, dtype: torch.dtype, trainable: bool) -> tu
             if type(module) is nn.Linear and module.out_features == 1:
                 module.__class__ = Float32Linear
                 module.float()
-    share_prompts(model)
+    if shared:
+        share_prompts(model)
     if base:
         model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)
         adapter: Any = model.active_peft_config

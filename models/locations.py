@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 from transformers.utils import cached_file
 
-from ..data.config import Fingerprint
+from ..data.config import STAGE_REFERENCE, Fingerprint
 from ..data.errors import UserError, first_line
 from ..data.files import file_fingerprint, read_json
 from ..data.records import digest
@@ -85,3 +85,13 @@ def model_fingerprint(name: str) -> str:
 WEIGHTS = Fingerprint(model_fingerprint)
 ModelName = Annotated[str, WEIGHTS]
 OptionalModelName = Annotated[str | None, WEIGHTS]
+
+
+def local_or_served(model: str | None, url: str | None) -> dict[str, str]:
+    """A config's identity for its `model`: the weights where they load here, and the name where a server has them."""
+    if model is None:
+        return {}
+    try:
+        return {"model": model if url or STAGE_REFERENCE.fullmatch(model) else model_fingerprint(model)}
+    except UserError as error:
+        raise UserError(f"model: {error}") from error

@@ -12,8 +12,8 @@ GAP = "\n…\n"
 GAP_TOKENS = 4
 
 
-def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int) -> TokenGroup:
-    """Encode a group so that its prompt with any one response has at most `limit` tokens.
+def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int) -> tuple[Group, TokenGroup]:
+    """The group and its tokens, such that its prompt with any one response has at most `limit` of them.
 
     What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
     result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system
@@ -29,7 +29,7 @@ def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, lim
             f"row {group.id}: the template, tools and what is left of the text take {tokens.longest()} tokens, "
             f"and `max_length` leaves {limit}"
         )
-    return tokens
+    return group, tokens
 
 
 class _Cutter:

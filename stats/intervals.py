@@ -54,16 +54,25 @@ def rate(hits: ArrayLike, clusters: Sequence[Hashable] | None = None, weights: A
     return Estimate(value=p, low=min(p, max(0.0, centre - half)), high=max(p, min(1.0, centre + half)), n=len(x))
 
 
-def mean(values: ArrayLike, clusters: Sequence[Hashable] | None = None) -> Estimate:
-    """A mean with Student's interval on the cluster-robust standard error. One cluster gives no interval."""
+def mean(values: ArrayLike, clusters: Sequence[Hashable] | None = None, weights: ArrayLike | None = None) -> Estimate:
+    """A weighted mean with Student's interval on the cluster-robust standard error. One cluster gives no interval."""
     x = np.asarray(values, dtype=float)
     if not len(x):
         return unknown()
-    value = float(x.mean())
-    sums = np.bincount(cluster_codes(clusters, len(x)), x - value)
+    w = np.ones_like(x) if weights is None else np.asarray(weights, dtype=float)
+    value = float(np.average(x, weights=w))
+    sums = np.bincount(cluster_codes(clusters, len(x)), w * (x - value))
     count = len(sums)
     if count < 2:
         return Estimate(value=value, low=None, high=None, n=len(x))
-    error = np.sqrt(np.sum(sums**2) * count / (count - 1)) / len(x)
+    error = np.sqrt(np.sum(sums**2) * count / (count - 1)) / w.sum()
     half = float(stats.t.ppf(0.975, count - 1) * error)
     return Estimate(value=value, low=value - half, high=value + half, n=len(x))
+
+
+def total(sample: Sequence[float], population: int) -> Estimate:
+    """The sum over a population, from a sample of it that was drawn without replacement."""
+    each, n = mean(sample), len(sample)
+    value = population * (each["value"] or 0.0)
+    half = (population * each["high"] - value) * (1 - n / population) ** 0.5 if each["high"] is not None else 0.0
+    return Estimate(value=value, low=max(0.0, value - half), high=value + half, n=n)

@@ -1,0 +1,53 @@
+"""Results that outlive a run, so that none is paid for twice."""
+
+import json
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from .errors import RunError
+
+FORMAT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PREFLOOP_CACHE") or "~/.cache/prefloop").expanduser()
+
+
+class ReplyCache:
+    """JSON values by key, in an SQLite file that the jobs of one machine share. A value survives SIGKILL once put."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._path = cache_folder() / f"replies-v{FORMAT_VERSION}.sqlite" if enabled else None
+        self._connection: sqlite3.Connection | None = None
+
+    def get(self, key: str) -> Any:
+        rows = self._execute("SELECT value FROM replies WHERE key = ?", key)
+        return json.loads(rows[0][0]) if rows else None
+
+    def put(self, key: str, value: Any) -> None:
+        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(value, ensure_ascii=False))
+
+    def _execute(self, statement: str, *values: str) -> list[Any]:
+        if self._path is None:
+            return []
+        try:
+            self._connection = self._connection or _connect(self._path)
+            return self._connection.execute(statement, values).fetchall()
+        except (OSError, sqlite3.Error) as error:
+            raise RunError(f"{self._path} cannot be used: {error}. Set PREFLOOP_CACHE to another folder.") from error
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # SQLite does not wait for another process that is switching the journal, as ranks that start together would be.
+    with FileLock(path.with_suffix(".lock")):
+        connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+        connection.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+            "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
+        )
+    return connection

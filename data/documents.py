@@ -1,0 +1,100 @@
+"""The `data` key of `questions`: text, Markdown and PDF files as plain text."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from .config import Config
+from .errors import UserError, first_line
+from .files import file_fingerprint
+from .records import digest
+from .rows import SUFFIXES, read_rows
+from .store import Lazy, stored
+
+DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
+LARGEST_FILE = 200 * 2**20
+
+
+class DocumentsConfig(Config):
+    path: str = Field(min_length=1)
+    """A folder of text, Markdown or PDF files, one such file, or a data file whose rows have `context` or `text`."""
+    limit: int | None = Field(default=None, ge=1)
+    """Read only this many documents, from the start."""
+    skip_unreadable: bool = False
+    """Go on without files that cannot be read, such as scans. They are listed in skipped.jsonl."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"path": str(value)} if isinstance(value, str | Path) else value
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            contents = {name: file_fingerprint(file) for name, file in Documents(self).files.items()}
+        except UserError as error:
+            raise UserError(f"path: {error}") from error
+        return super().identity() | {"path": f"xxh3:{digest(contents)}"}
+
+
+class Documents:
+    def __init__(self, config: DocumentsConfig) -> None:
+        self._limit, root = config.limit, Path(config.path).expanduser()
+        if not root.exists():
+            raise UserError(f"{root}: no such file or folder")
+        self._is_table = root.is_file() and root.name.lower().endswith(SUFFIXES)
+        found = {root.name: root} if root.is_file() else {
+            name: file
+            for file in sorted(root.rglob("*"))
+            if file.is_file() and "/." not in "/" + (name := file.relative_to(root).as_posix())
+        }  # fmt: skip
+        readable = [name for name in found if self._is_table or name.lower().endswith(DOCUMENT_SUFFIXES)]
+        if not readable:
+            raise UserError(f"{root}: has no {', '.join(DOCUMENT_SUFFIXES)} file")
+        self.files = {name: found[name] for name in readable[: config.limit]}
+        self.other_files = sorted(found.keys() - readable)
+
+    @cached_property
+    def texts(self) -> Sequence[dict[str, str]]:
+        """Each document's `name` with its `text`, or with the `error` that kept it from being read."""
+        if not self._is_table:
+            return Lazy(lambda name: {"name": name} | _read(self.files[name]), list(self.files))
+        ((name, file),) = self.files.items()
+        rows = zip(range(1, (self._limit or 2**62) + 1), read_rows(str(file)), strict=False)
+        texts = stored((_column(row.columns, row.where), f"{name}, row {number}") for number, row in rows)
+        return Lazy(lambda item: {"name": item[1], "text": item[0]}, texts)
+
+
+def _column(columns: dict[str, Any], where: str) -> str:
+    text = columns.get("context", columns.get("text"))
+    if not isinstance(text, str):
+        raise UserError(f"{where}: has no text in `context` or `text`")
+    return text.strip()
+
+
+def _read(file: Path) -> dict[str, str]:
+    try:
+        if file.stat().st_size > LARGEST_FILE:
+            return {"error": f"is larger than {LARGEST_FILE // 2**20} MiB. Split it"}
+        text = _pdf_text(file) if file.suffix.lower() == ".pdf" else file.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        return {"error": "is not UTF-8 text. Save it as UTF-8"}
+    except (OSError, ValueError) as error:
+        return {"error": first_line(error)}
+    return {"error": "is not UTF-8 text. Save it as UTF-8"} if "\0" in text else {"text": text.strip()}
+
+
+def _pdf_text(file: Path) -> str:
+    from pypdf import PdfReader
+
+    logging.getLogger("pypdf").setLevel(logging.ERROR)  # It reports every flaw that it has worked around.
+    try:
+        text = "\n\n".join(page.extract_text() for page in PdfReader(file).pages)
+    except Exception as error:  # A damaged file can fail in any way.
+        raise ValueError(f"cannot be read as a PDF: {first_line(error)}") from error
+    if not text.strip():
+        raise ValueError("is a PDF without text, such as a scan. Run OCR on it first")
+    return text.replace("\0", "").encode(errors="replace").decode()
