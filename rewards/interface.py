@@ -2,18 +2,23 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import isfinite
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from ..data.config import Config
 from ..data.errors import RunError, UserError
 from ..data.records import Group
 from ..data.run_folder import RunFolder
+from ..data.store import Lazy, in_chunks, subset
 
 log = logging.getLogger(__name__)
+
+GROUPS_PER_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,23 @@ class Reward(Protocol):
 class RewardKind(Config):
     """The base of each kind's config."""
 
-    chunk: ClassVar[int] = 64
-    """Groups that are scored between two saves of a run's progress."""
-
     def check(self, groups: Sequence[Group]) -> None:
         """Refuse what can be seen to be wrong, in the settings or the prompts, before any weights load."""
 
     def load(self) -> Reward:
         raise NotImplementedError
+
+    def order(self, groups: Sequence[Group]) -> Sequence[int]:
+        """The order in which the groups are best scored."""
+        return range(len(groups))
+
+    def stream(self, reward: Any, groups: Sequence[Group], run: RunFolder) -> Iterable[list[list[Score]]]:
+        """The scores from `load`'s reward, in chunks after which progress is saved."""
+        return map(reward.score, in_chunks(groups, GROUPS_PER_CHUNK))
+
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+        """What scoring would spend, by the key of each LLM that it calls."""
+        return {}
 
 
 class Scorer:
@@ -62,22 +76,27 @@ class Scorer:
         except UserError as error:
             raise UserError(str(error) if str(error).startswith("reward.") else f"reward: {error}") from error
 
-    def score_all(self, groups: Sequence[Group], label: str = "scoring") -> list[list[Score]]:
-        """Stops the run if nothing could be scored."""
-        saved = self._run.resumable(label, groups, self._work, self._kind.chunk)
-        results = [[Score(**score) for score in scores] for scores in saved]
-        scores = [score for group in results for score in group]
-        if errors := Counter(score.error for score in scores if score.value is None):
-            message = f"The reward failed on {errors.total()} of {len(scores)} responses: {errors.most_common(1)[0][0]}"
-            if errors.total() == len(scores):
+    def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
+        """In input order, and read from disk, as evidence makes scores large. Stops the run if none could be given."""
+        order = self._kind.order(groups)
+        if list(order) != sorted(order):
+            label += " by document"
+        saved = self._run.resumable(label, subset(groups, order), self._work)
+        results = Lazy(lambda scores: [Score(**score) for score in scores], subset(saved, np.argsort(order)))
+        outcomes = [(score["value"] is None, score["error"], score["truncated"]) for own in saved for score in own]
+        if errors := Counter(error for failed, error, _ in outcomes if failed):
+            commonest = errors.most_common(1)[0][0]
+            message = f"The reward failed on {errors.total()} of {len(outcomes)} responses: {commonest}"
+            if errors.total() == len(outcomes):
                 self._run.forget(label)
                 raise RunError(message)
             log.warning(message)
-        if truncated := sum(score.truncated for score in scores):
+        if truncated := sum(truncated for *_, truncated in outcomes):
             log.warning(
-                "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, len(scores)
+                "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, len(outcomes)
             )
         return results
 
-    def _work(self, groups: Sequence[Group]) -> list[Any]:
-        return [[asdict(score) for score in scores] for scores in self.reward.score(groups)]
+    def _work(self, groups: Sequence[Group]) -> Iterator[list[Any]]:
+        for chunk in self._kind.stream(self.reward, groups, self._run):
+            yield [list(map(vars, scores)) for scores in chunk]

@@ -1,8 +1,9 @@
 """The `score` job: apply a reward to every row of a file."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from ..data.config import JobConfig
+from ..data.config import PaidJobConfig
 from ..data.errors import UserError
 from ..data.files import write_jsonl
 from ..data.records import clusters
@@ -13,7 +14,7 @@ from .interface import Scorer
 from .kinds import RewardConfig
 
 
-class ScoreConfig(JobConfig):
+class ScoreConfig(PaidJobConfig):
     data: DataConfig
     """Prompts with one or more responses."""
     reward: RewardConfig
@@ -25,23 +26,31 @@ def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
         raise UserError(f"data: row {bare.id} has no response to score")
     config.reward.check(groups)
     results = Scorer(config.reward, run).score_all(groups)
-    rows = [
-        {
-            "id": group.id,
-            "scores": [score.value for score in scores],
-            "errors": [score.error for score in scores],
-            "truncated": any(score.truncated for score in scores),
-            "details": [score.detail for score in scores],
-        }
-        for group, scores in zip(groups, results, strict=True)
-    ]
-    write_jsonl(run.path / "scores.jsonl", rows)
-    values = [(value, cluster) for row, cluster in zip(rows, clusters(groups), strict=True) for value in row["scores"]]
+    values: list[tuple[float | None, int]] = []  # Each with its row's cluster.
+    truncated: list[bool] = []
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for group, cluster, scores in zip(groups, clusters(groups), results, strict=True):
+            values.extend((score.value, cluster) for score in scores)
+            truncated.append(any(score.truncated for score in scores))
+            yield {
+                "id": group.id,
+                "scores": [score.value for score in scores],
+                "errors": [score.error for score in scores],
+                "truncated": truncated[-1],
+                "details": [score.detail for score in scores],
+            }
+
+    write_jsonl(run.path / "scores.jsonl", rows())
     scored = [(value, cluster) for value, cluster in values if value is not None]
     return {
-        "rows": len(rows),
+        "rows": len(groups),
         "responses": len(values),
         "failures": len(values) - len(scored),
-        "truncated": sum(row["truncated"] for row in rows),
+        "truncated": sum(truncated),
         "score": mean([value for value, _ in scored], [cluster for _, cluster in scored]),
     }
+
+
+def forecast(config: ScoreConfig) -> dict[str, Any]:
+    return config.reward.forecast(config.data.read())

@@ -1,66 +1,170 @@
 """A document in chunks, and the chunks that are nearest to a statement."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import pairwise
-from typing import Any
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field
 
-from ...data.config import Config
+from ...data.cache import ReplyCache
+from ...data.errors import RunError
+from ...data.records import digest
+from ...data.segmentation import chunks, words
+from ...data.store import in_chunks
+from ...models.background import result_of, together
 from ...models.loading import default_device
-from ...models.locations import ModelName, locate
+from ...models.locations import OptionalModelName, local_or_served, locate
+from ...models.server import RequestError, Server, ServerConfig
+from ...models.tokens import MULTILINGUAL_MODEL, token_starts
+
+DOCUMENTS_KEPT = 64
+TEXTS_PER_REQUEST = 32  # The most that text-embeddings-inference takes by default.
+
+T = TypeVar("T")
 
 
-class RetrieverConfig(Config):
-    model: ModelName = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-    """A sentence-transformers model. Its tokenizer also measures the chunks."""
+class RetrieverConfig(ServerConfig):
+    model: str = MULTILINGUAL_MODEL
+    """An embedding model: its name at `url`, or else a sentence-transformers folder or hub id."""
+    tokenizer: OptionalModelName = None
+    """The model whose tokens measure the chunks; by default `model`, or with `url` the default model."""
+    search: Literal["hybrid", "dense", "lexical"] = "hybrid"
+    """By embeddings (`dense`), by BM25 over words (`lexical`), or by both."""
     chunk_tokens: int = Field(default=128, ge=8)
-    """Tokens in one chunk of evidence."""
+    """Tokens in one chunk of evidence, at most."""
     top_k: int = Field(default=5, ge=1)
     """Chunks that are shown for each statement."""
 
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | local_or_served(self.model, self.url)
+
+    def ruler(self) -> str:
+        """The model whose tokens measure the chunks."""
+        return self.tokenizer or (MULTILINGUAL_MODEL if self.url else self.model)
+
+    def for_rehearsal(self) -> "RetrieverConfig":
+        """The same chunks, found without a model or a server."""
+        sizes = self.model_dump(include={"chunk_tokens", "top_k"})
+        return RetrieverConfig(model=self.ruler(), search="lexical", cache=False, **sizes)
+
+    def check(self, key: str) -> None:
+        """Stop now if the URL, the key or the model's name is wrong."""
+        if self.url and self.search != "lexical":
+            result_of(Retriever(self, key).embed(["Hello"], "query"))
+
 
 class Retriever:
-    def __init__(self, config: RetrieverConfig) -> None:
+    """It computes in a thread of its own, so that the judge's requests go on meanwhile."""
+
+    def __init__(self, config: RetrieverConfig, key: str = "reward.retriever") -> None:
+        self.config, self._key = config, key
+        self.cache, self.identity = ReplyCache(config.cache), config.identity()
+        self.document = lru_cache(DOCUMENTS_KEPT)(lambda text: Document(text, self))
+        self._server = Server(config, config.model, key) if config.url else None
+        self._thread = ThreadPoolExecutor(1)
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    async def embed(self, texts: Sequence[str], role: Literal["query", "document"]) -> np.ndarray:
+        """[texts, width], each of length 1."""
+        if self._server:
+            parts = await together(self._request(self._server, part) for part in in_chunks(texts, TEXTS_PER_REQUEST))
+            vectors = np.concatenate(parts)
+        else:
+            vectors = await self.compute(
+                lambda: getattr(self._model, f"encode_{role}")(list(texts), show_progress_bar=False)
+            )
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+    async def _request(self, server: Server, texts: Sequence[str]) -> np.ndarray:
+        try:
+            async with server.slots:
+                reply = await server.post("/embeddings", {"input": list(texts)})
+            vectors = {item["index"]: item["embedding"] for item in reply["data"]}
+            return np.array([vectors[index] for index in range(len(texts))], dtype=np.float32)
+        except RequestError as error:
+            raise RunError(f"{self._key}.url: {error}. Run the command again to go on") from error
+        except (LookupError, TypeError, ValueError) as error:
+            raise RunError(f"{self._key}.url: the reply does not hold an embedding for each text") from error
+
+    @cached_property
+    def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
-        self.config = config
-        self._model: Any = SentenceTransformer(locate(config.model), device=str(default_device()))
+        model: Any = SentenceTransformer(locate(self.config.model), device=str(default_device()))
         # A chunk with its special tokens must fit, or its end would not count.
-        wanted = max(self._model.max_seq_length, config.chunk_tokens + 8)
-        self._model.max_seq_length = min(wanted, getattr(self._model[0].config, "max_position_embeddings", wanted))
-
-    def token_starts(self, text: str) -> list[int]:
-        encoding = self._model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return [start for start, _ in encoding["offset_mapping"]]
-
-    def embed(self, texts: Sequence[str]) -> np.ndarray:
-        return self._model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+        wanted = max(model.max_seq_length, self.config.chunk_tokens + 8)
+        model.max_seq_length = min(wanted, getattr(model[0].config, "max_position_embeddings", wanted))
+        return model
 
 
 class Document:
-    """Tokenised once and embedded once, however many responses are checked against it."""
+    """Tokenised once and embedded once, however many queries and responses are checked against it."""
 
     def __init__(self, text: str, retriever: Retriever) -> None:
         self._text, self._retriever = text, retriever
-        self._starts = retriever.token_starts(text)
-        self._evidence = self.chunks(retriever.config.chunk_tokens)
+        self._chunks: dict[int, list[str]] = {}
+        self._embeddings: np.ndarray | None = None
+        self._embedding = asyncio.Lock()
 
-    def chunks(self, tokens: int) -> list[str]:
-        """Slices of the text itself, so that no character is lost in any script."""
-        cuts = [0, *self._starts[tokens::tokens], len(self._text)]
-        return [self._text[start:end] for start, end in pairwise(cuts)]
+    async def chunks(self, tokens: int) -> list[str]:
+        return await self._retriever.compute(self._cut, tokens)
 
-    def evidence(self, statements: Sequence[str]) -> list[list[str]]:
-        """The nearest chunks for each statement, in document order."""
-        if not statements:
-            return []
-        similarity = self._retriever.embed(statements) @ self._embeddings.T
-        nearest = np.argsort(-similarity, axis=1, kind="stable")[:, : self._retriever.config.top_k]
-        return [[self._evidence[index] for index in sorted(row)] for row in nearest]
+    async def evidence(self) -> list[str]:
+        return await self.chunks(self._retriever.config.chunk_tokens)
+
+    async def nearest(self, statements: Sequence[str]) -> list[list[int]]:
+        """For each statement, the places of its chunks in `evidence`, in document order."""
+        retriever, config = self._retriever, self._retriever.config
+        evidence = await self.evidence()
+        if len(evidence) <= config.top_k or not statements:
+            return [list(range(len(evidence)))] * len(statements)
+        # Kept, so that a rerun embeds nothing, and asks the judge exactly what it has asked before.
+        key = digest(["evidence", retriever.identity, evidence, statements])
+        if (saved := retriever.cache.get(key)) is not None:
+            return saved
+        scores = []
+        if config.search != "dense":
+            scores.append(await retriever.compute(self._by_words, statements))
+        if config.search != "lexical":
+            async with self._embedding:
+                if self._embeddings is None:
+                    self._embeddings = await retriever.embed(evidence, "document")
+            scores.append(await retriever.embed(statements, "query") @ self._embeddings.T)
+        combined = np.sum([_from_0_to_1(score) for score in scores], axis=0)
+        nearest = np.sort(np.argsort(-combined, axis=1, kind="stable")[:, : config.top_k]).tolist()
+        retriever.cache.put(key, nearest)
+        return nearest
+
+    def _cut(self, tokens: int) -> list[str]:
+        if tokens not in self._chunks:
+            self._chunks[tokens] = chunks(self._text, self._token_starts, tokens)
+        return self._chunks[tokens]
 
     @cached_property
-    def _embeddings(self) -> np.ndarray:
-        return self._retriever.embed(self._evidence)
+    def _token_starts(self) -> list[int]:
+        return token_starts(self._retriever.config.ruler(), self._text)
+
+    @cached_property
+    def _index(self) -> Any:
+        from bm25s import BM25
+
+        index = BM25()
+        index.index([_terms(chunk) for chunk in self._cut(self._retriever.config.chunk_tokens)], show_progress=False)
+        return index
+
+    def _by_words(self, statements: Sequence[str]) -> np.ndarray:
+        return np.array([self._index.get_scores(_terms(statement)) for statement in statements])
+
+
+def _terms(text: str) -> list[str]:
+    return words(text.casefold()) or ["-"]  # The index takes no empty text.
+
+
+def _from_0_to_1(scores: np.ndarray) -> np.ndarray:
+    scores = scores - scores.min(axis=1, keepdims=True)
+    return scores / scores.max(axis=1, keepdims=True).clip(1e-12)

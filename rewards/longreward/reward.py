@@ -1,28 +1,55 @@
 """`reward=longreward`: the mean of helpfulness, logicality, faithfulness and completeness, each from 0 to 10."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from statistics import fmean
-from typing import ClassVar, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from ...data.config import Config, Fingerprint
 from ...data.errors import UserError
 from ...data.records import Group, as_text
-from ...models.endpoint import Endpoint
+from ...data.run_folder import RunFolder
+from ...data.store import Lazy
+from ...models.background import in_order, together
+from ...models.server import unless_failing
 from ..interface import RewardKind, Score
-from ..judges import JudgeConfig
-from .questions import Answer, Ask, answer_all
-from .retrieval import Document, Retriever, RetrieverConfig
+from ..judges import Judge, JudgeConfig
+from .dimensions import Case, Rating, completeness, rate
+from .faithfulness import faithfulness
+from .prompts import FolderPrompts, OwnPrompts
+from .retrieval import Retriever, RetrieverConfig
 
-NO_NOTES = "The document says nothing that bears on the query."
+NO_STATEMENT = "the response makes no factual statement, and only faithfulness has weight"
+
+
+class Weights(Config):
+    helpfulness: float = Field(default=1, ge=0)
+    """The weight of this dimension in the mean. One of weight 0 is not judged."""
+    logicality: float = Field(default=1, ge=0)
+    faithfulness: float = Field(default=1, ge=0)
+    completeness: float = Field(default=1, ge=0)
+
+    @model_validator(mode="after")
+    def _not_all_zero(self) -> Self:
+        if not any(self.model_dump().values()):
+            raise ValueError("at least one must be above 0")
+        return self
+
+
+DIMENSIONS = tuple(Weights.model_fields)
 
 
 class LongRewardConfig(RewardKind):
-    chunk: ClassVar[int] = 4
-
     kind: Literal["longreward"] = "longreward"
     judge: JudgeConfig
+    mode: Literal["paper", "fast"] = "paper"
+    """`paper` checks each statement by itself. `fast` checks a prompt's statements together, over pooled evidence."""
+    weights: Weights = Weights()
+    prompts: Annotated[str | None, Fingerprint(lambda folder: FolderPrompts(folder).fingerprint)] = None
+    """A folder of prompt files in the layout of LongReward's authors, in place of our own."""
     retriever: RetrieverConfig = RetrieverConfig()
     extract_tokens: int = Field(default=4096, ge=8)
     """Tokens in each part of the document from which the judge takes notes for completeness."""
@@ -30,93 +57,87 @@ class LongRewardConfig(RewardKind):
     def check(self, groups: Sequence[Group]) -> None:
         for group in groups:
             _document_and_query(group)
-        if self.judge.url:
-            Endpoint(self.judge, self.judge.model, "reward.judge").check()
+        self.judge.check("reward.judge")
+        if self.weights.faithfulness:
+            self.retriever.check("reward.retriever")
 
     def load(self) -> "LongReward":
-        return LongReward(self)
+        return LongReward(self, self.judge.load("reward.judge"), Retriever(self.retriever))
 
+    def order(self, groups: Sequence[Group]) -> Sequence[int]:
+        """The rows of a document together, and among them those of a query."""
+        first: dict[str, int] = {}
+        places = [
+            [first.setdefault(key, index) for key in (group.document_key(), group.prompt_key())]
+            for index, group in enumerate(groups)
+        ]
+        return sorted(range(len(groups)), key=places.__getitem__)
 
-@dataclass
-class _Case:
-    """One response on its way through the two rounds of questions."""
+    def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+        with reward.judge.meter.recorded(run):
+            yield from unless_failing(map(_with_errors, reward.stream(groups)), self.judge.patience, "reward.judge")
 
-    document: Document
-    query: str
-    response: str
-    extracts: list[Ask]
-    checks: list[tuple[str, list[str], Ask]] = field(default_factory=list)  # Statement, evidence, question.
-    completeness: Ask | None = None
-
-    def ask(self, name: str) -> Ask:
-        return Ask.of(name, query=self.query, response=self.response)
-
-    def first_round(self) -> list[Ask]:
-        return [self.ask("helpfulness"), self.ask("logicality"), self.ask("statements"), *self.extracts]
-
-    def second_round(self) -> list[Ask]:
-        return [ask for *_, ask in self.checks] + ([self.completeness] if self.completeness else [])
-
-    def plan_second_round(self, answers: dict[Ask, Answer]) -> None:
-        if any(answers[ask].error for ask in self.first_round()):
-            return
-        statements = answers[self.ask("statements")].value
-        for statement, evidence in zip(statements, self.document.evidence(statements), strict=True):
-            ask = Ask.of("support", evidence="\n[…]\n".join(evidence), statement=statement)
-            self.checks.append((statement, evidence, ask))
-        notes = "\n\n".join(filter(None, (answers[ask].value for ask in self.extracts))) or NO_NOTES
-        self.completeness = Ask.of("completeness", query=self.query, notes=notes, response=self.response)
-
-    def score(self, answers: dict[Ask, Answer]) -> Score:
-        """A response with no factual statement has no faithfulness, and its reward is the mean of the other three."""
-        rated = {name: answers[self.ask(name)] for name in ("helpfulness", "logicality")}
-        rated["completeness"] = answers[self.completeness] if self.completeness else Answer()
-        support = [answers[ask].value for *_, ask in self.checks]
-        dimensions = {name: answer.value for name, answer in rated.items()}
-        dimensions["faithfulness"] = 10 * fmean(support) if support and None not in support else None
-        detail = {
-            "dimensions": dimensions,
-            "analysis": {name: answer.reply.text for name, answer in rated.items()},
-            "statements": [
-                {"statement": statement, "support": answers[ask].value, "evidence": evidence}
-                for statement, evidence, ask in self.checks
-            ],
-        }
-        own = [answers[ask] for ask in self.first_round() + self.second_round()]
-        if error := next((answer.error for answer in own if answer.error), None):
-            return Score(None, error, detail=detail)
-        # Only a guided judge's cut-off reply is accepted, and then statements or notes may be missing.
-        truncated = not all(answers[ask].reply.finished for ask in [self.ask("statements"), *self.extracts])
-        return Score(fmean(value for value in dimensions.values() if value is not None), None, truncated, detail)
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+        retriever = Retriever(self.retriever.for_rehearsal())
+        by_prompt = groupby(self.order(groups), lambda index: _document_and_query(groups[index]))
+        prompts = Lazy(lambda own: [groups[index] for index in own], [list(own) for _, own in by_prompt])
+        spent = self.judge.forecast(prompts, lambda judge, rows: LongReward(self, judge, retriever).score_prompt(rows))
+        return {"reward.judge": spent}
 
 
 class LongReward:
-    def __init__(self, config: LongRewardConfig) -> None:
-        self._judge = config.judge.load()
-        self._retriever = Retriever(config.retriever)
-        self._extract_tokens = config.extract_tokens
-        # The last call's documents and notes, for rows of one prompt that straddle two calls.
-        self._documents: dict[str, Document] = {}
-        self._notes: dict[Ask, Answer] = {}
+    def __init__(self, config: LongRewardConfig, judge: Judge, retriever: Retriever) -> None:
+        self.judge = judge
+        self._retriever, self._window = retriever, config.judge.window
+        self._prompts = FolderPrompts(config.prompts) if config.prompts else OwnPrompts()
+        self._weights = {name: weight for name, weight in config.weights if weight}
+        # A guided judge gives one verdict a question.
+        pooled = config.mode == "fast" and bool(config.judge.url or not config.judge.guided)
+        self._procedures = {
+            "helpfulness": partial(rate, "helpfulness"),
+            "logicality": partial(rate, "logicality"),
+            "faithfulness": partial(faithfulness, pooled=pooled),
+            "completeness": partial(completeness, part_tokens=config.extract_tokens),
+        }
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        prompts = [_document_and_query(group) for group in groups]
-        texts = dict.fromkeys(text for text, _ in prompts)
-        self._documents = {text: self._documents.get(text) or Document(text, self._retriever) for text in texts}
-        grouped = []
-        for group, (text, query) in zip(groups, prompts, strict=True):
-            document = self._documents[text]
-            extracts = [Ask.of("extract", passage=part, query=query) for part in document.chunks(self._extract_tokens)]
-            grouped.append([_Case(document, query, as_text(response), extracts) for response in group.responses])
-        cases = [case for own in grouped for case in own]
+        return [scores for chunk in self.stream(groups) for scores in chunk]
 
-        first = [ask for case in cases for ask in case.first_round() if ask not in self._notes]
-        answers = self._notes | answer_all(self._judge, first)
-        self._notes = {ask: answers[ask] for case in cases for ask in case.extracts if not answers[ask].error}
-        for case in cases:
-            case.plan_second_round(answers)
-        answers |= answer_all(self._judge, [ask for case in cases for ask in case.second_round()])
-        return [[case.score(answers) for case in own] for own in grouped]
+    def stream(self, groups: Iterable[Group]) -> Iterator[list[list[Score]]]:
+        """The scores of each run of groups that have the same prompt."""
+        prompts = (list(own) for _, own in groupby(groups, _document_and_query))
+        return in_order(self.score_prompt, prompts, self._window, lambda own: sum(len(g.responses) for g in own))
+
+    async def score_prompt(self, groups: Sequence[Group]) -> list[list[Score]]:
+        text, query = _document_and_query(groups[0])
+        responses = list(dict.fromkeys(as_text(response) for group in groups for response in group.responses))
+        case = Case(self.judge, self._prompts, self._retriever.document(text), query, responses)
+        by_dimension = await together(self._procedures[name](case) for name in self._weights)
+        scores = {
+            response: self._combined(dict(zip(self._weights, ratings, strict=True)))
+            for response, *ratings in zip(responses, *by_dimension, strict=True)
+        }
+        return [[scores[as_text(response)] for response in group.responses] for group in groups]
+
+    def _combined(self, ratings: dict[str, Rating]) -> Score:
+        """A response with no factual statement has no faithfulness, and its reward is the mean of the others."""
+        detail: dict[str, Any] = {
+            "dimensions": {name: ratings.get(name, Rating()).value for name in DIMENSIONS},
+            "analysis": {name: rating.analysis for name, rating in ratings.items() if rating.analysis},
+            "statements": [],
+        }
+        for rating in ratings.values():
+            detail |= rating.detail
+        if error := next((f"{name}: {rating.error}" for name, rating in ratings.items() if rating.error), None):
+            return Score(None, error, detail=detail)
+        if not (values := {name: rating.value for name, rating in ratings.items() if rating.value is not None}):
+            return Score(None, NO_STATEMENT, detail=detail)
+        value = fmean(values.values(), [self._weights[name] for name in values])
+        return Score(value, None, any(rating.truncated for rating in ratings.values()), detail)
+
+
+def _with_errors(groups: list[list[Score]]) -> tuple[list[list[Score]], list[str | None]]:
+    return groups, [None if score.error == NO_STATEMENT else score.error for scores in groups for score in scores]
 
 
 def _document_and_query(group: Group) -> tuple[str, str]:

@@ -1,0 +1,128 @@
+"""Faithfulness: 10 times the mean support that a response's factual statements have in the document."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+from ...data.segmentation import sentences
+from ...models.background import together
+from ..judges import VERDICT, Question, Reply, filler
+from ..verdicts import TEMPERATURES, Answer, answer_all, last_verdict
+from .dimensions import Case, Rating
+from .prompts import labelled, passages
+
+SUPPORT = {"Fully supported": 1.0, "Partially supported": 0.5, "No support": 0.0}
+STATEMENT = re.compile(r"<statement>((?:(?!<statement>).)*?)</statement>", re.DOTALL)
+NO_STATEMENT = re.compile(r"<none\s*/?>")
+LABEL = re.compile(r"^[^\w\n]*S(\d{1,4})[* ]*[:：]", re.MULTILINE)
+
+# One pooled question is at most about as long as a part of the document that notes are taken from.
+POOL_STATEMENTS, POOL_CHUNKS = 32, 32
+POOL_TRIES = 2
+TYPICAL_LINE_TOKENS = 25
+
+
+async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
+    questions = [
+        Question(
+            case.prompts.messages("statements", query=case.query, response=response),
+            reply_start="<",  # Both <statement> and <none/> begin so.
+            room=2,  # The list is longer than the response.
+            typical_reply=partial(_one_a_sentence, response),
+        )
+        for response in case.responses
+    ]
+    lists = await answer_all(case.judge, questions, _statements)
+    statements = list(dict.fromkeys(statement for own in lists for statement in own.value or ()))
+    chunks = await case.document.evidence()
+    places = dict(zip(statements, await case.document.nearest(statements), strict=True))
+    verdicts = await _check_pooled(case, places, chunks) if pooled else {}
+    alone = [statement for statement in statements if statement not in verdicts]
+    questions = [_question(case, "support", statement, places[statement], chunks) for statement in alone]
+    verdicts |= zip(alone, await answer_all(case.judge, questions, last_verdict), strict=True)
+
+    def rating(listed: Answer) -> Rating:
+        if listed.error:
+            return Rating(error=f"statements: {listed.error}", analysis=listed.reply.text)
+        own = [verdicts[statement] for statement in listed.value]
+        error = next((verdict.error for verdict in own if verdict.error), None)
+        checks = [
+            {"statement": statement, "support": verdict.value, "analysis": verdict.reply.text}
+            | {"evidence": [chunks[place] for place in places[statement]]}
+            for statement, verdict in zip(listed.value, own, strict=True)
+        ]
+        value = 10 * fmean(verdict.value for verdict in own) if own and not error else None
+        detail = {"statements": checks} | ({} if own else {"no_statements": True})
+        return Rating(value, error, detail=detail, truncated=not listed.reply.finished)
+
+    return list(map(rating, lists))
+
+
+def pools(places: Mapping[str, Sequence[int]]) -> list[list[str]]:
+    """The statements in groups. Each takes in, while it has room, the statement that adds the least evidence."""
+    left, groups = {statement: set(own) for statement, own in places.items()}, []
+    while left:
+        group: list[str] = []
+        shown: set[int] = set()
+        while left and len(group) < POOL_STATEMENTS:
+            statement = min(left, key=lambda statement: len(left[statement] - shown))
+            if group and len(shown | left[statement]) > POOL_CHUNKS:
+                break
+            group.append(statement)
+            shown |= left.pop(statement)
+        groups.append(group)
+    return groups
+
+
+async def _check_pooled(case: Case, places: Mapping[str, Sequence[int]], chunks: Sequence[str]) -> dict[str, Answer]:
+    """The verdicts that could be read. The other statements are then asked about one at a time."""
+
+    async def check(group: list[str]) -> dict[str, Answer]:
+        shown = sorted({place for statement in group for place in places[statement]})
+        typical = labelled([f"{filler(TYPICAL_LINE_TOKENS)}[[No support]]"] * len(group))
+        question = _question(case, "supports", labelled(group), shown, chunks)
+        question = replace(question, verdicts=None, room=2, typical_reply=lambda: typical)
+        (lines,) = await answer_all(case.judge, [question], partial(_lines, len(group)), TEMPERATURES[:POOL_TRIES])
+        return {group[index]: verdict for index, verdict in (lines.value or {}).items()}
+
+    checked = await together(check(group) for group in pools(places) if len(group) > 1)
+    return {statement: verdict for own in checked for statement, verdict in own.items()}
+
+
+def _question(case: Case, name: str, statement: str, places: Sequence[int], chunks: Sequence[str]) -> Question:
+    evidence = passages([chunks[place] for place in places])
+    return Question(case.prompts.messages(name, query=case.query, evidence=evidence, statement=statement), SUPPORT)
+
+
+def _statements(question: Question, reply: Reply) -> list[str]:
+    found = STATEMENT.findall(reply.text)
+    if len(found) < reply.text.count("<statement>") and not reply.guided:
+        raise ValueError("the reply leaves a statement's tag open")
+    # On one line, a statement cannot pose as another one of its pool.
+    statements = [" ".join(text.split()) for text in found if text.strip()]
+    if not statements and not NO_STATEMENT.search(reply.text):
+        raise ValueError("the reply holds no statement in tags")
+    return statements
+
+
+def _lines(count: int, question: Question, reply: Reply) -> dict[int, Answer]:
+    """By the statement's index, for each label that stands once and has a single verdict."""
+    _, *pieces = LABEL.split(reply.text)
+    numbers, verdicts = list(map(int, pieces[::2])), {}
+    if not set(numbers) <= set(range(1, count + 1)):
+        raise ValueError("the reply has labels that no statement has")
+    for number, text in zip(numbers, pieces[1::2], strict=True):
+        if numbers.count(number) == 1 and len({verdict.lower() for verdict in VERDICT.findall(text)}) == 1:
+            line = replace(reply, text=text.strip(" *\n"))
+            with suppress(ValueError):
+                verdicts[number - 1] = Answer(last_verdict(Question([], SUPPORT), line), line)
+    if not verdicts:
+        raise ValueError("the reply holds no labelled verdict")
+    return verdicts
+
+
+def _one_a_sentence(response: str) -> str:
+    return "\n".join(f"<statement>{sentence.strip()}</statement>" for sentence in sentences(response)) or "<none/>"

@@ -1,0 +1,88 @@
+"""Putting text before a judge so that it stays text, and reading replies so that no failure becomes a value."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .judges import VERDICT, Judge, Question, Reply
+
+TEMPERATURES = (0.01, 0.95, 0.95, 0.95, 0.95)  # One for each try.
+
+OUR_TAG = re.compile(
+    r"<(?=\s*/?\s*(?:query|response|evidence|statement|passage|notes|reference|example|document|none|think)\s*/?>)",
+    re.IGNORECASE,
+)
+LIKE_A_VERDICT = re.compile(r"\[(?=\[\s*(?:[\d.]+|[a-z\s]*support[a-z]*)\s*\]\])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a reply says, or the reason why the judge gave nothing usable."""
+
+    value: Any = None
+    reply: Reply = Reply()  # noqa: RUF009
+    error: str | None = None
+
+
+def inert(text: str) -> str:
+    """Text that can neither close one of our tags nor offer the judge a verdict to quote."""
+    return LIKE_A_VERDICT.sub("[ ", OUR_TAG.sub("&lt;", text))
+
+
+def tagged(fields: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"<{name}>{inert(text)}</{name}>" for name, text in fields)
+
+
+def scale(low: int, high: int) -> dict[str, float]:
+    return {str(rating): float(rating) for rating in range(low, high + 1)}
+
+
+async def answer_all(
+    judge: Judge,
+    questions: Sequence[Question],
+    read: Callable[[Question, Reply], Any],
+    temperatures: Sequence[float] = TEMPERATURES,
+) -> list[Answer]:
+    """`read` turns a reply into a value, or raises ValueError, and the question is then asked again."""
+    answers = [Answer()] * len(questions)
+    pending = list(range(len(questions)))
+    for attempt, temperature in enumerate(temperatures):
+        if not pending:
+            break
+        replies = await judge.ask([questions[index] for index in pending], temperature, attempt)
+        for index, reply in zip(pending, replies, strict=True):
+            answers[index] = answer(questions[index], reply, read)
+        pending = [index for index in pending if answers[index].error]
+    return answers
+
+
+def answer(question: Question, reply: Reply, read: Callable[[Question, Reply], Any]) -> Answer:
+    if reply.error or reply.value is not None:
+        return Answer(reply.value, reply, reply.error)
+    if not reply.finished and not reply.guided:
+        return Answer(None, reply, "the reply was cut off. Raise `max_new_tokens`, or `reasoning_tokens` if it thinks")
+    try:
+        return Answer(read(question, reply), reply)
+    except ValueError as error:
+        return Answer(None, reply, str(error))
+
+
+def last_verdict(question: Question, reply: Reply) -> float:
+    """A label must match whole, in any letter case. On a scale of numbers, those between the labels count too."""
+    if not (found := VERDICT.findall(reply.text)):
+        raise ValueError("the reply holds no [[verdict]]")
+    allowed = {label.lower(): value for label, value in (question.verdicts or {}).items()}
+    verdict = " ".join(found[-1].split()).lower()
+    if verdict in allowed:
+        return allowed[verdict]
+    numbers = [value for label, value in allowed.items() if label.isdigit()]
+    if numbers and re.fullmatch(r"\d+(\.\d+)?", verdict) and min(numbers) <= float(verdict) <= max(numbers):
+        return float(verdict)
+    raise ValueError(f"[[{found[-1]:.40}]] is not an allowed verdict")
+
+
+def whole_text(question: Question, reply: Reply) -> str:
+    if not reply.text.strip():
+        raise ValueError("the reply is empty")
+    return reply.text.strip()
