@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import model_validator
 
-from ..data.config import JobConfig
+from ..data.config import PaidJobConfig
 from ..data.files import write_jsonl
 from ..data.records import Group, clusters, without_ties
 from ..data.run_folder import RunFolder
@@ -17,7 +17,7 @@ from ..stats.intervals import Estimate, rate
 from .benchmarks import BENCHMARKS, M_REWARDBENCH_ID, M_REWARDBENCH_LANGUAGES, Weighting
 
 
-class BenchConfig(JobConfig):
+class BenchConfig(PaidJobConfig):
     reward: RewardConfig
     benchmark: Literal["preferences", "m_rewardbench"] = "preferences"
     """The scoring rule: `preferences` weighs every pair alike, and `m_rewardbench` as that paper does."""
@@ -48,6 +48,10 @@ def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
     write_jsonl(run.path / "items.jsonl", items)
     counts = {"rows": len(rows), "pairs": len(groups), "ties": len(rows) - len(groups)}
     return {"benchmark": config.benchmark} | counts | _summarise(items, weighting, clusters(groups))
+
+
+def forecast(config: BenchConfig) -> dict[str, Any]:
+    return config.reward.forecast(without_ties(config.data.read_preferences()))
 
 
 def _item(group: Group, category: str, scores: Sequence[Score]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..stats.intervals import Estimate
+from .faults import FAULTS
 
 
 class Finding(NamedTuple):
@@ -17,7 +18,21 @@ TROUBLES = {
     "failures": "failed to score",
     "truncated": "truncated",
     "cut_off": "responses cut off",
+    "sampling_failures": "responses failed to sample",
+    "unanswered": "prompts left without an answer",
     "scored_truncated": "scored on shortened text or cut-off judge notes",
+    "no_statements": "responses without a factual statement, scored on the other dimensions",
+    "too_few_finished": "prompts unpaired for too few finished responses",
+    "too_few_scores": "prompts unpaired for too few scores",
+    "no_length_match": "prompts unpaired for no match in length",
+    "small_gap": "prompts unpaired for too small a gap",
+}
+COMPARED = {
+    "rating": "rating",
+    "f1": "F1",
+    "rouge_l": "ROUGE-L",
+    "supported": "% of facts supported",
+    "length": "words",
 }
 
 
@@ -37,6 +52,10 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
     if job == "loop":
         return [line for name, own in summary["stages"].items() for line in caveats(name, summary["jobs"][name], own)]
     parts = [f"{summary[key]} {wording}" for key, wording in TROUBLES.items() if summary.get(key)]
+    if job == "pairs" and (equal := summary["ties"] + summary.get("identical", 0)):
+        parts.append(f"{equal} prompts unpaired for equal scores or responses")
+    for fault, own in summary.get("faults", {}).items():
+        parts += [f"{own['no_place']} answers had no place for {fault}"] if own["no_place"] else []
     policies = summary.get("policies", {}).values()
     if cut_off := sum(policy["cut_off"] for policy in policies):
         total = sum(policy["responses"] for policy in policies)
@@ -47,14 +66,28 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
 def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
     if job == "inspect" and summary["pairs"]:
         yield "longer response wins", summary["longer_wins"]
-    if "validation" in summary:
+    if job == "sft":
+        losses = {"last_steps": "training loss, last steps", "validation": "validation loss"}
+        yield from ((measure, summary[key]["loss"]) for key, measure in losses.items() if key in summary)
+    elif "validation" in summary:
         yield "validation accuracy", summary["validation"]["accuracy"]
     elif "last_steps" in summary:
         yield "training margin, last steps", summary["last_steps"]["margin"]
     if job == "score":
         yield "mean score", summary["score"]
     if job == "pairs":
-        yield "score gap, best to worst", summary["score_gap"]
+        gaps = {"score_gap": "score gap, best to worst", "length_gap": "words, chosen less rejected"}
+        yield from ((measure, summary[key]) for key, measure in gaps.items() if key in summary)
+    if job == "judge_check":
+        for fault, own in summary["faults"].items():
+            yield f"{fault}: {FAULTS[fault]} fell", own["noticed"]
+            yield f"{fault}: {FAULTS[fault]} rose", own["reversed"]
+    if job == "compare":
+        for name, policy in summary["policies"].items():
+            main = "rating" if "rating" in policy["mean"] else "f1"
+            yield f"{name}: {COMPARED[main]}", policy["mean"][main]
+            for key in (key for key in COMPARED if key in policy.get("change", {})):
+                yield f"{name}: change in {COMPARED[key]}", policy["change"][key]
     if job == "ppo":
         yield "reward, first quarter", summary["first_quarter"]["reward"]
         yield "reward, last quarter", summary["last_quarter"]["reward"]

@@ -11,18 +11,29 @@ from ..data.files import read_jsonl, write_text
 from ..data.records import as_text
 from ..data.run_folder import RunFolder
 from ..stats.intervals import Estimate
-from .findings import caveats, findings, interval, is_estimate, number
-from .plots import training_curves
+from .comparison import BASELINE
+from .findings import COMPARED, caveats, findings, interval, is_estimate, number
+from .pairs_view import EXAMPLES, PairsView, read_pairs
+from .plots import distributions, training_curves
 
-EXAMPLES = 3
 INTRODUCTIONS = {
     "inspect": "What the data set holds.",
+    "questions": "Questions and answers that an LLM wrote on each document.",
+    "sft": "Supervised fine-tuning. The loss is the cross-entropy of a response token.",
     "rm": "A scalar reward model. Accuracy is the share of pairs whose chosen response scores strictly higher.",
     "score": "A reward applied to each response.",
     "pairs": "Candidates for each prompt are scored, and the best is paired with the worst.",
     "dpo": "DPO. A margin is β times the difference of the chosen and the rejected response's log π/π_ref.",
     "ppo": "PPO. The reward is that of the training rollouts, whose prompts differ from step to step.",
     "bench": "The share of pairs whose chosen response scores strictly higher. The line marks chance.",
+    "judge_check": (
+        "Each fault is planted in a good answer. It is noticed when its dimension scores strictly lower than before, "
+        "and reversed when it scores higher. A judge that only adds noise does the one as often as the other."
+    ),
+    "compare": (
+        "Ratings, F1 and ROUGE-L against the reference answers, from 0 to 100. The average weighs groups alike, and "
+        "the tasks of a group. Changes and win rates are against the baseline on the same prompts. A tie is half a win."
+    ),
     "style": (
         "For the data and the reward: log-odds of winning for each standard deviation of a feature, the other features "
         "held fixed. These are associations, not causes. For policies: counts per response, and their change from the "
@@ -63,18 +74,43 @@ def write_report(run: RunFolder, job: str) -> Path:
 
 def _section(name: str, job: str, folder: Path) -> dict[str, Any]:
     summary = RunFolder(folder).summary()
-    cells = summary.pop("cells", {})
+    grids = dict(_take_grids(job, summary))
+    pairs = read_pairs(folder, summary["pairs"]) if job == "pairs" else PairsView()
     return {
         "name": name,
         "job": job,
         "introduction": INTRODUCTIONS[job],
         "counts": dict(_counts(summary)),
         "tables": list(_tables(job, summary)),
-        "cells": cells if any(len(row) > 1 for row in cells.values()) else {},
+        "grids": grids,
         "curves": training_curves(read_jsonl(folder / "metrics.jsonl")),
-        "examples": read_jsonl(folder / "pairs.jsonl", EXAMPLES),
+        "distributions": distributions(pairs.dimensions),
+        "pairs": pairs.examples,
+        "questions": read_jsonl(folder / "prompts.jsonl", EXAMPLES),
         "config": (folder / "config.yaml").read_text(encoding="utf-8"),
     }
+
+
+def _take_grids(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, dict[str, dict[str, Estimate]]]]:
+    """The estimates that read best in rows and columns, by title. They are taken out of the summary."""
+    cells = summary.pop("cells", {})
+    if any(len(row) > 1 for row in cells.values()):
+        yield "by language and category", cells
+    if job == "judge_check":
+        yield "by how much each dimension fell", {fault: own.pop("drop") for fault, own in summary["faults"].items()}
+    if job != "compare":
+        return
+    policies = summary["policies"]
+    parts = {name: {"average": own.pop("mean")} | own.pop("groups") for name, own in policies.items()}
+    tasks = {name: own.pop("tasks") for name, own in policies.items()}
+    measures = [measure for measure in COMPARED if measure in parts[BASELINE]["average"]]
+
+    def grid(by_policy: dict[str, Any], measure: str) -> dict[str, dict[str, Estimate]]:
+        return {row: {name: own[row][measure] for name, own in by_policy.items()} for row in by_policy[BASELINE]}
+
+    yield from ((COMPARED[measure], grid(parts, measure)) for measure in measures)
+    if tasks[BASELINE].keys() - parts[BASELINE].keys():
+        yield f"{COMPARED[measures[0]]} by task", grid(tasks, measures[0])
 
 
 def _counts(node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -87,7 +123,7 @@ def _counts(node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[
 
 def _tables(job: str, node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Table]:
     if rows := {key: value for key, value in node.items() if is_estimate(value)}:
-        is_share = job in ("bench", "inspect") or "validation" in path
+        is_share = job in ("bench", "inspect") or ("validation" in path and job != "sft")
         yield Table(
             _title(path) or "result", rows, 0.5 if is_share else 0 if job == "style" and len(path) == 1 else None
         )

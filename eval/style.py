@@ -1,7 +1,7 @@
 """The `style` job: how length and markdown weigh in the data, in a reward, and in what policies write."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from heapq import nsmallest
 from typing import Annotated, Any, Self
 
@@ -10,20 +10,19 @@ from pydantic import Field, model_validator
 
 from ..data.config import JobConfig
 from ..data.files import write_jsonl
-from ..data.records import Group, as_text, clusters, distinct_prompts
+from ..data.records import Group, Sample, as_text, clusters, distinct_prompts
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
 from ..data.style_features import FEATURES, style_features
-from ..models.chat import Chat, ChatConfig
-from ..models.generation import LocalPolicy, SamplingConfig, derived_seed
+from ..models.chat import ChatConfig
+from ..models.generation import SamplingConfig, derived_seed
 from ..models.locations import WEIGHTS, OptionalModelName
+from ..models.policies import Policy, PolicyConfig
 from ..rewards.interface import Scorer
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import Estimate, mean
 from ..stats.regression import normalised_difference, style_coefficients
-
-BASELINE = "baseline"
-PROMPTS_PER_CHUNK = 32
+from .comparison import BASELINE
 
 
 class StyleConfig(ChatConfig, JobConfig):
@@ -59,13 +58,19 @@ def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
 
     scorer = Scorer(config.reward, run) if config.reward else None
     names = ({BASELINE: config.model} if config.model else {}) | config.policies
-    chats = {name: Chat(model, config, config.max_length) for name, model in names.items()}
-    prompts = _draw_prompts(config, groups) if chats else []
+    # Every policy gets the same random numbers, which takes much of the noise out of their differences.
+    policies = {
+        name: Policy(name, PolicyConfig(model=model), config.sampling, config, config.max_length, config.seed)
+        for name, model in names.items()
+    }
+    prompts = _draw_prompts(config, groups) if policies else []
+    for policy in policies.values():
+        policy.check(prompts)
     if config.reward:
         config.reward.check(groups)
         config.reward.check(prompts)
     # Sampling comes first, so that a policy and the reward are never in memory together.
-    samples = {name: _sample(name, chat, prompts, config, run) for name, chat in chats.items()}
+    samples = {name: policy.respond(prompts, run, f"sampling {name}") for name, policy in policies.items()}
 
     if scorer:
         scores = scorer.score_all(groups)
@@ -94,31 +99,20 @@ def _draw_prompts(config: StyleConfig, groups: Sequence[Group]) -> list[Group]:
     return nsmallest(config.prompts, prompts, key=lambda group: derived_seed(config.seed, "draw", group.prompt_key()))
 
 
-def _sample(name: str, chat: Chat, prompts: list[Group], config: StyleConfig, run: RunFolder) -> list[list[dict]]:
-    # Every policy gets the same random numbers, which takes much of the noise out of their differences.
-    policy = LocalPolicy(chat, config.sampling, config.seed)
-    return run.resumable(
-        f"sampling {name}",
-        prompts,
-        lambda part: [list(map(asdict, own)) for own in policy.sample(part)],
-        PROMPTS_PER_CHUNK,
-    )
-
-
 def _compare_policies(
-    prompts: list[Group], samples: dict[str, list[list[dict]]], scorer: Scorer | None, run: RunFolder
+    prompts: list[Group], samples: dict[str, Sequence[list[Sample]]], scorer: Scorer | None, run: RunFolder
 ) -> dict[str, Any]:
     rows: dict[str, list[dict[str, Any]]] = {}
     for name, responses in samples.items():
         rows[name] = [
-            {"policy": name, "id": group.id, "response": sample["text"], "finished": sample["finished"]}
-            | {"prompt_truncated": sample["truncated"]}
-            | style_features(sample["text"])
+            {"policy": name, "id": group.id, "response": sample.text, "finished": sample.finished}
+            | {"prompt_truncated": sample.truncated}
+            | style_features(as_text(sample.text))
             for group, own in zip(prompts, responses, strict=True)
             for sample in own
         ]
         if scorer:
-            groups = [replace(g, responses=[s["text"] for s in own]) for g, own in zip(prompts, responses, strict=True)]
+            groups = [replace(g, responses=[s.text for s in own]) for g, own in zip(prompts, responses, strict=True)]
             scores = [score for own in scorer.score_all(groups, f"scoring {name}") for score in own]
             rows[name] = [row | {"reward": score.value} for row, score in zip(rows[name], scores, strict=True)]
     write_jsonl(run.path / "samples.jsonl", (row for own in rows.values() for row in own))

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ..data.errors import RunError, UserError
+from ..data.errors import BudgetError, RunError, UserError
 from . import overrides, recipes, terminal
 from .jobs import as_recipe, job_named, validate
 
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _run(options)
     except (UserError, RunError) as error:
         print(f"prefloop: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return 2 if isinstance(error, UserError) else 3 if isinstance(error, BudgetError) else 1
     except KeyboardInterrupt:
         print("prefloop: interrupted. The same command goes on from the last saved point.", file=sys.stderr)
         return 130
@@ -60,7 +60,10 @@ def _run(options: argparse.Namespace) -> None:
         if config.out and sum(other.out == config.out for other in configs) > 1:
             config = config.model_copy(update={"out": str(Path(config.out) / str(index))})
         result = run_job(config, Path(options.recipe).name.removesuffix(".yaml"))
-        terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
+        if "forecast" in result.summary:
+            terminal.print_forecast(result.summary["forecast"])
+        else:
+            terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:

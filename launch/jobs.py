@@ -1,6 +1,5 @@
 """The jobs by name. Their modules are imported on demand, since most need torch."""
 
-import re
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -18,8 +17,15 @@ class Job(NamedTuple):
     name: str
     module: str
 
+    @property
+    def config_name(self) -> str:
+        return f"{self.name.title().replace('_', '')}Config"
+
     def config_type(self) -> type[JobConfig]:
-        return getattr(import_module(self.module, __package__), f"{self.name.title()}Config")
+        return getattr(import_module(self.module, __package__), self.config_name)
+
+    def forecast(self, config: JobConfig) -> dict[str, Any]:
+        return import_module(self.module, __package__).forecast(config)
 
     def function(self) -> Callable[[Any, RunFolder], dict[str, Any]]:
         return getattr(import_module(self.module, __package__), self.name)
@@ -29,6 +35,8 @@ JOBS = {
     job.name: job
     for job in (
         Job("inspect", "..data.inspection"),
+        Job("questions", "..train.questions"),
+        Job("sft", "..train.sft"),
         Job("rm", "..train.rm"),
         Job("score", "..rewards.scoring"),
         Job("pairs", "..train.pairs"),
@@ -36,6 +44,8 @@ JOBS = {
         Job("ppo", "..train.ppo"),
         Job("bench", "..eval.bench"),
         Job("style", "..eval.style"),
+        Job("judge_check", "..eval.judge_check"),
+        Job("compare", "..eval.compare"),
         Job("loop", ".loop"),
     )
 }
@@ -49,7 +59,7 @@ def job_named(name: Any, prefix: str = "") -> Job:
 
 def job_of(config: JobConfig) -> Job:
     names = [kind.__name__ for kind in type(config).__mro__]
-    return next(job for job in JOBS.values() if f"{job.name.title()}Config" in names)
+    return next(job for job in JOBS.values() if job.config_name in names)
 
 
 def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
@@ -60,7 +70,8 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         return config_type.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
     except ValidationError as error:
         # pydantic puts a reward's kind into the path of its keys.
-        raise UserError(re.sub(r"\breward\.\w+\.", "reward.", explain(error, prefix))) from error
+        kind = reward.get("kind") if isinstance(reward := keys.get("reward"), dict) else None
+        raise UserError(explain(error, prefix).replace(f"reward.{kind}.", "reward.")) from error
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

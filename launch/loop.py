@@ -1,6 +1,7 @@
 """The `loop` job: stages in order, each a job in a folder of its own."""
 
 import gc
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ..data.config import STAGE_REFERENCE, JobConfig, nested_identity
+from ..data.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
 from ..data.errors import UserError
 from ..data.run_folder import RunFolder
 from ..models.adapters import LoraConfig
@@ -18,11 +19,13 @@ from .jobs import job_named, job_of, validate
 from .overrides import expanded
 from .runner import run_job
 
+log = logging.getLogger(__name__)
+
 # These describe the loop's policy, so they do not reach a stage that names a model of its own.
 POLICY_KEYS = {"model", "max_length", *ChatConfig.model_fields}
 
 
-class LoopConfig(ChatConfig, JobConfig):
+class LoopConfig(ChatConfig, PaidJobConfig):
     """Each key but `out` is the default of every stage that has it."""
 
     model: str | None = None
@@ -66,8 +69,8 @@ class LoopConfig(ChatConfig, JobConfig):
         if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
             raise UserError(f"stages.{name}: choose another name, of letters, digits, _ and -")
         job = job_named(keys.get("job"), f"stages.{name}.")
-        if job.name == "loop" or "out" in keys:
-            raise UserError(f"stages.{name}: a stage is no loop, and its folder is always in the loop's `out`")
+        if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
+            raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
         inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())
         return self.model_dump(include=set(inherited), exclude_none=True) | keys
@@ -85,6 +88,18 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
         "jobs": {name: result.job for name, result in results.items()},
         "stages": {name: result.summary for name, result in results.items()},
     }
+
+
+def forecast(config: LoopConfig) -> dict[str, Any]:
+    """Of each stage whose rows are there already, as the loop's input or from a stage that has finished in `out`."""
+    spent = {}
+    for name, stage in config.stage_configs(Path(config.out or "out")).items():
+        if isinstance(stage, PaidJobConfig):
+            try:
+                spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(stage).items()}
+            except UserError as error:
+                log.warning("stages.%s is left out of the forecast: %s", name, error)
+    return spent
 
 
 def _with_references(value: Any, place: Callable[[str], str]) -> Any:

@@ -14,7 +14,8 @@ from ..data.errors import UserError, first_line
 
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
-    r"(^|\.)(data|eval_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template|policies\.[^.]+)$"
+    r"(^|\.)(data|eval_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
+    r"|policies\.[^.]+|winner|tokenizer|few_shots|reward\.prompts)$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
 SHORTHANDS = {
@@ -25,6 +26,8 @@ SHORTHANDS = {
     "launch": "kind",
     "wandb": "mode",
 }
+# Keys that take a model's name, and may have sub-keys such as `url` beside it.
+POLICY = re.compile(r"(^|\.)(model|winner|policies\.[^.]+)$")
 INTERPOLATION = re.compile(r"\$\{[^}]*\}")
 DELETE = object()
 
@@ -111,6 +114,8 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         place = _place(node, name, key)
         if isinstance(node, dict) and node.get(place) is None:
             node[place] = {}
+        if isinstance(node[place], str) and POLICY.search(".".join(parents[: depth + 1])):
+            node[place] = {"model": node[place]}
         node = node[place]
         if name in ("data", "eval_data") and child == "sources" and isinstance(node, dict) and "path" in node:
             source = dict(node)

@@ -24,12 +24,10 @@ OmegaConf.register_new_resolver("demo_data", lambda name: str(FOLDER / "demo_dat
 
 
 def built_in() -> dict[str, str]:
-    """Each recipe's name, and the first line of its file."""
-    files = sorted(FOLDER.rglob("*.yaml"))
-    return {
-        file.relative_to(FOLDER).with_suffix("").as_posix(): file.read_text("utf-8").partition("\n")[0].lstrip("# ")
-        for file in files
-    }
+    """Each recipe's name, and the comment that opens its file."""
+    files = sorted(FOLDER.rglob("*.yaml"), key=lambda file: (len(file.parts), file))
+    lines = {file: file.read_text("utf-8").removeprefix("# @package _global_\n").partition("\n")[0] for file in files}
+    return {file.relative_to(FOLDER).with_suffix("").as_posix(): line.lstrip("# ") for file, line in lines.items()}
 
 
 def load_recipe(recipe: str, *arguments: str) -> JobConfig:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.config import JobConfig
-from ..data.errors import UserError
+from ..data.errors import BudgetError, UserError
 from ..data.files import write_json, write_text
 from ..data.records import digest
 from ..data.run_folder import RunFolder
@@ -31,12 +31,15 @@ class Result:
 def run_job(config: JobConfig, name: str | None = None) -> Result:
     """Run a job, resume it if it was interrupted, or return its result if it has finished.
 
-    Without `config.out`, the folder is runs/NAME-HASH, and `name` is by default the job's.
+    Without `config.out`, the folder is runs/NAME-HASH, and `name` is by default the job's. A dry run writes
+    nothing, and its summary is a `forecast`.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("launch.processes: prefloop starts its own processes. Run it once, without torchrun")
     job, identity = job_of(config).name, config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
+    if getattr(config, "dry_run", False):
+        return Result(job, run.path, {"forecast": job_of(config).forecast(config)})
     with run.locked():
         if run.is_finished(job, identity):
             log.info("%s has already finished in %s.", job, run.path)
@@ -52,7 +55,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
                 execute(config, run)
             write_report(run, job)
             status = "finished"
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, BudgetError):
             status = "interrupted"
             raise
         finally:

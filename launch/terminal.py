@@ -13,9 +13,10 @@ from rich.table import Table
 
 from ..data.progress import console as error_console
 from ..eval.findings import caveats, findings, interval, number
+from ..stats.intervals import Estimate
 
 USAGE = "Usage: prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
-COUNTS_SHOWN = ("rows", "pairs", "ties", "duplicates", "prompts", "responses", "steps")
+COUNTS_SHOWN = ("documents", "rows", "pairs", "ties", "duplicates", "prompts", "responses", "steps")
 
 
 def configure_logging(quiet: bool = False) -> None:
@@ -55,12 +56,32 @@ def print_result(job: str, summary: dict[str, Any], report: str) -> None:
     if counts := [f"{key} {number(summary[key])}" for key in COUNTS_SHOWN if key in summary]:
         print(", ".join(counts))
     if table.row_count:
-        Console(markup=False, emoji=False, highlight=False, width=None if error_console.is_terminal else 120).print(
-            table
-        )
+        _print(table)
     for line in caveats(job, job, summary):
         print(f"Note, {line}")
     print(f"Report: {report}")
+
+
+def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:
+    if not forecast:
+        print("Dry run: this run calls no server and no judge.")
+        return
+    table = Table("for", "to expect", box=None, pad_edge=False)
+    for heading in ("value", "95% interval", "rows sampled"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for key, figures in forecast.items():
+        for name, estimate in figures.items():
+            value, low, high = (f"{estimate[end]:,.{2 * (name == 'price')}f}" for end in ("value", "low", "high"))
+            table.add_row(key, name.replace("_", " "), value, f"{low} to {high}", number(estimate["n"]))
+    _print(table)
+    for key in (key for key, figures in forecast.items() if "price" not in figures):
+        print(f"For a price, set {key}.input_price and {key}.output_price, each for a million tokens.")
+    print("Dry run: nothing was sent or written. The intervals cover the sampling of rows alone. Tokens are taken as 4")
+    print("bytes each and replies as typical. Retries and what the cache already holds are not counted.")
+
+
+def _print(table: Table) -> None:
+    Console(markup=False, emoji=False, highlight=False, width=None if error_console.is_terminal else 120).print(table)
 
 
 def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str, str]]:
@@ -75,6 +96,8 @@ def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = ""
         elif name == "stages":
             yield f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys."
             yield from _leaves(key, own)
+        elif name == "policies":
+            yield f"{key}.NAME", "", meaning
         elif len(nested) > 1:
             kinds = {kind.model_fields["kind"].default: kind for kind in nested}
             yield key, own.get("kind", "(required)" if field.is_required() else "null"), f"One of {', '.join(kinds)}."

@@ -17,6 +17,7 @@ stages:
   pairs:
     data: {path: "${demo_data:questions.jsonl}", limit: 3}
     sampling: {n: 3, temperature: 0.7, max_new_tokens: 48}
+    allow_cut_off: true
     reward:
       judge: {model: "${model}", max_new_tokens: 56}
       retriever: {top_k: 2}

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ settings.load_profile("seeded")
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PREFLOOP_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr(logging.getLogger("prefloop"), "handlers", [])  # The command adds one for this test's stream.
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,7 @@ OPERATIONAL_PREFIXES = (
 
 class TrainConfig(ChatConfig, JobConfig):
     trainer_defaults: ClassVar[dict[str, Any]]
+    validation_metric: ClassVar[str] = "accuracy"
 
     model: ModelName
     """The starting model: a hub id, a model folder or an earlier run's folder."""
@@ -97,8 +98,8 @@ class TrainConfig(ChatConfig, JobConfig):
             if not name.startswith(OPERATIONAL_PREFIXES) and value != defaults.get(name)
         }
 
-    def training_arguments(self, folder: Path) -> TrainingArguments:
-        """Also joins the process group, where this process is one of several."""
+    def training_arguments(self, folder: Path, kind: Any = TrainingArguments, **own: Any) -> TrainingArguments:
+        """Of this `kind`, with a job's `own` fields. Also joins the process group, if there is one."""
         on_cpu = self.trainer.get("use_cpu") or not torch.cuda.is_available()
         fields: dict[str, Any] = {
             "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),
@@ -106,16 +107,16 @@ class TrainConfig(ChatConfig, JobConfig):
             "use_cache": True,  # Only reaches the saved config: the passes ask for no cache.
         }
         if self.trainer.get("load_best_model_at_end"):
-            fields["metric_for_best_model"] = "accuracy"
-        fields |= self.trainer | {"seed": self.seed, "per_device_train_batch_size": 1}
+            fields["metric_for_best_model"] = self.validation_metric
+        fields |= self.trainer | {"seed": self.seed, "per_device_train_batch_size": 1} | own
         try:
-            arguments = TrainingArguments(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
+            arguments = kind(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
         except (ValueError, TypeError) as error:
             raise UserError(f"trainer: {first_line(error)}") from error
         if (arguments.eval_strategy != "no" or arguments.eval_on_start) and getattr(self, "eval_data", None) is None:
             raise UserError("trainer: eval_strategy and eval_on_start need `eval_data`")
-        if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", "accuracy"):
-            raise UserError("trainer.metric_for_best_model: must be accuracy")
+        if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", self.validation_metric):
+            raise UserError(f"trainer.metric_for_best_model: must be {self.validation_metric}")
         if on_cpu and isinstance(checkpointing := arguments.activation_checkpointing_kwargs, dict):
             # The activations are in main memory already, and transformers would fail to pin them.
             arguments.activation_checkpointing_kwargs = checkpointing | {"offload": False}

@@ -41,8 +41,10 @@ class DpoConfig(PreferenceConfig):
 
     reference: OptionalModelName = None
     """The model to stay close to; by default the starting model."""
+    loss: Literal["dpo", "length_normalised", "ipo"] = "dpo"
+    """The last two divide each response's log π/π_ref by its tokens, and the first of them wants a β near 5."""
     beta: float = Field(default=0.15, gt=0)
-    """DPO's β."""
+    """DPO's β, or IPO's τ."""
     ce_weight: float = Field(default=0.1, ge=0)
     """λ, the weight of the cross-entropy on the chosen response. 0 is plain DPO."""
     ce_reduction: Literal["mean", "sum"] = "mean"
@@ -122,12 +124,13 @@ class DpoTrainer(PreferenceTrainer):
         reference = {pair.index: self._reference["train"][index] for pair, index in zip(pairs, indices, strict=True)}
         chosen_tokens = sum(len(pair.tokens.responses[0]) for pair in pairs)
         ce_count = chosen_tokens if self.config.ce_reduction == "mean" else len(pairs)
+        loss = losses.ipo if self.config.loss == "ipo" else losses.dpo
 
         def terms(batch: list[Tokenised]) -> Terms:
             log_pi = response_logprobs(self.network, [pair.tokens for pair in batch]).view(-1, 2)
             log_ref = torch.stack([reference[pair.index] for pair in batch]).to(log_pi.device)
-            chosen, rejected = (log_pi - log_ref).unbind(1)
-            preference = losses.dpo(chosen, rejected, beta) / len(pairs)
+            chosen, rejected = self._log_ratios(batch, log_pi - log_ref)
+            preference = loss(chosen, rejected, beta) / len(pairs)
             cross_entropy = -log_pi[:, 0] / ce_count
             return {
                 "loss": preference + self.config.ce_weight * cross_entropy,
@@ -143,8 +146,14 @@ class DpoTrainer(PreferenceTrainer):
 
     def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
         log_pi = self.outputs("validation pass", pairs, partial(self.numbers, self.network, response_logprobs))
-        log_ratio = log_pi - self._reference["held_out"]
-        return log_ratio[:, 0] - log_ratio[:, 1]
+        chosen, rejected = self._log_ratios(pairs, log_pi - self._reference["held_out"])
+        return chosen - rejected
+
+    def _log_ratios(self, pairs: Sequence[Tokenised], sums: Tensor) -> tuple[Tensor, ...]:
+        """The chosen and the rejected responses' log π/π_ref as the loss takes them, from their [pairs, 2] sums."""
+        if self.config.loss != "dpo":
+            sums = sums / sums.new_tensor([list(map(len, pair.tokens.responses)) for pair in pairs])
+        return sums.unbind(1)
 
     def notes(self) -> Notes:
         return self._notes

@@ -15,6 +15,11 @@ def dpo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, beta: float) -> Te
     return -logsigmoid(beta * (log_ratio_chosen - log_ratio_rejected))
 
 
+def ipo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, tau: float) -> Tensor:
+    """(log π(y_w)/π_ref(y_w) − log π(y_l)/π_ref(y_l) − 1/(2τ))². All are [pairs]."""
+    return (log_ratio_chosen - log_ratio_rejected - 1 / (2 * tau)) ** 2
+
+
 def token_rewards(reward: float, log_pi: Tensor, log_ref: Tensor, kl_coef: float) -> Tensor:
     """r_t = −kl_coef · log π(a_t)/π_ref(a_t), with the response's reward added at its last token. All are [tokens]."""
     r = -kl_coef * (log_pi - log_ref)

@@ -1,41 +1,55 @@
 """The `pairs` job: sample candidates, score them, and pair the best with the worst."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from ..data.config import Fingerprint, JobConfig
+from ..data.config import Fingerprint, PaidJobConfig
 from ..data.errors import RunError
 from ..data.files import file_fingerprint, write_jsonl
-from ..data.records import Group, distinct_prompts
+from ..data.records import Group, Sample, as_text, distinct_prompts
 from ..data.run_folder import RunFolder
-from ..data.sources import DataConfig, with_samples
-from ..data.store import Lazy, subset
-from ..models.chat import Chat, ChatConfig
-from ..models.generation import LocalPolicy, ServedPolicy, ServedSamplingConfig
+from ..data.segmentation import words
+from ..data.sources import DataConfig
+from ..data.store import Lazy
+from ..models.chat import ChatConfig
+from ..models.endpoint import EndpointConfig
+from ..models.generation import SamplingConfig
 from ..models.locations import OptionalModelName
-from ..rewards.interface import Score, Scorer
+from ..models.policies import Policy, PolicyConfig
+from ..rewards.interface import RewardKind, Scorer
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import mean
+from .pairing import REASONS, PairingRules, check_longreward_format, choose, write_pairs
 
 log = logging.getLogger(__name__)
 
-PROMPTS_PER_CHUNK = 16
+Candidates = Sequence[list[Sample]]
+# For each prompt: its responses and their scores, chosen first, or the reason why it has no pair.
+Outcome = tuple[list[Sample], dict[str, float | None]] | str
 
 
-class CandidateSampling(ServedSamplingConfig):
+class CandidateSampling(EndpointConfig, SamplingConfig):
     n: int = Field(default=10, ge=2)
     """Candidates for each prompt."""
+    model: str | None = None
+    """The name by which the server at `url` knows the policy."""
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.url is None) != (self.model is None):
+            raise ValueError("`url` and `model` go together")
+        return self
 
 
-class PairsConfig(ChatConfig, JobConfig):
+class PairsConfig(PairingRules, ChatConfig, PaidJobConfig):
     data: DataConfig
     """The prompts."""
-    reward: RewardConfig
+    reward: RewardConfig | None = None
     model: OptionalModelName = None
     """The policy that writes the candidates, unless `samples` or sampling.url gives them."""
     samples: Annotated[str | None, Fingerprint(file_fingerprint)] = None
@@ -43,91 +57,165 @@ class PairsConfig(ChatConfig, JobConfig):
     sampling: CandidateSampling = CandidateSampling()
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the model's window."""
+    hide_document: bool = False
+    """Show the reward the query without its document: LongReward's baseline with a short-context reward model."""
+    winner: PolicyConfig | None = None
+    """In place of `reward`: a larger model, or a file of its answers, whose answer wins over one of the policy's."""
+    longreward_format: bool = False
+    """Also write pairs.longreward.jsonl, in the format of LongReward's authors."""
 
     @model_validator(mode="after")
-    def _has_candidates(self) -> Self:
+    def _is_whole(self) -> Self:
+        if not (self.reward or self.winner):
+            raise ValueError("reward: is required, unless `winner` is set")
+        if self.winner and (self.reward or self.hide_document or self.min_gap or self.max_length_ratio):
+            raise ValueError("winner: nothing is scored, so unset reward, hide_document, min_gap and max_length_ratio")
         if not (self.model or self.samples or self.sampling.url):
             raise ValueError("model: is required, unless `samples` or `sampling.url` is set")
-        if self.sampling.url and not self.samples and (self.chat_template or self.stop_tokens or self.max_length):
-            raise ValueError("sampling.url: chat_template, stop_tokens and max_length must be set at the server")
+        if self.sampling.url and not self.samples and self.max_length and not self.model:
+            raise ValueError("model: is required, for its tokenizer, to hold a served policy's prompts to `max_length`")
+        if self.reward and not self.samples and self.min_scored > self.sampling.n:
+            raise ValueError(f"min_scored: is more than the {self.sampling.n} candidates of sampling.n")
         return self
+
+    def identity(self) -> dict[str, Any]:
+        return {key: value for key, value in super().identity().items() if key != "reward"}  # Its keys say it is set.
+
+
+class _Plan:
+    """The prompts, and who responds to them."""
+
+    def __init__(self, config: PairsConfig) -> None:
+        rows = config.data.read()
+        self.rows, self.limited = len(rows), any(source.limit for source in config.data.sources)
+        self.prompts = rows if config.samples else distinct_prompts(rows)
+        self._hide_document = config.hide_document
+        if config.longreward_format:
+            check_longreward_format(self.prompts)
+        served = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
+        source = served | {"tokenizer": config.model} if config.sampling.url else {"model": config.model}
+        source = PolicyConfig.model_validate({"samples": config.samples} if config.samples else source)
+        sampling = config.sampling.model_copy(update={"n": 1}) if config.winner else config.sampling
+        self.policy = Policy("sampling", source, sampling, config, config.max_length, config.seed)
+        self.winner = config.winner and Policy(
+            "winner", config.winner, sampling, ChatConfig(), config.max_length, config.seed
+        )
+
+    def for_reward(self, candidates: Candidates, indices: Sequence[int]) -> Sequence[Group]:
+        def group(index: int) -> Group:
+            texts = [sample.text for sample in candidates[index]]
+            whole = replace(self.prompts[index], responses=texts, strength=None)
+            return whole.without_document() if self._hide_document else whole
+
+        return Lazy(group, indices)
 
 
 def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
-    rows = config.data.read()
-    config.reward.check(rows)
-    scorer, summary = Scorer(config.reward, run), {"rows": len(rows)}
+    plan = _Plan(config)
+    prompts = plan.prompts
+    if config.reward:
+        config.reward.check(plan.for_reward([[]] * len(prompts), range(len(prompts))))
+    for policy in filter(None, (plan.policy, plan.winner)):
+        policy.check(prompts, plan.limited)
+    sampled = plan.policy.respond(prompts, run, "sampling")
+    candidates = Lazy[list[Sample]](lambda own: [sample for sample in own if not sample.error], sampled)
+    summary = {"rows": plan.rows, "prompts": len(prompts)} | _count(sampled)
     if config.samples:
-        limited = any(source.limit for source in config.data.sources)
-        groups, summary["samples_past_limit"] = with_samples(rows, config.samples, limited)
-        notes = [[{} for _ in group.responses] for group in groups]
-    else:
-        groups, notes = _sample(config, distinct_prompts(rows), run)
-    answered = [index for index, group in enumerate(groups) if group.responses]
-    scores = dict(zip(answered, scorer.score_all(subset(groups, answered)), strict=True))
-    scored = [
-        (index, {"id": group.id, "response": response, "score": score.value, "error": score.error}
-         | note | {"scored_truncated": score.truncated} | score.detail)
-        for index, group in zip(answered, subset(groups, answered), strict=True)
-        for response, score, note in zip(group.responses, scores[index], notes[index], strict=True)
-    ]  # fmt: skip
-    write_jsonl(run.path / "scored.jsonl", (row for _, row in scored))
+        summary["samples_past_limit"] = plan.policy.past_limit
+    if summary["responses"] and not any(config.may_pair(sample) for own in candidates for sample in own):
+        run.forget("sampling")
+        raise RunError("Every candidate was cut off. Raise sampling.max_new_tokens, or set allow_cut_off=true.")
 
-    outcomes = Lazy[Any](lambda index: best_and_worst(groups[index], scores.get(index, [])), range(len(groups)))
-    made = subset(outcomes, (index for index, outcome in enumerate(outcomes) if isinstance(outcome, Group)))
+    if plan.winner:
+        winners = plan.winner.respond(prompts, run, "the winner's answers")
+        outcomes = [_against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
+        summary["winner"] = _count(winners)
+    else:
+        assert config.reward is not None
+        outcomes, scoring = _by_score(plan, candidates, config.reward, config, run)
+        summary |= scoring
     skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
+    made = [(index, *outcome) for index, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
     if not made:
-        raise RunError(f"No prompt gave a pair: {dict(skipped)}. The scores are in {run.path / 'scored.jsonl'}.")
-    write_jsonl(run.path / "pairs.jsonl", (pair.to_row() for pair in made))
-    summary |= {"prompts": len(groups), "pairs": len(made)}
-    summary |= {reason: skipped[reason] for reason in ("too_few_scores", "ties")}
-    gaps = [pair.meta["chosen_score"] - pair.meta["rejected_score"] for pair in made]
-    return summary | {"score_gap": mean(gaps)} | _describe(scored)
+        where = f" The scores are in {run.path / 'scored.jsonl'}." if config.reward else ""
+        raise RunError(f"No prompt gave a pair: {dict(skipped)}.{where}")
+
+    def pair(found: tuple[int, list[Sample], dict[str, float | None]]) -> Group:
+        prompt = prompts[found[0]]
+        return replace(prompt, responses=[sample.text for sample in found[1]], strength=1, meta=prompt.meta | found[2])
+
+    write_pairs(run.path, Lazy(pair, made), config.longreward_format)
+    summary |= {"pairs": len(made)} | {reason: skipped[reason] for reason in REASONS}
+    if config.reward:
+        summary["score_gap"] = mean([(s["chosen_score"] or 0) - (s["rejected_score"] or 0) for *_, s in made])
+    lengths = [[len(words(as_text(sample.text))) for sample in both] for _, both, _ in made]
+    return summary | {"length_gap": mean([chosen - rejected for chosen, rejected in lengths])}
 
 
-def best_and_worst(group: Group, scores: Sequence[Score]) -> Group | str:
-    """The pair, or the reason why there is none."""
-    scored = [(s.value, response) for s, response in zip(scores, group.responses, strict=True) if s.value is not None]
-    if len(scored) < 2:
-        return "too_few_scores"
-    (high, chosen), (low, rejected) = max(scored, key=lambda item: item[0]), min(scored, key=lambda item: item[0])
-    if high == low or chosen == rejected:
-        return "ties"
-    meta = group.meta | {"chosen_score": high, "rejected_score": low}
-    return replace(group, responses=(chosen, rejected), strength=1, meta=meta)
+def forecast(config: PairsConfig) -> dict[str, Any]:
+    plan = _Plan(config)
+    candidates, spent = plan.policy.rehearse(plan.prompts, plan.limited)
+    if plan.winner:
+        return spent | plan.winner.rehearse(plan.prompts, plan.limited)[1]
+    assert config.reward is not None
+    answered = [index for index, own in enumerate(candidates) if own]
+    return spent | config.reward.forecast(plan.for_reward(candidates, answered))
 
 
-def _sample(config: PairsConfig, prompts: Sequence[Group], run: RunFolder) -> tuple[Sequence[Group], list[list[dict]]]:
-    """The prompts with their candidates, and what scored.jsonl says of how each was sampled."""
-    if config.sampling.url:
-        policy = ServedPolicy(config.sampling, config.chat_template_kwargs, config.seed)
-    else:
-        policy = LocalPolicy(Chat(str(config.model), config, config.max_length), config.sampling, config.seed)
-    samples = run.resumable(
-        "sampling", prompts, lambda part: [list(map(asdict, own)) for own in policy.sample(part)], PROMPTS_PER_CHUNK
-    )
-    groups = Lazy(
-        lambda index: replace(prompts[index], responses=[sample["text"] for sample in samples[index]], strength=None),
-        range(len(prompts)),
-    )
-    return groups, [[{"finished": s["finished"], "prompt_truncated": s["truncated"]} for s in own] for own in samples]
+def _against_winner(winners: list[Sample], candidates: list[Sample], rules: PairingRules) -> Outcome:
+    both = [sample for own in (winners, candidates) for sample in list(filter(rules.may_pair, own))[:1]]
+    if len(both) < 2:
+        return "too_few_finished"
+    return "identical" if len({as_text(sample.text).strip() for sample in both}) < 2 else (both, {})
 
 
-def _describe(scored: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
-    def average(values: list[tuple[int, float | None]]) -> Any:
-        known = [(prompt, value) for prompt, value in values if value is not None]
-        return mean([value for _, value in known], [prompt for prompt, _ in known])
+def _by_score(
+    plan: _Plan, candidates: Candidates, reward: RewardKind, rules: PairingRules, run: RunFolder
+) -> tuple[list[Outcome], dict[str, Any]]:
+    """Also writes scored.jsonl, in one pass over scores that may not fit in memory."""
+    answered = [index for index, own in enumerate(candidates) if own]
+    results = Scorer(reward, run).score_all(plan.for_reward(candidates, answered))
+    outcomes: list[Outcome] = ["too_few_scores"] * len(candidates)
+    figures: dict[str, list[tuple[float, int]]] = defaultdict(list)  # Each with its prompt.
+    counts = Counter(failures=0, scored_truncated=0)
 
-    summary = {
-        "responses": len(scored),
-        "failures": sum(row["score"] is None for _, row in scored),
-        "cut_off": sum(row.get("finished") is False for _, row in scored),
-        "truncated": len({prompt for prompt, row in scored if row.get("prompt_truncated")}),
-        "scored_truncated": sum(row["scored_truncated"] for _, row in scored),
-        "score": average([(prompt, row["score"]) for prompt, row in scored]),
-    }
-    if summary["cut_off"]:
-        log.warning("%d of %d candidates were cut off at sampling.max_new_tokens.", summary["cut_off"], len(scored))
-    if names := scored[0][1].get("dimensions"):
-        summary["dimensions"] = {name: average([(p, row["dimensions"][name]) for p, row in scored]) for name in names}
-    return summary
+    def rows() -> Iterator[dict[str, Any]]:
+        for index, scores in zip(answered, results, strict=True):
+            samples, values, row_id = candidates[index], [score.value for score in scores], plan.prompts[index].id
+            choice = choose(samples, values, rules)
+            outcomes[index] = choice if isinstance(choice, str) else (
+                [samples[place] for place in choice],
+                {"chosen_score": values[choice.chosen], "rejected_score": values[choice.rejected]},
+            )  # fmt: skip
+            for sample, score in zip(samples, scores, strict=True):
+                dimensions = score.detail.get("dimensions", {})
+                counts.update(failures=score.value is None, scored_truncated=score.truncated)
+                if score.value is not None:
+                    counts.update(["no_statements"] if score.detail.get("no_statements") else [])
+                    for name, value in ({"score": score.value} | dimensions).items():
+                        figures[name] += [] if value is None else [(value, index)]
+                row = {"id": row_id, "response": sample.text, "score": score.value, "error": score.error}
+                if sample.finished is not None:
+                    row |= {"finished": sample.finished, "prompt_truncated": sample.truncated}
+                yield row | {"scored_truncated": score.truncated} | score.detail
+
+    write_jsonl(run.path / "scored.jsonl", rows())
+    means = {name: mean([value for value, _ in own], [index for _, index in own]) for name, own in figures.items()}
+    return outcomes, dict(counts) | {"score": means.pop("score", mean([]))} | ({"dimensions": means} if means else {})
+
+
+def _count(sampled: Candidates) -> dict[str, Any]:
+    counts = Counter(responses=0, sampling_failures=0, cut_off=0, truncated=0)
+    for own in sampled:
+        written = [sample for sample in own if not sample.error]
+        counts.update(
+            responses=len(written),
+            sampling_failures=len(own) - len(written),
+            cut_off=sum(sample.finished is False for sample in written),
+            truncated=any(sample.truncated for sample in own),
+        )
+    if counts["cut_off"]:
+        log.warning(
+            "%d of %d responses were cut off at sampling.max_new_tokens.", counts["cut_off"], counts["responses"]
+        )
+    return dict(counts)

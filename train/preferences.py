@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from ..data.errors import RunError, UserError
-from ..data.files import read_jsonl
 from ..data.progress import progress
 from ..data.records import Group, clusters, without_ties
 from ..data.run_folder import RunFolder
@@ -19,7 +18,7 @@ from ..data.store import subset
 from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
-from ..stats.intervals import mean, rate
+from ..stats.intervals import rate
 from .config import TrainConfig
 from .tokenised import Tokenised, tokenise
 from .trainer import GroupTrainer
@@ -111,19 +110,8 @@ class PreferenceTrainer(GroupTrainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         assert self.data.held_out is not None
-        accuracy = self.validation(self.data.held_out)["accuracy"]
-        metrics = {"eval_accuracy": accuracy["value"]} | {
-            f"eval_accuracy_{end}": accuracy[end] for end in ("low", "high")
-        }
-        self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
+        return self.report_validation("accuracy", self.validation(self.data.held_out)["accuracy"])
 
     def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = self.data.train.counts | {"steps": self.state.global_step}
-        if logged := [row for row in read_jsonl(self.run.path / "metrics.jsonl") if "loss" in row]:
-            last = logged[-max(2, len(logged) // 4) :]
-            summary["last_steps"] = {name: mean([row[name] for row in last]) for name in ("loss", "margin")}
-        if self.data.held_out:
-            summary["validation"] = self.validation(self.data.held_out)
-        return summary
+        summary = self.data.train.counts | {"steps": self.state.global_step} | self.last_steps("loss", "margin")
+        return summary | ({"validation": self.validation(self.data.held_out)} if self.data.held_out else {})

@@ -1,15 +1,14 @@
 """Reference log-probabilities that outlive a run, so that a sweep or a restart computes each pair once."""
 
 import logging
-import os
 import uuid
 from collections.abc import Callable, Sequence
 from math import isfinite
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from ..data.cache import cache_folder
 from ..data.files import read_json, write_json
 from ..data.records import digest
 from ..models.passes import TokenGroup
@@ -27,8 +26,7 @@ class ReferenceCache:
 
     def __init__(self, model: dict[str, Any]) -> None:
         """`model` is all that the values depend on, apart from the tokens."""
-        root = Path(os.environ.get("PREFLOOP_CACHE") or "~/.cache/prefloop").expanduser()
-        self.folder = root / f"reference-v{FORMAT_VERSION}" / digest(model)
+        self.folder = cache_folder() / f"reference-v{FORMAT_VERSION}" / digest(model)
         self.hits = 0
         self._known: dict[str, list[float]] = {}
         self._writable = True

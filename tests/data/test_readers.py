@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from prefloop.data.errors import UserError
 from prefloop.data.records import Group, clusters
 from prefloop.data.schemas import to_group
-from prefloop.data.sources import DataConfig, with_samples
+from prefloop.data.sources import DataConfig, read_samples
 from prefloop.data.style_features import style_features
 
 SYSTEM, USER, ANSWER = ({"role": role, "content": role} for role in ("system", "user", "assistant"))
@@ -49,7 +49,7 @@ def test_longrewards_three_files():
 
     samples = tiny.write_rows(Path("samples.jsonl"), [{"idx": f"11-{n}", "query": "Why?", "answer": n} for n in "ab"])
     assert [(g.id, g.prompt, g.responses) for g in read(samples)] == [(f"11-{n}", sft.prompt, (n,)) for n in "ab"]
-    assert with_samples([sft], samples)[0][0].responses == ["a", "b"]
+    assert [sample.text for sample in read_samples([sft], samples)[0][0]] == ["a", "b"]
     Path("sft.jsonl").unlink()
     with pytest.raises(UserError, match=r"line 1: this sample has no `context`"):
         read(samples)

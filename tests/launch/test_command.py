@@ -30,6 +30,7 @@ def prefloop(capsys):
 
 def test_recipes_are_listed_and_each_has_help_and_shows_its_config(prefloop):
     assert set(re.findall(r"^  (\w+)  ", prefloop(), re.MULTILINE)) == {*JOBS, "demo"}
+    assert re.search(r"^  longreward/pairs +LongReward's pairs", prefloop(), re.MULTILINE)
     for name in recipes.built_in():
         assert "seed = 0\n    The seed of everything." in prefloop(name, "--help")
         assert yaml.safe_load(prefloop(name, "--cfg", "job"))["seed"] == 0

@@ -18,6 +18,7 @@ def loop(run, policy, function_reward):
     keys = [f"model={policy}", "lora=default", *(f"stages.{name}.data={data}" for name in ("rm", "pairs", "bench"))]
     keys += [f"stages.pairs.{key}" for key in function_reward("sum(map(ord, r))")]
     keys += [f"stages.{name}.sampling.max_new_tokens=5" for name in ("pairs", "ppo", "style")]
+    keys += ["stages.pairs.allow_cut_off=true"]
     keys += [f"stages.{name}.trainer.learning_rate=1e-2" for name in ("rm", "dpo", "ppo")]
     return lambda *more: run("loop", *keys, *more, out="loop")
 

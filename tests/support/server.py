@@ -1,47 +1,61 @@
-"""A real HTTP server on loopback that speaks OpenAI's chat protocol, with scripted replies."""
+"""A real HTTP server on loopback that speaks OpenAI's protocol, with scripted replies."""
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def completion(text, reason="stop", **more):
+    choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
+    return {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]} | more
+
+
 @contextmanager
-def chat_server(script):
-    """Yields the base URL and the requests. `script(request)` gives a text, (text, finish reason) or a status."""
+def chat_server(script, models=None):
+    """Yields the base URL and the requests. `models` maps the names that it lists to their owners.
+
+    `script(request)` gives a text, (text, finish reason), a whole body, a status, or (status, message, headers).
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(404, {})
+            listed = [{"id": name, "owned_by": owner} for name, owner in (models or {}).items()]
+            self.send(200 if models else 404, {"data": listed} if models else {})
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(request | {"authorization": self.headers["Authorization"]})
-            reply = script(request)
-            if isinstance(reply, int):
-                return self.send(reply, {"error": {"message": f"refused {self.headers['Authorization']}"}})
-            text, reason = (reply, "stop") if isinstance(reply, str) else reply
-            choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
-            self.send(200, {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
+            match script(request):
+                case int(status):
+                    self.send(status, {"error": {"message": f"refused {self.headers['Authorization']}"}})
+                case int(status), message, headers:
+                    self.send(status, {"error": {"message": message}}, headers)
+                case dict(body):
+                    self.send(200, body)
+                case str(text):
+                    self.send(200, completion(text))
+                case text, reason:
+                    self.send(200, completion(text, reason))
 
-        def send(self, status, body):
+        def send(self, status, body, headers=None):
             data = json.dumps(body).encode()
-            self.send_response(status)
-            for name, value in {
-                "Content-Type": "application/json",
-                "Content-Length": len(data),
-                "retry-after-ms": 1,
-            }.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(data)
+            headers = {"retry-after-ms": 1} if headers is None else headers
+            with suppress(ConnectionError):  # The client has timed out, or was killed.
+                self.send_response(status)
+                for name, value in (
+                    {"Content-Type": "application/json", "Content-Length": len(data)} | headers
+                ).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(data)
 
         def log_message(self, *args):
             pass
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 64
+        request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

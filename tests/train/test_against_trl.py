@@ -1,11 +1,13 @@
 """TRL's trainers as the oracle: one unit SGD step on the same weights and pairs shows the loss and every gradient."""
 
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
 import trl
 import weights
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 SETTINGS = weights.UNIT_SGD | {
@@ -28,16 +30,24 @@ def assert_same_step(result, trainer, start):
     assert loss == pytest.approx(trainer.state.log_history[0]["loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("ce_weight", [0, 0.1])
-def test_dpo_loss_and_gradients(run, policy, preferences, tmp_path, ce_weight):
+@pytest.mark.parametrize(
+    ("loss", "theirs", "beta", "ce_weight"),
+    [
+        ("dpo", "sigmoid", 0.15, 0),
+        ("dpo", "sigmoid", 0.15, 0.1),
+        ("ipo", "ipo", 2, 0),
+        ("length_normalised", "sigmoid_norm", 2, 0.1),
+    ],
+)
+def test_dpo_loss_and_gradients(run, policy, preferences, tmp_path, loss, theirs, beta, ce_weight):
     # Another reference than the policy, or the loss would be ln 2 whatever the log-probabilities are.
     reference = tiny.save(tmp_path / "reference", seed=1)
-    keys = {"model": policy, "reference": reference, "data": preferences, "beta": 0.15, "ce_weight": ce_weight}
-    result = run("dpo", *weights.sgd(max_steps=1), batch_size=8, micro_batch_tokens=120, **keys)
+    keys = {"model": policy, "reference": reference, "data": preferences, "beta": beta, "ce_weight": ce_weight}
+    result = run("dpo", *weights.sgd(max_steps=1), batch_size=8, micro_batch_tokens=120, loss=loss, **keys)
     trainer = trl.DPOTrainer(
         AutoModelForCausalLM.from_pretrained(policy),
         AutoModelForCausalLM.from_pretrained(reference),
-        args=trl.DPOConfig(beta=0.15, loss_type=["sigmoid", "sft"], loss_weights=[1, ce_weight], **SETTINGS),
+        args=trl.DPOConfig(beta=beta, loss_type=[theirs, "sft"], loss_weights=[1, ce_weight], **SETTINGS),
         train_dataset=Dataset.from_list(tiny.preference_rows()),
         processing_class=AutoTokenizer.from_pretrained(policy),
     )
@@ -55,3 +65,29 @@ def test_reward_model_loss_and_gradients(run, preferences, tmp_path, architectur
         processing_class=AutoTokenizer.from_pretrained(start),
     )
     assert_same_step(result, trainer, start)
+
+
+def test_sft_loss_and_gradients_are_those_of_trl_on_its_own(run, policy, preferences):
+    result = run("sft", *weights.sgd(max_steps=1), model=policy, data=preferences, batch_size=8)
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in tiny.preference_rows()]
+    trainer = trl.SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(policy),
+        args=trl.SFTConfig(**SETTINGS),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(policy),
+    )
+    assert_same_step(result, trainer, policy)
+
+
+def test_trl_trains_on_a_pairs_runs_file_as_it_is(run, policy, preferences, function_reward):
+    samples = tiny.write_rows(Path("samples.jsonl"), [{"id": n // 2, "response": "ok" * (n % 5)} for n in range(16)])
+    pairs = run("pairs", *function_reward("len(r)"), data=preferences, samples=samples).folder
+    result = run("dpo", *weights.sgd(max_steps=1), model=policy, data=pairs, batch_size=8, ce_weight=0)
+    trainer = trl.DPOTrainer(
+        AutoModelForCausalLM.from_pretrained(policy),
+        AutoModelForCausalLM.from_pretrained(policy),
+        args=trl.DPOConfig(beta=0.15, **SETTINGS),
+        train_dataset=load_dataset("json", data_files=str(pairs / "pairs.trl.jsonl"), split="train", cache_dir="hf"),
+        processing_class=AutoTokenizer.from_pretrained(policy),
+    )
+    assert_same_step(result, trainer, policy)

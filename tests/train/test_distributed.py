@@ -38,6 +38,18 @@ def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, m
     assert len(shards) == (2 if deepspeed == "zero2" else 0)
 
 
+def test_sft_on_two_ranks_trains_as_one_process_does(run, policy, preferences):
+    # Steps of 7 and 1 rows, neither of which divides between the ranks.
+    keys = [*weights.sgd(learning_rate=0.1, max_steps=3), f"model={policy}", f"data={preferences}", "batch_size=7"]
+    one = run("sft", *keys, eval_data=preferences, out="one")
+    two = run("sft", *keys, "launch.processes=2", eval_data=preferences, deepspeed="zero2", out="two")
+    assert weights.largest_change(weights.saved(policy), weights.saved(one.folder)) > 1e-2
+    weights.assert_same(two.folder, one.folder)
+    losses = [[row["loss"] for row in tiny.read_rows(r.folder / "metrics.jsonl")] for r in (two, one)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert two.summary["validation"]["loss"] == pytest.approx(one.summary["validation"]["loss"], abs=1e-4)
+
+
 def test_zero2_in_bf16_saves_the_fp32_masters(run, preferences, tmp_path):
     start = tiny.save(tmp_path / "start", dtype=torch.bfloat16, tie_word_embeddings=True)
     keys = ("trainer.bf16=true", "trainer.learning_rate=1e-6", "launch.processes=2", "deepspeed=zero2")

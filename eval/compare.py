@@ -1,0 +1,201 @@
+"""The `compare` job: policies against a baseline on prompts that have reference answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from ..data.config import Fingerprint, PaidJobConfig
+from ..data.errors import RunError, UserError
+from ..data.files import file_fingerprint, write_jsonl
+from ..data.records import Group, Sample, as_text, clusters
+from ..data.run_folder import RunFolder
+from ..data.segmentation import words
+from ..data.sources import DataConfig
+from ..data.store import subset
+from ..models.background import in_order, together
+from ..models.chat import ChatConfig
+from ..models.generation import SamplingConfig
+from ..models.policies import Policy, PolicyConfig
+from ..models.server import unless_failing
+from ..rewards.judges import Judge, JudgeConfig, without_reasoning
+from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
+from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
+from ..rewards.verdicts import answer_all, last_verdict
+from .comparison import BASELINE, summarise
+from .long_tasks import CHAT, GROUP_OF, Task, read_examples
+from .overlap import f1, rouge_l
+
+FACTS_ONLY = Weights(helpfulness=0, logicality=0, completeness=0)
+Responses = dict[str, Sequence[list[Sample]]]  # By policy, and then by prompt.
+
+
+class GreedySampling(SamplingConfig):
+    temperature: float = Field(default=0, ge=0)
+    """0 is greedy."""
+
+
+class CompareConfig(ChatConfig, PaidJobConfig):
+    data: DataConfig
+    """LongBench or LongBench-Chat files, or any rows with a reference in `answer` or `answers`."""
+    model: PolicyConfig
+    """The baseline: a model, a file of its answers, or with model.url its name at a server."""
+    policies: dict[str, PolicyConfig] = {}
+    """Those to compare with it, as policies.NAME=, each given as `model` is."""
+    judge: JudgeConfig | None = None
+    """Rates the answers and checks their facts. Without one there are F1, ROUGE-L and length."""
+    facts: bool = True
+    """Have the judge measure the share of each answer's facts that the document supports."""
+    retriever: RetrieverConfig = RetrieverConfig()
+    tasks: list[str] | None = None
+    """Use only the rows whose `dataset` is one of these, or `longbench_chat`."""
+    few_shots: Annotated[str | None, Fingerprint(file_fingerprint)] = None
+    """LongBench-Chat's few_shots.json, whose graded examples the judge sees."""
+    sampling: GreedySampling = GreedySampling()
+    max_length: int | None = Field(default=None, ge=16)
+    """Token limit of a prompt with one response; by default each policy's window."""
+
+    @model_validator(mode="after")
+    def _baseline_is_named_by_model(self) -> Self:
+        if BASELINE in self.policies:
+            raise ValueError(f"policies.{BASELINE}: the baseline is given by `model`")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        unused = {} if self.judge and self.facts else {"retriever": None}
+        return PaidJobConfig.identity(self.model_copy(update=unused))
+
+
+class _Plan:
+    """The prompts, the policies, and what the judge is asked about their answers."""
+
+    def __init__(self, config: CompareConfig) -> None:
+        self._config, rows = config, config.data.read()
+        examples = read_examples(config.few_shots) if config.few_shots else ()
+        tasks = [Task.of(row, examples) for row in rows]
+        if absent := set(config.tasks or ()) - {task.name for task in tasks}:
+            raise UserError(f"tasks: `data` has no rows of {', '.join(sorted(absent))}")
+        kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
+        self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
+        self.limited = len(kept) < len(rows) or any(source.limit for source in config.data.sources)
+        self.policies = {
+            name: Policy(key, own, config.sampling, config, config.max_length, config.seed)
+            for name, key, own in [
+                (BASELINE, "model", config.model),
+                *((name, f"policies.{name}", own) for name, own in config.policies.items()),
+            ]
+        }
+
+    def note(self) -> str | None:
+        names = {task.name for task in self.tasks}
+        if not self._config.judge or not names & GROUP_OF.keys():
+            return None
+        if names != GROUP_OF.keys() or any(source.limit for source in self._config.data.sources):
+            return "not comparable with LongReward's table, which has all rows of its 13 tasks and no others"
+        return None if self._config.few_shots else f"{CHAT} was rated without the graded examples of `few_shots`"
+
+    async def judged(self, responses: Responses, retriever: Retriever | None, judge: Judge, index: int) -> dict:
+        """What the judge makes of each distinct answer to one prompt, by its text."""
+        task = self.tasks[index]
+        texts = list(dict.fromkeys(_text(s) for own in responses.values() for s in own[index] if not s.error))
+        parts = [together(_rating(judge, task, text) for text in texts)]
+        if retriever:
+            parts.append(self._facts(judge, retriever, self.prompts[index], task, texts))
+        found = zip(texts, *await together(parts), strict=True)
+        return {text: {key: value for part in own for key, value in part.items()} for text, *own in found}
+
+    async def _facts(self, judge: Judge, retriever: Retriever, row: Group, task: Task, texts: list[str]) -> list[dict]:
+        assert self._config.judge is not None
+        row = row if row.document_and_query() else row.with_document(row.prompt[-1]["content"], task.query)
+        reward = LongReward(LongRewardConfig(judge=self._config.judge, weights=FACTS_ONLY), judge, retriever)
+        (scores,) = await reward.score_prompt([replace(row, responses=texts)])
+        return [
+            {"supported": None, "statements": None, "facts_error": score.error}
+            if score.error not in (None, NO_STATEMENT)
+            else {
+                "supported": None if score.value is None else 10 * score.value,
+                "statements": len(score.detail["statements"]),
+            }
+            for score in scores
+        ]
+
+
+def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
+    plan = _Plan(config)
+    if config.judge:
+        config.judge.check("judge")
+        if config.facts:
+            config.retriever.check("retriever")
+    for policy in plan.policies.values():
+        policy.check(plan.prompts, plan.limited)
+    # Sampling comes first, so that a policy and the judge are never in memory together.
+    responses = {name: policy.respond(plan.prompts, run, f"sampling {name}") for name, policy in plan.policies.items()}
+    everything = range(len(plan.prompts))
+    judged = (
+        run.resumable("judging", everything, partial(_stream, config, plan, responses, run)) if config.judge else None
+    )
+    items = [
+        {"policy": name, "id": plan.prompts[index].id, "row": index, "task": task.name, "group": task.group}
+        | _measures(sample, task)
+        | (judged[index][_text(sample)] if judged else {})
+        for index, task in enumerate(plan.tasks)
+        for name, own in responses.items()
+        for sample in own[index]
+        if not sample.error
+    ]
+    if judged and all(item["rating"] is None for item in items):
+        run.forget("judging")
+        raise RunError(f"judge: no answer could be rated: {items[0]['error'] if items else 'there is none'}")
+    write_jsonl(run.path / "items.jsonl", items)
+    summary = {"rows": plan.rows, "prompts": len(plan.prompts)}
+    summary |= summarise(items, list(responses), plan.tasks, clusters(plan.prompts))
+    return summary | ({"note": note} if (note := plan.note()) else {})
+
+
+def forecast(config: CompareConfig) -> dict[str, Any]:
+    plan, responses, spent = _Plan(config), {}, {}
+    for variant, (name, policy) in enumerate(plan.policies.items()):
+        responses[name], own = policy.rehearse(plan.prompts, plan.limited, variant)
+        spent |= own
+    if config.judge:
+        retriever = Retriever(config.retriever.for_rehearsal()) if config.facts else None
+        spent["judge"] = config.judge.forecast(range(len(plan.prompts)), partial(plan.judged, responses, retriever))
+    return spent
+
+
+def _stream(
+    config: CompareConfig, plan: _Plan, responses: Responses, run: RunFolder, indices: Sequence[int]
+) -> Iterator[list[Any]]:
+    assert config.judge is not None
+    judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
+    judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
+    results = (([own], [answer["error"] for answer in own.values()]) for own in judged)
+    with judge.meter.recorded(run):
+        yield from unless_failing(results, config.judge.patience, "judge")
+
+
+async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:
+    """From 0 to 100, against the reference that it does best on."""
+    answers = await answer_all(judge, [task.question(text, reference) for reference in task.references], last_verdict)
+    if error := next((answer.error for answer in answers if answer.error), None):
+        return {"rating": None, "error": error}
+    best = max(answers, key=lambda answer: answer.value)
+    return {"rating": task.rubric.percent(best.value), "error": None, "analysis": best.reply.text}
+
+
+def _text(sample: Sample) -> str:
+    return without_reasoning(as_text(sample.text)).strip()
+
+
+def _measures(sample: Sample, task: Task) -> dict[str, Any]:
+    text = _text(sample)
+    return {
+        "response": sample.text,
+        "finished": sample.finished,
+        "prompt_truncated": sample.truncated,
+        "f1": max(f1(text, reference) for reference in task.references),
+        "rouge_l": max(rouge_l(text, reference) for reference in task.references),
+        "length": len(words(text)),
+    }

@@ -1,0 +1,2 @@
+# Compare policies with a baseline on long tasks.
+job: compare

@@ -1,0 +1,2 @@
+# Have an LLM write questions and answers on a folder of documents.
+job: questions

@@ -1,0 +1,2 @@
+# Fine-tune a policy on responses, long and short, through TRL.
+job: sft

@@ -1,0 +1,118 @@
+import json
+from pathlib import Path
+
+import pytest
+import rules
+import tiny
+from server import chat_server
+
+from prefloop.data.errors import UserError
+from prefloop.eval.overlap import f1, rouge_l
+
+
+def test_overlap_matches_hand_calculations():
+    # Lin's example for ROUGE-L, whose F is 0.75 and 0.5.
+    assert rouge_l("police kill the gunman", "police killed the gunman") == 75
+    assert rouge_l("the gunman kill police", "police killed the gunman") == 50
+    assert f1("The red, red Bus.", "a bus") == pytest.approx(100 * 2 * (1 / 3) / (1 / 3 + 1))
+    assert (f1("我们喜欢音乐", "音乐"), f1("", ""), rouge_l("ผึ้งผสมเกสร", "ผึ้ง")) == (50, 0, 50)
+
+
+@pytest.fixture
+def files():
+    """LongBench and LongBench-Chat in their own layouts. Each answer of a policy states the rating that it gets."""
+    Path("longbench").mkdir()
+    tasks = {"qasper": ["q1", "q2"], "narrativeqa": ["n1"], "musique": ["m1"], "gov_report": ["g1"], "lcc": ["l1"]}
+    for task, ids in tasks.items():
+        row, has_input = (
+            {"dataset": task, "language": "en", "answers": ["Other", "Best"]},
+            task not in ("gov_report", "lcc"),
+        )
+        rows = [
+            row | {"_id": own, "context": f"Doc {own}. Sky blue.", "input": f"Why {own}?" * has_input} for own in ids
+        ]
+        tiny.write_rows(Path(f"longbench/{task}.jsonl"), rows)
+    Path("chat.json").write_text(
+        json.dumps([{"idx": 2, "prompt": "Tell. Sky blue.", "query": "Tell.", "answer": "Best"}])
+    )
+    Path("shots.json").write_text(json.dumps([[{"answer": "First", "score": 1}], [{"answer": "Second", "score": 4}]]))
+    ratings = {"old": [1, 2, 3, 1, 2, 5], "new": [3, 2, 3, 2, 5, 4]}
+    for name, own in ratings.items():
+        text = "Sky blue. Grass purple." if name == "old" else "Sky blue."
+        rows = [
+            {"id": i, "response": f"{text} {r}"} for i, r in zip(["q1", "q2", "n1", "m1", "g1", 2], own, strict=True)
+        ]
+        tiny.write_rows(Path(f"{name}.jsonl"), rows)
+    tasks = "tasks=[qasper,narrativeqa,musique,gov_report,longbench_chat]"
+    return (
+        "data.sources=[longbench,chat.json]",
+        tasks,
+        "few_shots=shots.json",
+        "model=old.jsonl",
+        "policies.new=new.jsonl",
+    )
+
+
+def judge(request):
+    given = rules.fields(request)
+    if "reference" in given:
+        return f"[[{given['response'][-1] if given['reference'] == 'Best' else 1}]]"
+    return rules.statements(given["response"][:-2]) if "response" in given else rules.judge(request)
+
+
+def test_the_papers_table_matches_a_hand_calculation(run, files):
+    with chat_server(judge) as (url, requests):
+        forecast = run("longreward/compare", *files, f"judge.url={url}", "max_length=null", "facts=false", dry_run=True)
+        result = run("longreward/compare", *files, f"judge.url={url}")
+    old, new = result.summary["policies"].values()
+    groups = {
+        "summaries": 25,
+        "multi_document_qa": 0,
+        "single_document_qa": ((0 + 50) / 2 + 100) / 2,
+        "longbench_chat": 50,
+    }
+    assert {name: own["rating"]["value"] for name, own in old["groups"].items()} == groups
+    assert old["mean"]["rating"]["value"] == pytest.approx(sum(groups.values()) / 4)
+    assert new["change"]["rating"]["value"] == pytest.approx((75 + 50 + 25 - 10) / 4)
+    assert new["win_rate"]["value"] == pytest.approx((1 + 1 + (0.75 + 0.5) / 2 + 0) / 4)
+    assert [own["mean"][key]["value"] for key in ("supported", "length") for own in (old, new)] == pytest.approx(
+        [50, 100, 5, 3]
+    )
+    assert (result.summary["rows"], result.summary["prompts"]) == (7, 6) and "not comparable" in result.summary["note"]
+
+    texts = [request["messages"][0]["content"] for request in requests if "reference" in rules.fields(request)]
+    assert forecast.summary["forecast"]["judge"]["calls"]["value"] == len(texts) == 2 * (5 * 2 + 1)
+    assert sum("<example>Second</example> was rated 4" in text for text in texts) == 2
+    assert sum("Summarise this government report" in text for text in texts) == 4
+    assert "single_document_qa" in (result.folder / "report.html").read_text("utf-8")
+
+
+def test_a_rating_off_the_scale_is_left_out_counted_and_also_shown_as_half(run, files):
+    Path("new.jsonl").write_text(Path("new.jsonl").read_text().replace("blue. 2", "blue. 4"))
+    with chat_server(judge) as (url, _):
+        new = run("compare", *files, f"judge.url={url}", "judge.model=j", "facts=false").summary["policies"]["new"]
+    assert (new["failures"], new["mean"]["rating"]["n"], new["change"]["rating"]["n"]) == (2, 4, 4)
+    assert new["mean"]["rating"]["value"] == pytest.approx((100 + 100 + 40) / 3)
+    assert new["mean"]["rating_with_failures_as_half"]["value"] == pytest.approx((100 + 50 + 87.5 + 40) / 4)
+
+
+def test_local_and_served_policies_are_compared_without_a_judge(run, policy):
+    rows = [{"context": "word " * 300, "query": f"Q{n}?", "answer": "the right words"} for n in range(3)]
+    keys = [f"data={tiny.write_rows(Path('rows.jsonl'), rows)}", f"model={policy}", f"policies.same={policy}"]
+    keys += ["sampling.max_new_tokens=6", "max_length=100", "policies.big=big", f"policies.big.tokenizer={policy}"]
+    with chat_server(lambda _: "<think>No.</think>Right words") as (url, requests):
+        policies = run("compare", *keys, f"policies.big.url={url}").summary["policies"]
+    assert [policies["big"]["mean"][key]["value"] for key in ("f1", "rouge_l")] == pytest.approx([100, 80])
+    assert (policies["same"]["change"]["f1"]["value"], policies["same"]["win_rate"]["value"]) == (0, 0.5)
+    assert [own["truncated"] for own in policies.values()] == [3, 3, 3]
+    assert {(request["model"], request["temperature"]) for request in requests} == {("big", 0)}
+
+
+def test_mistakes_are_named(run, files):
+    bare = tiny.write_rows(Path("bare.jsonl"), [{"prompt": "Hi"}])
+    Path("short.json").write_text("[[]]")
+    cases = {"tasks=[qaspr]": "no rows of qaspr", f"data.sources=[{bare}]": "row 0 has no reference"}
+    cases |= {"few_shots=short.json": "no examples for idx 2", "few_shots=chat.json": "few_shots: chat.json"}
+    for key, message in cases.items():
+        with pytest.raises(UserError, match=message):
+            run("compare", *files, key)

@@ -1,0 +1,87 @@
+import math
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import weights
+from transformers import AutoModelForCausalLM
+
+from prefloop.data.errors import RunError, UserError
+from prefloop.data.files import read_json, write_json
+from prefloop.data.sources import DataConfig
+
+
+@pytest.fixture
+def mixture():
+    long = [{"context": f"Doc {n} " * 40, "query": "Why?", "answer": "So" + " it is" * n} for n in range(4)]
+    short = [{"messages": row["prompt"] + row["chosen"]} for row in tiny.preference_rows()]
+    long, short = tiny.write_rows(Path("long.jsonl"), long), tiny.write_rows(Path("short.jsonl"), short)
+    return f"data.sources=[{{path:{long},weight:2}},{{path:{short},weight:0.25}}]"
+
+
+def test_weights_repeat_or_thin_each_source():
+    data = tiny.write_rows(Path("rows.jsonl"), [{"prompt": f"P{n}"} for n in range(10)])
+    sources = [{"path": data, "weight": weight} for weight in (2.3, 0.4, 1)]
+    times = Counter(group.id for group in DataConfig.model_validate(sources).read())
+    assert [sorted(times[n] for n in range(start, start + 10)) for start in (0, 10, 20)] == [
+        [2] * 7 + [3] * 3,
+        [0] * 6 + [1] * 4,
+        [1] * 10,
+    ]
+    assert len({str(DataConfig.model_validate([source]).identity()) for source in sources}) == 3
+
+
+def test_long_and_short_rows_train_together_and_the_validation_loss_is_a_plain_forwards(run, policy, mixture):
+    keys = weights.trainer_keys(learning_rate=1e-2, num_train_epochs=4, eval_strategy="epoch")
+    result = run("sft", mixture, *keys, model=policy, eval_data="long.jsonl", batch_size=4)
+    assert [result.summary[key] for key in ("responses", "steps")] == [10, 12]
+    losses = [row["eval_loss"] for row in tiny.read_rows(result.folder / "metrics.jsonl") if "eval_loss" in row]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
+
+    model, tokenizer, sums, counts = (
+        AutoModelForCausalLM.from_pretrained(result.folder / "model"),
+        tiny.tokenizer(),
+        0,
+        0,
+    )
+    for row in tiny.read_rows(Path("long.jsonl")):
+        chat = [{"role": "user", "content": f"{row['context']}\n\nWhy?"}]
+        start = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        whole = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": row["answer"]}])["input_ids"]
+        labels = torch.tensor([[-100] * start + whole[start:]])
+        sums += model(torch.tensor([whole]), labels=labels).loss.item() * (len(whole) - start)
+        counts += len(whole) - start
+    assert result.summary["validation"]["loss"]["value"] == pytest.approx(sums / counts, abs=1e-4)
+
+
+@pytest.mark.parametrize("lora", ["none", "default"])
+def test_a_resumed_run_equals_a_whole_one_and_its_model_feeds_dpo(run, policy, mixture, preferences, lora):
+    keys = [mixture, f"model={policy}", f"lora={lora}", "batch_size=4"]
+    keys += weights.trainer_keys(learning_rate=1e-2, num_train_epochs=3, save_steps=4, save_total_limit=9)
+    whole = run("sft", *keys, out="whole").folder
+    shutil.copytree(whole, "cut", ignore=shutil.ignore_patterns("checkpoint-[89]", "model"))
+    write_json(Path("cut/run.json"), read_json(whole / "run.json") | {"status": "interrupted"})
+    with tiny.embedded_tokens() as passes:
+        resumed = run("sft", *keys, out="cut").folder
+    assert len(passes) == 30 - 14
+    weights.assert_same(resumed, whole)
+    assert [row["step"] for row in tiny.read_rows(resumed / "metrics.jsonl")] == list(range(1, 10))
+    (first,) = tiny.read_rows(run("dpo", model=whole, data=preferences, lora=lora).folder / "metrics.jsonl")
+    assert first["dpo_loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_nan_stops_the_run_with_its_rows(run, preferences, tmp_path):
+    model = tiny.model()
+    model.lm_head.weight.data[5] = torch.nan
+    model.save_pretrained(tmp_path / "nan")
+    tiny.tokenizer().save_pretrained(tmp_path / "nan")
+    with pytest.raises(RunError, match=r"Step 1: the gradient is not finite on rows \d, \d\."):
+        run("sft", model=tmp_path / "nan", data=preferences, batch_size=2)
+
+
+def test_a_row_without_a_response_is_refused(run, policy):
+    with pytest.raises(UserError, match="data: row 0 has no response"):
+        run("sft", model=policy, data=tiny.write_rows(Path("rows.jsonl"), [{"prompt": "Hi"}]))

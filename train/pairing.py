@@ -1,0 +1,88 @@
+"""Which two of a prompt's candidates make its pair, and the files that pairs are written to."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from math import isclose
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from ..data.config import Config
+from ..data.errors import UserError
+from ..data.files import write_jsonl
+from ..data.records import Group, Sample, as_messages, as_text
+from ..data.segmentation import words
+
+# Why a prompt gave no pair, in the order in which they are tested.
+REASONS = ("too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap")
+
+
+class PairingRules(Config):
+    min_scored: int = Field(default=2, ge=2)
+    """A prompt needs this many candidates that have a score and may be paired. LongReward asks for 5."""
+    min_gap: float = Field(default=0, ge=0)
+    """The chosen response must score at least this much above the rejected one. Ties never make a pair."""
+    allow_cut_off: bool = False
+    """Also pair candidates that were cut off at sampling.max_new_tokens."""
+    max_length_ratio: float | None = Field(default=None, ge=1)
+    """Take the largest gap among pairs whose longer response has at most this many times the shorter one's words."""
+
+    def may_pair(self, sample: Sample) -> bool:
+        return sample.error is None and (self.allow_cut_off or sample.finished is not False)
+
+
+class Choice(NamedTuple):
+    """Places among the candidates."""
+
+    chosen: int
+    rejected: int
+
+
+def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: PairingRules) -> Choice | str:
+    """The pair with the largest gap that the rules allow, or the reason why there is none."""
+    scored = {index: score for index, score in enumerate(scores) if score is not None}
+    usable = {index: score for index, score in scored.items() if rules.may_pair(samples[index])}
+    if len(usable) < rules.min_scored:
+        return "too_few_scores" if len(scored) < rules.min_scored else "too_few_finished"
+    texts = {index: as_text(samples[index].text).strip() for index in usable}
+    if not (pairs := [Choice(a, b) for a, b in permutations(usable, 2) if texts[a] != texts[b]]):
+        return "identical"
+    # Equal means of other terms can differ in their last bit.
+    gaps = {(a, b): usable[a] - usable[b] for a, b in pairs if not isclose(usable[a], usable[b], rel_tol=1e-12)}
+    if not (pairs := [pair for pair in pairs if gaps.get(pair, 0) > 0]):
+        return "ties"
+    if ratio := rules.max_length_ratio:
+        length = {index: len(words(text)) for index, text in texts.items()}
+        pairs = [pair for pair in pairs if max(length[i] for i in pair) <= ratio * min(length[i] for i in pair)]
+        if not pairs:
+            return "no_length_match"
+    best = max(pairs, key=gaps.__getitem__)
+    return best if gaps[best] >= rules.min_gap or isclose(gaps[best], rules.min_gap) else "small_gap"
+
+
+def write_pairs(folder: Path, pairs: Sequence[Group], longreward_format: bool) -> None:
+    write_jsonl(folder / "pairs.jsonl", (pair.to_row() for pair in pairs))
+    write_jsonl(folder / "pairs.trl.jsonl", map(_for_trl, pairs))
+    if longreward_format:
+        write_jsonl(folder / "pairs.longreward.jsonl", map(_for_longreward, pairs))
+
+
+def check_longreward_format(prompts: Sequence[Group]) -> None:
+    for group in prompts:
+        if len(group.prompt) > 1 or group.tools or not group.document_and_query():
+            raise UserError(f"longreward_format: holds a `context` and a `query` alone, and row {group.id} is not that")
+
+
+def _for_trl(pair: Group) -> dict[str, Any]:
+    """TRL cannot join a prompt in messages to a response in text, as pairs.jsonl has them."""
+    chosen, rejected = map(as_messages, pair.responses)
+    return {"prompt": pair.prompt, "chosen": chosen, "rejected": rejected} | (
+        {"tools": pair.tools} if pair.tools else {}
+    )
+
+
+def _for_longreward(pair: Group) -> dict[str, Any]:
+    context, query = pair.document_and_query() or ("", "")
+    chosen, rejected = map(as_text, pair.responses)
+    return {"idx": pair.id, "context": context, "query": query, "win_response": chosen, "lose_response": rejected}

@@ -1,0 +1,182 @@
+"""The `questions` job: documents become long-context prompts, with questions and answers that an LLM writes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from ..data.config import PaidJobConfig
+from ..data.documents import Documents, DocumentsConfig
+from ..data.errors import RunError, UserError
+from ..data.files import write_jsonl
+from ..data.records import digest
+from ..data.run_folder import RunFolder
+from ..data.segmentation import chunks
+from ..data.store import Lazy
+from ..models.background import in_order
+from ..models.locations import ModelName
+from ..models.server import unless_failing
+from ..models.spending import TYPICAL_ANSWER_TOKENS
+from ..models.tokens import MULTILINGUAL_MODEL, token_starts
+from ..rewards.judges import Judge, JudgeConfig, Question, filler
+from ..rewards.verdicts import answer_all, tagged, whole_text
+
+TASKS = {
+    "detail": "asks for specific facts that one place in the document gives",
+    "summary": "asks for a summary of the document, or of one of its main themes",
+    "reasoning": "can only be answered by combining facts from places that are far apart in the document",
+    "list": "asks for all the cases of something that the document mentions in several places",
+    "comparison": "asks how two things in the document are alike and how they differ",
+    "explanation": "asks why or how something in the document came about",
+}
+ASK = (
+    "Write one question about this document that {task}. A reader must be able to answer it from the document, and "
+    "not without it. Write it in the document's language, and reply with the question alone."
+)
+ASKED_BEFORE = "\n\nIt must differ from these:\n{questions}"
+ANSWER = "Answer this question from the document, accurately, completely and in the question's language."
+QUESTION_TEMPERATURES, ANSWER_TEMPERATURES = (1.0, 1.0, 1.0), (0.3, 0.95, 0.95)
+TYPICAL_QUESTION_TOKENS = 40
+
+
+class QuestionsConfig(PaidJobConfig):
+    data: DocumentsConfig
+    """The documents."""
+    writer: JudgeConfig
+    """The LLM that writes the questions and answers. Its window must hold `max_document_tokens` and a reply."""
+    per_document: int = Field(default=1, ge=1)
+    """Questions for each document, or for each part of one that is split."""
+    tasks: dict[str, str] = Field(default=TASKS, min_length=1)
+    """The kinds of question, which take turns. Each ends the sentence "Write one question about this document that"."""
+    max_document_tokens: int = Field(default=64_000, ge=16)
+    """A longer document is split into parts of about equal length."""
+    min_document_tokens: int = Field(default=1, ge=1)
+    """A shorter document is skipped."""
+    tokenizer: ModelName = MULTILINGUAL_MODEL
+    """The model whose tokens measure the documents."""
+
+
+class Part(NamedTuple):
+    document: str
+    part: int
+    text: str
+    turn: int  # Of its first question, among the tasks.
+
+
+def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
+    config.writer.check("writer")
+    documents = Documents(config.data)
+    read = run.resumable("reading", documents.texts, lambda rest: ([_split(own, config)] for own in rest))
+    if not config.data.skip_unreadable and (
+        bad := [f"{own['name']}: {own['error']}" for own in read if "error" in own]
+    ):
+        run.forget("reading")
+        listed = "\n  ".join(bad[:20])
+        raise UserError(f"data: {len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}")
+    places, skipped = _select(read, documents.other_files)
+    if not places:
+        run.forget("reading")
+        raise UserError(f"data: no document is left: {dict(Counter(row['reason'] for row in skipped))}")
+
+    def part(turn: int) -> Part:
+        document = read[places[turn][0]]
+        return Part(document["name"], places[turn][1], document["parts"][places[turn][1]], turn * config.per_document)
+
+    parts = Lazy(part, range(len(places)))
+    written = run.resumable("writing", parts, partial(_stream, config, run))
+    tasks: Counter[str] = Counter()
+    numbers = count()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for source, own in zip(parts, written, strict=True):
+            origin = {"document": source.document, "part": source.part}
+            for row in own:
+                if "error" in row:
+                    skipped.append(origin | {"reason": "unwritten", "cause": row["error"]})
+                else:
+                    tasks[row["task"]] += 1
+                    yield {"idx": next(numbers), "context": source.text} | row | origin
+
+    if all("error" in row for own in written for row in own):
+        cause = written[0][0]["error"]
+        run.forget("reading")
+        run.forget("writing")
+        raise RunError(f"writer: no question could be written: {cause}")
+    write_jsonl(run.path / "prompts.jsonl", rows())
+    write_jsonl(run.path / "skipped.jsonl", skipped)
+    summary = {"documents": len(read), "parts": len(parts), "prompts": tasks.total(), "tasks": dict(tasks)}
+    reasons = Counter(row["reason"] for row in skipped)
+    note = ", ".join(f"{number} {reason.replace('_', ' ')}" for reason, number in reasons.items())
+    return summary | {"skipped": dict(reasons)} | ({"note": f"left out: {note}. See skipped.jsonl"} if note else {})
+
+
+def forecast(config: QuestionsConfig) -> dict[str, Any]:
+    async def rehearse(judge: Judge, document: dict[str, str]) -> None:
+        for text in _split(document, config).get("parts", ()):
+            await _write(judge, config, Part("", 0, text, 0))
+
+    return {"writer": config.writer.forecast(Documents(config.data).texts, rehearse)}
+
+
+def _split(document: dict[str, str], config: QuestionsConfig) -> dict[str, Any]:
+    if "error" in document:
+        return document
+    starts, most = token_starts(config.tokenizer, document["text"]), config.max_document_tokens
+    if len(starts) < config.min_document_tokens:
+        return {"name": document["name"], "parts": []}
+    even = len(starts) // -(-len(starts) // most)
+    # Parts end early, with a sentence. The margin keeps what they leave over from becoming a part of its own.
+    return {"name": document["name"], "parts": chunks(document["text"], starts, min(most, even + even // 8 + 1))}
+
+
+def _select(read: Sequence[dict[str, Any]], other_files: list[str]) -> tuple[list[tuple[int, int]], list[dict]]:
+    """The place of each part to ask about, and a row of skipped.jsonl for everything else."""
+    places, first = [], {}
+    skipped: list[dict] = [{"document": name, "reason": "of_another_type"} for name in other_files]
+    for index, document in enumerate(read):
+        row = {"document": document["name"]}
+        if "error" in document:
+            skipped.append(row | {"reason": "unreadable", "cause": document["error"]})
+        elif not document["parts"]:
+            skipped.append(row | {"reason": "too_short"})
+        elif (original := first.setdefault(digest(document["parts"]), document["name"])) != document["name"]:
+            skipped.append(row | {"reason": "duplicate", "cause": f"the same text as {original}"})
+        else:
+            places += [(index, part) for part in range(len(document["parts"]))]
+    return places, skipped
+
+
+def _stream(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[list[Any]]:
+    # Unguided, a reply that was cut off is no answer.
+    writer = config.writer.model_copy(update={"guided": False}).load("writer")
+    written = in_order(partial(_write, writer, config), parts, config.writer.window)
+    results = (([own], [row.get("error") for row in own]) for own in written)
+    with writer.meter.recorded(run):
+        yield from unless_failing(results, config.writer.patience, "writer")
+
+
+async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dict[str, str]]:
+    """Every request starts with the document, so a server's prefix cache computes it once."""
+    document, names = tagged([("document", part.text)]), list(config.tasks)
+
+    async def ask(request: str, temperatures: Sequence[float], typical: str) -> Any:
+        question = Question([{"role": "user", "content": f"{document}\n\n{request}"}], typical_reply=lambda: typical)
+        return (await answer_all(writer, [question], whole_text, temperatures))[0]
+
+    rows: list[dict[str, str]] = []
+    for turn in range(part.turn, part.turn + config.per_document):
+        task, before = names[(config.seed + turn) % len(names)], [row["query"] for row in rows if "query" in row]
+        request = ASK.format(task=config.tasks[task])
+        request += ASKED_BEFORE.format(questions=tagged(("query", query) for query in before)) if before else ""
+        query = await ask(request, QUESTION_TEMPERATURES, f"{turn} {filler(TYPICAL_QUESTION_TOKENS)}")
+        if query.error or query.value in before:
+            rows.append({"error": f"question: {query.error or 'it repeats an earlier one'}"})
+            continue
+        request = f"{ANSWER}\n{tagged([('query', query.value)])}"
+        answer = await ask(request, ANSWER_TEMPERATURES, filler(TYPICAL_ANSWER_TOKENS))
+        row = {"query": query.value, "answer": answer.value, "task": task}
+        rows.append({"error": f"answer: {answer.error}"} if answer.error else row)
+    return rows

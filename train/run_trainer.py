@@ -1,0 +1,190 @@
+"""What every trainer adds to `transformers.Trainer`: a run folder, whole checkpoints, and a stop at a NaN."""
+
+import shutil
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+
+from ..data.errors import RunError, UserError, first_line
+from ..data.files import read_json, read_jsonl, replacing, write_json
+from ..data.progress import progress
+from ..data.run_folder import RunFolder
+from ..models.chat import Chat
+from ..models.locations import Notes
+from ..models.passes import shares_prompts, unwrapped
+from ..models.tiles import tile_mlps
+from ..models.verification import SHARING_ARCHITECTURES
+from ..stats.intervals import Estimate, mean
+from .checkpoints import check_resumable, complete_checkpoints, mark_complete, step_of
+from .config import TrainConfig
+from .schedule import Schedule, balance
+
+CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at every layer.
+
+
+class RunTrainer(Trainer):
+    model_wrapped: Any
+    optimizer: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: TrainConfig,
+        chat: Chat,
+        run: RunFolder,
+        size: int,
+        **parts: Any,
+    ) -> None:
+        """`size` is the number of training groups, and `parts` go to the Trainer."""
+        tile = config.mlp_tile_tokens or (CPU_TILE_TOKENS if args.use_cpu and args.activation_checkpointing else None)
+        known = shares_prompts(model) or unwrapped(model).config.model_type in SHARING_ARCHITECTURES
+        tiled = tile and known and tile_mlps(model, tile)
+        if config.mlp_tile_tokens and not tiled:
+            raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
+        with _as_trainer_mistake():
+            super().__init__(model, args, **parts)
+        self.remove_callback(ProgressCallback)
+        self.remove_callback(PrinterCallback)
+        self.network, self.chat, self.run = model, chat, run
+        self.schedule = Schedule(size, config.batch_size, config.seed)
+        self.token_budget = config.micro_batch_tokens
+        self._sharding = config.deepspeed.sharding(args.world_size)
+        self._advance: Callable[..., None] | None = None
+
+    def begin(self) -> None:
+        """Called before the first step, when the model is on its device and any checkpoint is loaded."""
+
+    def notes(self) -> Notes:
+        raise NotImplementedError
+
+    def fit(self) -> None:
+        """Train, from the newest complete checkpoint if there is one, and save model/."""
+        checkpoints = complete_checkpoints(self.run.path / "checkpoints")
+        if checkpoints:
+            check_resumable(checkpoints[-1], self._sharding)
+        if self.is_world_process_zero():
+            self.run.rewind(step_of(checkpoints[-1]) if checkpoints else 0)
+        try:
+            self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+        except FloatingPointError as error:
+            raise RunError(f"Step {self.state.global_step + 1}: {error}") from error
+        # Every rank takes part in saving, and the first one writes.
+        with replacing(self.run.path / "model") if self.args.should_save else nullcontext(self.run.path) as folder:
+            self.save_model(str(folder))
+            (folder / "training_args.bin").unlink(missing_ok=True)
+
+    def spread(self, costs: Sequence[int], work: Callable[[list[int]], list[Any]]) -> list[Any]:
+        """`work`'s result for each index, on every rank. Each rank computes its share, without gradients."""
+        own = balance(costs, self.args.world_size)[self.args.process_index]
+        with torch.no_grad(), self.accelerator.autocast():
+            results = dict(gather_object(list(zip(own, work(own), strict=True))))
+        return [results[index] for index in range(len(costs))]
+
+    def check_gradient(self, ids: Sequence[int | str]) -> None:
+        """After a step's last backward pass. `ids` are those of its rows."""
+        if self.args.fp16:  # Loss scaling overflows now and then by design, and skips that step.
+            return
+        if self.is_deepspeed_enabled:
+            engine: Any = self.model_wrapped
+            norm = float(engine.get_global_grad_norm() or 0)
+            finite = not getattr(engine.optimizer, "overflow", False) and 0 <= norm < torch.inf
+        else:
+            gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
+            finite = torch.nn.utils.get_total_norm(gradients).isfinite()
+        if not finite:
+            rows = ", ".join(map(str, ids))
+            raise FloatingPointError(f"the gradient is not finite on rows {rows}. Earlier checkpoints are kept.")
+
+    def end_step(self, loss: float) -> None:
+        self.control.should_log |= self.state.global_step + 1 == self.state.max_steps
+        if self._advance:
+            self._advance(1, f"loss {loss:.4f}")
+
+    def last_steps(self, *names: str) -> dict[str, Any]:
+        """For a summary: the means of these metrics over the last quarter of training."""
+        logged = [row for row in read_jsonl(self.run.path / "metrics.jsonl") if "loss" in row]
+        last = logged[-max(2, len(logged) // 4) :]
+        return {"last_steps": {name: mean([row[name] for row in last]) for name in names}} if logged else {}
+
+    def report_validation(self, name: str, estimate: Estimate) -> dict[str, float]:
+        """What `evaluate` ends with."""
+        ends = {f"eval_{name}_{end}": estimate[end] for end in ("low", "high")}
+        metrics: dict[str, Any] = {f"eval_{name}": estimate["value"]} | ends
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    # What follows overrides the Trainer.
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        with _as_trainer_mistake():
+            prepared = super()._prepare_for_training(*args, **kwargs)
+        self.begin()
+        return prepared
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # The last checkpoint may be the last step's.
+            with progress("training", self.state.max_steps, self.state.global_step) as self._advance:
+                super()._run_epoch(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_runtime" in logs:
+            return
+        super().log(logs, start_time)
+        if self.is_world_process_zero():
+            self.run.log_metrics({"step": self.state.global_step} | logs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self.is_deepspeed_enabled:
+            return super().save_model(output_dir, _internal_call)
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        # In mixed precision the model holds rounded copies, which have lost most small updates. Save the masters.
+        masters: dict[Tensor, Tensor] = {}
+        for parameter in self.network.parameters():
+            master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+            if self.args.should_save and parameter.requires_grad:
+                masters[parameter] = (parameter if master is None else master).detach().to("cpu", copy=True)
+        weights = self.network.state_dict(keep_vars=True)
+        self._save(output_dir, {key: masters.get(value, value.detach()) for key, value in weights.items()})
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if generation := getattr(unwrapped(self.network), "generation_config", None):
+            generation.eos_token_id = sorted(self.chat.stop_ids)
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            folder = Path(str(output_dir))
+            self.chat.save(folder, self.notes())
+            if (config := folder / "config.json").is_file():  # It names the dtype of DeepSpeed's rounded copies.
+                write_json(config, read_json(config) | {"dtype": "float32"})
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # Old checkpoints go only when every rank has finished the new one.
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        super()._save_checkpoint(model, trial)
+        self.args.save_total_limit = limit
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            folder = self.run.path / "checkpoints"
+            mark_complete(folder / f"checkpoint-{self.state.global_step}", self._sharding)
+            for old in complete_checkpoints(folder)[: -limit if limit else 0]:
+                if str(old) != self.state.best_model_checkpoint:
+                    shutil.rmtree(old)
+
+
+@contextmanager
+def _as_trainer_mistake() -> Generator[None]:
+    """Some fields are checked only when they are used, such as an optimiser or a logger that is not installed."""
+    try:
+        yield
+    except (ImportError, ValueError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "install" not in str(error):
+            raise
+        raise UserError(f"trainer: {first_line(error)}") from error

@@ -1,0 +1,169 @@
+"""The `sft` job: supervised fine-tuning on responses, through TRL."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import TrainingArguments, set_seed
+
+from ..data.errors import UserError
+from ..data.records import Group, clusters
+from ..data.run_folder import RunFolder
+from ..data.sources import DataConfig
+from ..data.store import Lazy
+from ..models.batching import infer
+from ..models.chat import Chat
+from ..models.loading import load_trainable
+from ..models.locations import Notes
+from ..models.passes import token_logprobs
+from ..stats.intervals import Estimate, mean
+from .config import TrainConfig
+from .run_trainer import RunTrainer
+from .schedule import Schedule
+from .tokenised import Tokenised, tokenise
+
+log = logging.getLogger(__name__)
+
+IGNORED = -100  # The label of a token that has no loss.
+
+
+class SftConfig(TrainConfig):
+    trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-5}
+    validation_metric: ClassVar[str] = "loss"
+
+    eval_data: DataConfig | None = None
+    """Held-out rows, whose loss is measured after training and as trainer.eval_strategy asks."""
+
+
+class Examples:
+    """Each response of each row as tokens, or for a preference the chosen one. Ties are left out and counted."""
+
+    def __init__(self, key: str, data: DataConfig, chat: Chat) -> None:
+        rows, places, ties = data.read(), [], 0
+        for index, row in enumerate(rows):
+            if not row.responses:
+                raise UserError(f"{key}: row {row.id} has no response to learn from")
+            ties += row.strength == 0
+            places += [(index, n) for n in range(len(row.responses) if row.strength is None else row.strength > 0)]
+        if not places:
+            raise UserError(f"{key}: every pair is a tie")
+        self.groups = Lazy[Group](lambda at: replace(row := rows[at[0]], responses=[row.responses[at[1]]]), places)
+        self.tokenised = tokenise(key, self.groups, chat.for_policy)
+        truncated = sum(example.tokens.truncated for example in self.tokenised)
+        self.counts = {"rows": len(rows), "responses": len(places), "ties": ties, "truncated": truncated}
+        log.info("%s: %s", key, ", ".join(f"{count} {name}" for name, count in self.counts.items()))
+
+
+@dataclass
+class StepSampler:
+    """An epoch of the schedule. Where a step does not divide among the ranks, it is filled up with a blank example."""
+
+    schedule: Schedule
+    ranks: int
+    epoch: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        steps, blank = self.schedule.steps_per_epoch, self.schedule.size
+        for step in range(self.epoch * steps, (self.epoch + 1) * steps):
+            indices = self.schedule.step(step)
+            yield from indices + [blank] * (-len(indices) % self.ranks)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def model_inputs(examples: Sequence[Tokenised], batch: list[dict[str, int]]) -> dict[str, Tensor]:
+    """One example to a pass, so that a short row is never padded to a long one."""
+    (index,) = (row["index"] for row in batch)
+    if index == len(examples):
+        ids = examples[0].tokens.prompt[:2].long()[None]
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": torch.full_like(ids, IGNORED)}
+    tokens = examples[index].tokens
+    ids = torch.cat([tokens.prompt, *tokens.responses]).long()[None]
+    labels = ids.clone()
+    labels[:, : len(tokens.prompt)] = IGNORED
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+
+class SftTrainer(RunTrainer, trl.SFTTrainer):
+    def __init__(
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: SftConfig,
+        chat: Chat,
+        run: RunFolder,
+        train: Examples,
+        held_out: Examples | None,
+    ) -> None:
+        size = len(train.tokenised)
+        indices = Dataset.from_dict({"index": range(size + 1)})  # The tokens stay in their memory-mapped store.
+        parts = {"processing_class": chat.tokenizer, "data_collator": partial(model_inputs, train.tokenised)}
+        super().__init__(model, args, config, chat, run, size, train_dataset=indices, eval_dataset=indices, **parts)
+        self._train, self._held_out, self._step_loss = train, held_out, 0.0
+
+    def notes(self) -> Notes:
+        return Notes()
+
+    def summary(self) -> dict[str, Any]:
+        summary = self._train.counts | {"steps": self.state.global_step} | self.last_steps("loss")
+        if self._held_out:
+            summary["validation"] = self._held_out.counts | {"loss": self._validation_loss(self._held_out)}
+        return summary
+
+    def _validation_loss(self, held_out: Examples) -> Estimate:
+        """The mean over all response tokens."""
+
+        def work(indices: list[int]) -> list[float]:
+            groups = ([held_out.tokenised[index].tokens] for index in indices)
+            return [-float(infer(self.network, own, token_logprobs, self.token_budget)[0][0].mean()) for own in groups]
+
+        losses = self.spread([example.tokens.longest() for example in held_out.tokenised], work)
+        return mean(losses, clusters(held_out.groups), [len(own.tokens.responses[0]) for own in held_out.tokenised])
+
+    # What follows overrides the Trainer.
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        return StepSampler(self.schedule, self.args.world_size)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._step_loss += float(loss)
+        if self.accelerator.sync_gradients:
+            ids = [self._train.tokenised[index].id for index in self.schedule.step(self.state.global_step)]
+            self.check_gradient(ids)
+            self.end_step(self._step_loss)
+            self._step_loss = 0.0
+        return loss
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        assert self._held_out is not None
+        return self.report_validation("loss", self._validation_loss(self._held_out))
+
+
+def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
+    args = config.training_arguments(
+        run.path,
+        trl.SFTConfig,
+        gradient_accumulation_steps=-(-config.batch_size // config.launch.processes),
+        dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
+        max_length=None,
+    )
+    chat = Chat(config.model, config, config.max_length, now=run.started())
+    train = Examples("data", config.data, chat)
+    held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
+    set_seed(config.seed)
+    model = load_trainable(chat, config.lora, args.bf16, shared=False)
+    trainer = SftTrainer(model, args, config, chat, run, train, held_out)
+    trainer.fit()
+    return trainer.summary()
