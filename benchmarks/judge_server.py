@@ -1,16 +1,20 @@
 """A judge in a process of its own that takes a fixed time for each reply, and says how busy it was."""
 
 import asyncio
+import re
 import socket
 import sys
 import time
+from contextlib import closing, suppress
 from typing import Any
 
-from aiohttp import web
+import orjson
+import uvloop
 
 from tests.support import rules
 
 REPLY_SECONDS = 0.05
+SUPPORTED = "The evidence has it. [[Fully supported]]"
 
 
 def cheap_reply(request: dict[str, Any]) -> str:
@@ -18,35 +22,42 @@ def cheap_reply(request: dict[str, Any]) -> str:
     match rules.kind(request):
         case "statements":
             return rules.judge(request)
-        case "support" | "supports":
-            return rules.supports(request, lambda *_: "The evidence has it. [[Fully supported]]")
-    return "A short analysis. [[7]]"
+        case "support":
+            return SUPPORTED
+        case "supports":
+            return rules.supports(request, lambda *_: SUPPORTED)
+    return f"A short analysis. [[{request['seed'] % 11}]]"
 
 
-def serve(listener: socket.socket) -> None:
-    spans: list[tuple[float, float]] = []
+async def serve(listener: socket.socket) -> None:
+    """On bare streams: a web framework would take as much processor time as the client that is being measured."""
+    times: list[float] = []
     bodies: list[bytes] = []
 
-    async def chat(request: web.Request) -> web.Response:
-        start = time.monotonic()
-        bodies.append(await request.read())
-        message = {"role": "assistant", "content": cheap_reply(await request.json())}
-        await asyncio.sleep(REPLY_SECONDS - (time.monotonic() - start))
-        spans.append((start, time.monotonic()))
-        return web.json_response({"choices": [{"index": 0, "finish_reason": "stop", "message": message}]})
+    def send(writer: asyncio.StreamWriter, reply: Any) -> None:
+        body = orjson.dumps(reply)
+        writer.write(
+            b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
 
-    async def report(request: web.Request) -> web.Response:
-        """Since the last report: the seconds from the first request to the last reply, and the requests."""
-        seconds = max(end for _, end in spans) - min(start for start, _ in spans)
-        response = web.json_response({"seconds": seconds, "requests": [body.decode() for body in bodies]})
-        spans.clear()
-        bodies.clear()
-        return response
+    async def connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError), closing(writer):
+            while head := await reader.readuntil(b"\r\n\r\n"):
+                if length := re.search(rb"content-length: (\d+)", head.lower()):
+                    bodies.append(await reader.readexactly(int(length[1])))
+                    times.append(time.monotonic())
+                    choice = {"finish_reason": "stop", "message": {"content": cheap_reply(orjson.loads(bodies[-1]))}}
+                    asyncio.get_running_loop().call_later(REPLY_SECONDS, send, writer, {"choices": [choice]})
+                elif b"/report" in head:  # Since the last one: the seconds from the first request to the last reply.
+                    seconds = times[-1] + REPLY_SECONDS - times[0]
+                    send(writer, {"seconds": seconds, "requests": [body.decode() for body in bodies]})
+                    times.clear()
+                    bodies.clear()
+                else:
+                    send(writer, {"data": []})
 
-    app = web.Application(client_max_size=2**24)
-    app.add_routes([web.post("/v1/chat/completions", chat), web.get("/v1/report", report)])
-    web.run_app(app, sock=listener, print=None, access_log=None)
+    await (await asyncio.start_server(connection, sock=listener, backlog=512)).serve_forever()
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    uvloop.run(serve(socket.socket(fileno=int(sys.argv[1]))))

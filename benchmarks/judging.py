@@ -18,6 +18,7 @@ import openai
 from transformers import AutoTokenizer
 
 from prefloop.data.files import read_jsonl, write_jsonl
+from prefloop.data.rows import read_rows
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import Result, run_job
 from tests.support import rules
@@ -75,8 +76,8 @@ def faults(options: argparse.Namespace) -> None:
 
 def busy(options: argparse.Namespace) -> None:
     """Copies of the example, each with other text in its document and in every sentence, so that nothing is reused."""
-    (row,), folder = read_jsonl(options.example / "sft.jsonl"), Path(tempfile.mkdtemp())
-    answers = [sample["answer"] for sample in read_jsonl(options.example / "sampled_responses.jsonl")]
+    row, folder = next(read_rows(str(options.example / "sft.jsonl"))).columns, Path(tempfile.mkdtemp())
+    answers = [sample.columns["answer"] for sample in read_rows(str(options.example / "sampled_responses.jsonl"))]
     copies = range(options.prompts)
     rows = ({"idx": n, "context": f"Copy {n}. {row['context']}", "query": f"{n}: {row['query']}"} for n in copies)
     write_jsonl(folder / "sft.jsonl", rows)

@@ -1,16 +1,22 @@
 """Results that outlive a run, so that none is paid for twice."""
 
-import json
 import os
 import sqlite3
 from pathlib import Path
 from typing import Any
 
+import orjson
+import xxhash
 from filelock import FileLock
 
 from .errors import RunError
 
 FORMAT_VERSION = 1
+
+
+def cache_key(*parts: Any) -> str:
+    """Part of the format: any change to it would have users pay again."""
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS))
 
 
 def cache_folder() -> Path:
@@ -26,10 +32,10 @@ class ReplyCache:
 
     def get(self, key: str) -> Any:
         rows = self._execute("SELECT value FROM replies WHERE key = ?", key)
-        return json.loads(rows[0][0]) if rows else None
+        return orjson.loads(rows[0][0]) if rows else None
 
     def put(self, key: str, value: Any) -> None:
-        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, json.dumps(value, ensure_ascii=False))
+        self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, orjson.dumps(value).decode())
 
     def _execute(self, statement: str, *values: str) -> list[Any]:
         if self._path is None:
@@ -47,7 +53,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     with FileLock(path.with_suffix(".lock")):
         connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-            "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 10000;"
+            "CREATE TABLE IF NOT EXISTS replies (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID"
         )
     return connection

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from icu4py.breakers import SentenceBreaker, WordBreaker
 
 # ICU would end a sentence at every line break of wrapped text, and after a list item's number.
-WRAPPED_LINE = re.compile(r"(?<=[^\n])\n(?=[a-zà-öø-ÿа-я])")
+WRAPPED_LINE = re.compile(r"\n(?<=[^\n]\n)(?=[a-zà-öø-ÿа-я])")
 ITEM_NUMBER = re.compile(r"^([ \t]*\d{1,3})\.(?= )", re.MULTILINE)
 # Thai has no full stop. A space ends a sentence or a clause, and also sets off names and numbers, so short runs join.
 THAI_SENTENCE = re.compile(r".{30,}?[\u0e01-\u0e2e\u0e30-\u0e45\u0e47-\u0e4e] +(?=[\u0e01-\u0e44].{14})|.+", re.DOTALL)

@@ -10,6 +10,7 @@ from ..data.segmentation import sentences, words
 # The dimension that should notice each fault.
 FAULTS = {
     "changed_fact": "faithfulness",
+    "invented_source": "faithfulness",
     "half_removed": "completeness",
     "contradiction": "logicality",
     "off_topic": "helpfulness",
@@ -49,6 +50,19 @@ def changed_fact(answer: str, document: str, random: Random) -> str | None:
     old = random.choice(names)
     new = next((name for name in NAMES[_script(old)] if name not in vocabulary), None)
     return new and re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", new, answer)
+
+
+def invented_source(answer: str, document: str, random: Random) -> str | None:
+    """One sentence cites a name and a year that the document has not. Any script and any subject has room for it."""
+    pieces = sentences(answer)
+    claims = [index for index, sentence in enumerate(pieces) if _is_claim(sentence)]
+    name = next((name for name in NAMES["LATIN"] if name not in document), None)
+    if not claims or not name:
+        return None
+    place = random.choice(claims)
+    claim = pieces[place].rstrip().rstrip(".!。！")
+    pieces[place] = f"{claim} ({name}, {random.randint(1950, 1999)}){pieces[place][len(claim) :]}"
+    return "".join(pieces)
 
 
 def half_removed(answer: str) -> str | None:

@@ -80,6 +80,7 @@ def _plant(rows: Sequence[Group], config: JudgeCheckConfig) -> tuple[list[Group]
         others = [text for own, asked, text in answers if own != document and asked != query and text != answer]
         versions = {
             "changed_fact": faults.changed_fact(answer, document, random),
+            "invented_source": faults.invented_source(answer, document, random),
             "half_removed": faults.half_removed(answer),
             "contradiction": faults.contradiction(answer, random),
             "off_topic": random.choice(others or [faults.OFF_TOPIC]),

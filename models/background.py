@@ -1,20 +1,28 @@
 """Coroutines run from ordinary code, on one event loop in a thread of its own, since a notebook's thread has one."""
 
 import asyncio
+import gc
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextvars import ContextVar
 from functools import cache
+from heapq import heappop, heappush
+from itertools import count
 from threading import Thread
 from typing import Any, TypeVar
+
+import uvloop
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_place: ContextVar[int] = ContextVar("The place, in `in_order`, of the item that is being worked on", default=0)
+
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     Thread(target=loop.run_forever, name="prefloop requests", daemon=True).start()
     return loop
 
@@ -56,15 +64,73 @@ def in_order(
                 future.result()
                 del running[future]
 
+    async def placed(place: int, item: Item) -> Result:
+        _place.set(place)
+        return await work(item)
+
+    # A full collection would walk all that torch and transformers hold, and no request would go out for half a second.
+    gc.freeze()
     try:
-        for item in items:
-            started.append(asyncio.run_coroutine_threadsafe(work(item), _loop()))
+        for place, item in enumerate(items):
+            started.append(asyncio.run_coroutine_threadsafe(placed(place, item), _loop()))
             running[started[-1]] = max(1, size(item))
             yield from until_below(window)
         yield from until_below(1)
     finally:
+        gc.unfreeze()
         if running:
             for future in running:
                 future.cancel()
             # A model in this process may be in the middle of a batch, and must not be so when Python exits.
             asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _loop()).result()
+
+
+class Workers:
+    """Runs at most `size` calls at once, those for the earliest item of `in_order` first.
+
+    Items then end one by one and not in waves, so that progress is saved early and the work between calls is spread.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._free, self._numbers = size, count()
+        self._waiting: list[tuple[int, int, Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = []
+        self._running: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
+
+    def submit(self, call: Callable[[], Awaitable[Result]]) -> asyncio.Future[Result]:
+        future = asyncio.get_running_loop().create_future()
+        future.add_done_callback(self._stop)
+        heappush(self._waiting, (_place.get(), next(self._numbers), call, future))
+        self._hire()
+        return future
+
+    def _hire(self) -> None:
+        if self._free and self._waiting:
+            self._free -= 1
+            asyncio.ensure_future(self._work()).add_done_callback(self._leave)
+
+    def _leave(self, _: object) -> None:
+        self._free += 1
+        self._hire()
+
+    def _stop(self, future: asyncio.Future[Any]) -> None:
+        if worker := self._running.get(future):  # Its caller has cancelled it.
+            worker.cancel()
+
+    async def _work(self) -> None:
+        """Goes from one call straight to the next, where a semaphore would wait two turns of the loop."""
+        worker: Any = asyncio.current_task()
+        while self._waiting:
+            *_, call, future = heappop(self._waiting)
+            if future.done():
+                continue
+            self._running[future] = worker
+            try:
+                result = await call()
+                if not future.done():
+                    future.set_result(result)
+            except Exception as error:  # It stops the run, so nothing more is sent.
+                for failed in [future, *(entry[-1] for entry in self._waiting)]:
+                    if not failed.done():
+                        failed.set_exception(error)
+            finally:
+                del self._running[future]

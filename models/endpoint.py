@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from ..data.cache import ReplyCache
+from ..data.cache import ReplyCache, cache_key
 from ..data.config import OPERATIONAL
 from ..data.errors import UserError
-from ..data.records import digest
 from .background import result_of, together
 from .server import RequestError, Server, ServerConfig
 from .spending import Meter, SpendingConfig, rough_tokens
@@ -49,7 +49,7 @@ class Endpoint:
         self._config, self._model, self._key = config, model, key
         self._server = Server(config, model, key)
         self._cache = ReplyCache(config.cache)
-        self._pending: dict[str, asyncio.Task[Completion]] = {}
+        self._pending: dict[str, asyncio.Future[Completion]] = {}
         self._neutral: dict[str, Any] | None = None
         self._listing = asyncio.Lock()
         self.meter = Meter(config, key)
@@ -69,7 +69,7 @@ class Endpoint:
 
     async def complete(self, requests: Sequence[dict[str, Any]], attempt: int = 0) -> list[Completion]:
         """A completion for each request's fields, in order. Each `attempt` at a request has a reply of its own."""
-        keys = [digest([self._model, request, self._config.extra, attempt]) for request in requests]
+        keys = [cache_key(self._model, request, self._config.extra, attempt) for request in requests]
         known, missing = {}, {}
         for key, request in dict(zip(keys, requests, strict=True)).items():
             if key in self._pending:
@@ -78,33 +78,33 @@ class Endpoint:
                 known[key] = Completion(**saved)
                 self.meter.cached += 1
             else:
-                missing[key] = self._pending[key] = asyncio.create_task(self._fetch(key, request))
+                missing[key] = self._pending[key] = self._server.workers.submit(partial(self._fetch, key, request))
                 missing[key].add_done_callback(lambda _, key=key: self._pending.pop(key))
         known |= zip(missing, await together(missing.values()), strict=True)
         return [known[key] for key in keys]
 
     async def _fetch(self, key: str, request: dict[str, Any]) -> Completion:
-        async with self._server.slots:
-            neutral, prompt_tokens = await self._neutral_sampling(), rough_tokens(request["messages"])
-            async with self.meter.reserving(prompt_tokens + request["max_tokens"]):
-                try:
-                    reply = await self._server.post("/chat/completions", neutral | request)
-                    completion = _completion(reply)
-                except RequestError as error:
-                    return Completion(error=str(error))
-                usage = reply.get("usage") or {}
-                self.meter.usage.add(
-                    usage.get("prompt_tokens") or prompt_tokens,
-                    usage.get("completion_tokens") or rough_tokens(completion.text),
-                )
-                self._cache.put(key, {"text": completion.text, "finished": completion.finished})
-                return completion
+        neutral, prompt_tokens = await self._neutral_sampling(), rough_tokens(request["messages"])
+        async with self.meter.reserving(prompt_tokens + request["max_tokens"]):
+            try:
+                reply = await self._server.post("/chat/completions", neutral | request)
+                completion = _completion(reply)
+            except RequestError as error:
+                return Completion(error=str(error))
+            usage = reply.get("usage") or {}
+            self.meter.usage.add(
+                usage.get("prompt_tokens") or prompt_tokens,
+                usage.get("completion_tokens") or rough_tokens(completion.text),
+            )
+            self._cache.put(key, {"text": completion.text, "finished": completion.finished})
+            return completion
 
     async def _neutral_sampling(self) -> dict[str, Any]:
-        async with self._listing:
-            if self._neutral is None:
-                owners = await self._server.models()
-                self._neutral = NEUTRAL_SAMPLING.get(owners.get(self._model) or next(iter(owners.values()), ""), {})
+        if self._neutral is None:
+            async with self._listing:
+                if self._neutral is None:
+                    owners = await self._server.models()
+                    self._neutral = NEUTRAL_SAMPLING.get(owners.get(self._model) or next(iter(owners.values()), ""), {})
         return self._neutral
 
 

@@ -1,26 +1,28 @@
 """Requests to an OpenAI-compatible server: how many at once, which faults pass, and which stop the run."""
 
 import asyncio
-import atexit
 import json
 import os
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from datetime import timedelta
 from typing import Annotated, Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
+import orjson
 from pydantic import AfterValidator, Field, field_validator
+from pyreqwest.client import ClientBuilder
+from pyreqwest.exceptions import ConnectError, ConnectTimeoutError, PyreqwestError
+from pyreqwest.response import Response
 
 from ..data.config import OPERATIONAL, Config
-from ..data.errors import RunError, UserError, first_line
-from .background import result_of
+from ..data.errors import RunError, UserError
+from .background import Workers
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120  # Seconds between the tries of a request.
+CONNECT_SECONDS = 15
 GIVEN_UP_IN_A_ROW = 32  # Requests that used up their retries, with no reply between them.
 
 Result = TypeVar("Result")
@@ -73,14 +75,10 @@ class Server:
         self._secret = os.environ.get(config.api_key_env, "").strip()
         if not (self._secret.isascii() and self._secret.isprintable()):
             raise UserError(f"{key}.api_key_env: {config.api_key_env} holds characters that no key has")
-        parts = urlsplit(self._url)
-        self._options: dict[str, Any] = {
-            "headers": {"Authorization": f"Bearer {self._secret}"} if self._secret else {},
-            "proxy": None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme),
-            "timeout": aiohttp.ClientTimeout(config.timeout, sock_connect=min(config.timeout, 15)),
-            "allow_redirects": False,
-        }
-        self.slots = asyncio.Semaphore(config.concurrency)
+        authorization = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
+        builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
+        self._client = builder.connect_timeout(timedelta(seconds=CONNECT_SECONDS)).follow_redirects(False).build()
+        self.workers = Workers(config.concurrency)
         self._answered = False
         self._given_up = 0
         self._limit_field = "max_tokens"
@@ -89,9 +87,9 @@ class Server:
         """Who owns each model that the server lists, which it need not do. A wrong URL or key stops the run."""
         try:
             status, body, _ = await self._send("GET", "/models")
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        except (ConnectError, ConnectTimeoutError) as error:
             self._unreachable(error)
-        except (aiohttp.ClientError, TimeoutError):
+        except (PyreqwestError, TimeoutError):
             return {}
         if status == 401:
             self._stop_if_lasting(status, body, {})
@@ -100,14 +98,14 @@ class Server:
         return {}
 
     async def post(self, route: str, fields: dict[str, Any]) -> Any:
-        """The reply's JSON. The caller holds one of `slots`, also while backing off, which eases a rate limit."""
+        """The reply's JSON. Call it from one of `workers`, whose waiting in a back-off then eases a rate limit."""
         fields = {name: value for name, value in (fields | self._config.extra).items() if value is not None}
         tries = 0
         while True:
             request = {self._limit_field if name == "max_tokens" else name: value for name, value in fields.items()}
             pause = FIRST_PAUSE * 2 ** min(tries, 10) * random.uniform(0.75, 1.25)
             try:
-                status, body, headers = await self._send("POST", route, {"model": self._model} | request)
+                status, body, response = await self._send("POST", route, {"model": self._model} | request)
                 if status == 200:
                     reply = json.loads(body)
                     self._answered, self._given_up = True, 0
@@ -119,14 +117,14 @@ class Server:
                 cause = f"HTTP {status}: {self._quoted(body)}"
                 if status < 500 and status not in (408, 409, 429):
                     raise RequestError(cause)
-                pause = _retry_after(headers) or pause
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                pause = _retry_after(response) or pause
+            except (ConnectError, ConnectTimeoutError) as error:
                 if not self._answered or tries == self._config.retries:
                     self._unreachable(error)
                 cause = "no connection"
             except TimeoutError:
                 cause = "the server did not answer in time"
-            except aiohttp.ClientError as error:
+            except PyreqwestError as error:
                 cause = f"the connection broke ({type(error).__name__})"
             except json.JSONDecodeError as error:
                 if not self._answered:
@@ -137,9 +135,11 @@ class Server:
             await asyncio.sleep(min(pause, LONGEST_PAUSE))
             tries += 1
 
-    async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Any]:
-        async with _session().request(method, self._url + route, json=body, **self._options) as response:
-            return response.status, await response.text("utf-8", "replace"), response.headers
+    async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Response]:
+        request = self._client.request(method, self._url + route)
+        async with asyncio.timeout(self._config.timeout):  # The client's own reports a slow reply as no connection.
+            response = await (request.body_bytes(orjson.dumps(body)) if body else request).build().send()
+            return response.status, await response.text(), response
 
     def _stop_if_lasting(self, status: int, body: str, request: dict[str, Any]) -> None:
         """Faults that every further request would meet too."""
@@ -161,10 +161,10 @@ class Server:
         if re.search(r"(invalid|unknown|valid) model|model.{0,80}not (exist|found)", body, re.IGNORECASE):
             raise UserError(f"{key}.model: {self._url} has no model {self._model}: {said}")
 
-    def _unreachable(self, error: Exception) -> NoReturn:
+    def _unreachable(self, error: ConnectError | ConnectTimeoutError) -> NoReturn:
         if self._answered:
             raise RunError(f"{self._url} has stopped answering. Run the command again to go on") from error
-        cause = first_line(getattr(error, "os_error", error))
+        cause = (error.details["causes"] or [{"message": error.message}])[-1]["message"]
         raise UserError(f"{self._key}.url: cannot connect to {self._url}: {cause}") from error
 
     def _give_up(self, cause: str) -> NoReturn:
@@ -199,14 +199,9 @@ def unless_failing(
     yield from held
 
 
-def _retry_after(headers: Any) -> float | None:
-    with suppress(ValueError, KeyError):
-        return float(headers["retry-after-ms"]) / 1000 if "retry-after-ms" in headers else float(headers["retry-after"])
-    return None
-
-
-@cache
-def _session() -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
-    atexit.register(lambda: result_of(session.close()))
-    return session
+def _retry_after(response: Response) -> float:
+    """The seconds that the server asks for, or 0."""
+    milliseconds, seconds = (response.get_header(name) or 0 for name in ("retry-after-ms", "retry-after"))
+    with suppress(ValueError):
+        return max(0, float(milliseconds) / 1000 or float(seconds))
+    return 0

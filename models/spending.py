@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass
 from random import Random
@@ -55,11 +55,11 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
-def rough_tokens(text: str | Iterable[Message]) -> int:
+def rough_tokens(text: str | Sequence[Message]) -> int:
     """Without the model's tokenizer. Bytes follow tokens across scripts far better than characters do."""
     if isinstance(text, str):
         return -(-len(text.encode()) // BYTES_PER_TOKEN)
-    return sum(rough_tokens(message["content"]) + TOKENS_PER_MESSAGE for message in text)
+    return rough_tokens("".join([message["content"] for message in text])) + TOKENS_PER_MESSAGE * len(text)
 
 
 class Meter:

@@ -1,26 +1,29 @@
 """Measuring documents in a model's tokens."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from ..data.errors import UserError, first_line
+from ..data.store import Lazy
 from .locations import locate
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def token_starts(model: str, text: str) -> list[int]:
+def token_starts(model: str, text: str) -> Sequence[int]:
     # Unlike `encode`, this lets other threads run meanwhile.
-    (encoding,) = _tokenizer(locate(model)).encode_batch([text], add_special_tokens=False)
-    return [start for start, _ in encoding.offsets]
+    encoding: Any = load_tokenizer(model).encode_batch([text], add_special_tokens=False)[0]
+    return Lazy(lambda token: encoding.token_to_chars(token)[0], range(len(encoding)))
 
 
 @cache
-def _tokenizer(model: str) -> Tokenizer:
+def load_tokenizer(model: str) -> Tokenizer:
     try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False).backend_tokenizer
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False).backend_tokenizer
     except (OSError, ValueError) as error:
         raise UserError(f"{model}: {first_line(error)}") from error
     tokenizer.no_truncation()

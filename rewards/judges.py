@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import torch
 from pydantic import Field
 
-from ..data.cache import ReplyCache
-from ..data.records import Message, digest
+from ..data.cache import ReplyCache, cache_key
+from ..data.records import Message
 from ..models.background import result_of
 from ..models.chat import Chat
 from ..models.endpoint import Completion, Endpoint, EndpointConfig
-from ..models.generation import cache_batches, derived_seed
+from ..models.generation import cache_batches
 from ..models.loading import default_device, load_policy
 from ..models.locations import local_or_served
 from ..models.passes import TokenGroup
@@ -106,6 +106,10 @@ def filler(tokens: int) -> str:
     return "and " * tokens
 
 
+def _seed(question: Question, attempt: int) -> int:
+    return int(cache_key(question.messages, attempt), 16) % 2**31
+
+
 class ServedJudge:
     def __init__(self, config: JudgeConfig, key: str) -> None:
         self._config, self._endpoint = config, Endpoint(config, config.model, key)
@@ -118,7 +122,7 @@ class ServedJudge:
                 "temperature": temperature,
                 "top_p": 1.0,
                 "max_tokens": self._config.token_limit(question),
-                "seed": derived_seed(question.messages[-1], attempt),
+                "seed": _seed(question, attempt),
             }
             for question in questions
         ]
@@ -164,7 +168,7 @@ class LocalJudge:
         if not self._config.guided:
             questions = [replace(question, verdicts=None, reply_start="") for question in questions]
         keys = [
-            digest([self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, attempt])
+            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, attempt)
             for q in questions
         ]
         async with self._turn:
@@ -183,7 +187,7 @@ class LocalJudge:
                 1,
                 self._config.token_limit(question),
                 temperature,
-                seed=derived_seed(question.messages, attempt),
+                seed=_seed(question, attempt),
             )
             for key, question in questions.items()
         }

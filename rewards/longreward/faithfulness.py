@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+import numpy as np
+
 from ...data.segmentation import sentences
 from ...models.background import together
 from ..judges import VERDICT, Question, Reply, filler
@@ -19,8 +21,8 @@ STATEMENT = re.compile(r"<statement>((?:(?!<statement>).)*?)</statement>", re.DO
 NO_STATEMENT = re.compile(r"<none\s*/?>")
 LABEL = re.compile(r"^[^\w\n]*S(\d{1,4})[* ]*[:：]", re.MULTILINE)
 
-# One pooled question is at most about as long as a part of the document that notes are taken from.
-POOL_STATEMENTS, POOL_CHUNKS = 32, 32
+POOL_STATEMENTS, POOL_CHUNKS = 64, 48  # With its reply, a full pool is about 12,000 tokens.
+STATEMENTS_PER_REPLY = 16  # That `max_new_tokens` is meant to hold the lines of.
 POOL_TRIES = 2
 TYPICAL_LINE_TOKENS = 25
 
@@ -62,17 +64,22 @@ async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
 
 
 def pools(places: Mapping[str, Sequence[int]]) -> list[list[str]]:
-    """The statements in groups. Each takes in, while it has room, the statement that adds the least evidence."""
-    left, groups = {statement: set(own) for statement, own in places.items()}, []
-    while left:
-        group: list[str] = []
-        shown: set[int] = set()
-        while left and len(group) < POOL_STATEMENTS:
-            statement = min(left, key=lambda statement: len(left[statement] - shown))
-            if group and len(shown | left[statement]) > POOL_CHUNKS:
+    """The statements in groups that share evidence, each filled with the cheapest statement while it has room.
+
+    A chunk costs 1 if the group does not show it yet, less this statement's share in being done with it.
+    """
+    statements, evidence = list(places), np.array(list(places.values()), dtype=int)  # [statements, top_k]
+    needed, left, groups = np.bincount(evidence.ravel()), np.ones(len(statements), dtype=bool), []
+    while left.any():
+        group, hidden = [], np.ones(len(needed), dtype=bool)
+        while left.any() and len(group) < POOL_STATEMENTS:
+            costs = (hidden - 1 / needed.clip(1))[evidence].sum(axis=1)
+            index = int(np.where(left, costs, np.inf).argmin())
+            if group and (~hidden).sum() + hidden[evidence[index]].sum() > POOL_CHUNKS:
                 break
-            group.append(statement)
-            shown |= left.pop(statement)
+            group.append(statements[index])
+            left[index], hidden[evidence[index]] = False, False
+            needed[evidence[index]] -= 1
         groups.append(group)
     return groups
 
@@ -84,7 +91,9 @@ async def _check_pooled(case: Case, places: Mapping[str, Sequence[int]], chunks:
         shown = sorted({place for statement in group for place in places[statement]})
         typical = labelled([f"{filler(TYPICAL_LINE_TOKENS)}[[No support]]"] * len(group))
         question = _question(case, "supports", labelled(group), shown, chunks)
-        question = replace(question, verdicts=None, room=2, typical_reply=lambda: typical)
+        question = replace(
+            question, verdicts=None, room=-(-len(group) // STATEMENTS_PER_REPLY), typical_reply=lambda: typical
+        )
         (lines,) = await answer_all(case.judge, [question], partial(_lines, len(group)), TEMPERATURES[:POOL_TRIES])
         return {group[index]: verdict for index, verdict in (lines.value or {}).items()}
 

@@ -9,16 +9,16 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
-from ...data.cache import ReplyCache
+from ...data.cache import ReplyCache, cache_key
 from ...data.errors import RunError
-from ...data.records import digest
-from ...data.segmentation import chunks, words
+from ...data.segmentation import chunks
 from ...data.store import in_chunks
 from ...models.background import result_of, together
 from ...models.loading import default_device
 from ...models.locations import OptionalModelName, local_or_served, locate
 from ...models.server import RequestError, Server, ServerConfig
-from ...models.tokens import MULTILINGUAL_MODEL, token_starts
+from ...models.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
+from .lexical import Bm25
 
 DOCUMENTS_KEPT = 64
 TEXTS_PER_REQUEST = 32  # The most that text-embeddings-inference takes by default.
@@ -61,6 +61,7 @@ class Retriever:
 
     def __init__(self, config: RetrieverConfig, key: str = "reward.retriever") -> None:
         self.config, self._key = config, key
+        load_tokenizer(config.ruler())  # Now, and not while requests wait.
         self.cache, self.identity = ReplyCache(config.cache), config.identity()
         self.document = lru_cache(DOCUMENTS_KEPT)(lambda text: Document(text, self))
         self._server = Server(config, config.model, key) if config.url else None
@@ -82,8 +83,7 @@ class Retriever:
 
     async def _request(self, server: Server, texts: Sequence[str]) -> np.ndarray:
         try:
-            async with server.slots:
-                reply = await server.post("/embeddings", {"input": list(texts)})
+            reply = await server.workers.submit(lambda: server.post("/embeddings", {"input": list(texts)}))
             vectors = {item["index"]: item["embedding"] for item in reply["data"]}
             return np.array([vectors[index] for index in range(len(texts))], dtype=np.float32)
         except RequestError as error:
@@ -124,12 +124,12 @@ class Document:
         if len(evidence) <= config.top_k or not statements:
             return [list(range(len(evidence)))] * len(statements)
         # Kept, so that a rerun embeds nothing, and asks the judge exactly what it has asked before.
-        key = digest(["evidence", retriever.identity, evidence, statements])
+        key = cache_key("evidence", retriever.identity, evidence, statements)
         if (saved := retriever.cache.get(key)) is not None:
             return saved
         scores = []
         if config.search != "dense":
-            scores.append(await retriever.compute(self._by_words, statements))
+            scores.append(await retriever.compute(lambda: self._index.scores(statements)))
         if config.search != "lexical":
             async with self._embedding:
                 if self._embeddings is None:
@@ -146,23 +146,12 @@ class Document:
         return self._chunks[tokens]
 
     @cached_property
-    def _token_starts(self) -> list[int]:
+    def _token_starts(self) -> Sequence[int]:
         return token_starts(self._retriever.config.ruler(), self._text)
 
     @cached_property
-    def _index(self) -> Any:
-        from bm25s import BM25
-
-        index = BM25()
-        index.index([_terms(chunk) for chunk in self._cut(self._retriever.config.chunk_tokens)], show_progress=False)
-        return index
-
-    def _by_words(self, statements: Sequence[str]) -> np.ndarray:
-        return np.array([self._index.get_scores(_terms(statement)) for statement in statements])
-
-
-def _terms(text: str) -> list[str]:
-    return words(text.casefold()) or ["-"]  # The index takes no empty text.
+    def _index(self) -> Bm25:
+        return Bm25(self._cut(self._retriever.config.chunk_tokens))
 
 
 def _from_0_to_1(scores: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ def test_a_changed_fact_is_one_that_the_document_had(answer, document, pattern):
 def test_half_of_the_claims_go_and_a_denial_is_in_the_answers_script():
     assert faults.half_removed("Four things:\n- A.\n- B.\n- C.\n- D.") == "Four things:\n- A.\n- B."
     assert (faults.half_removed("他来了。她走了。"), faults.half_removed("Only one.")) == ("他来了。", None)
+    assert re.fullmatch(r"他来了 \(Okonjo, 19\d\d\)。", faults.invented_source("他来了。", "Halvorsen", Random(0)))
     assert faults.contradiction("他来了。", Random(0)) == "他来了。\n\n以下说法是错误的：他来了。"
     assert faults.contradiction("So:\n1. It rained.", Random(0)).endswith("The following is false: It rained.")
 
@@ -44,8 +45,8 @@ def test_a_rule_based_judge_notices_the_same_faults_in_both_modes(run):
     paper, fast = (
         [(i["id"], i["fault"], i["noticed"]) for i in tiny.read_rows(r.folder / "items.jsonl")] for r in results
     )
-    assert paper == fast and len(paper) == 32
-    assert [own["noticed"]["value"] for own in results[0].summary["faults"].values()] == [1, 1, 1, 1]
+    assert paper == fast and len(paper) == 40
+    assert [own["noticed"]["value"] for own in results[0].summary["faults"].values()] == [1] * 5
 
 
 def test_a_blind_judge_notices_nothing_and_one_that_likes_length_gets_a_contradiction_backwards(run):

@@ -150,7 +150,7 @@ def test_fast_asks_alone_about_what_a_pooled_reply_leaves_unclear(damage, alone)
     assert Counter(map(kind, requests))["support"] == alone
 
 
-@given(st.lists(st.lists(st.integers(0, 200), min_size=5, max_size=5), max_size=90))
+@given(st.lists(st.lists(st.integers(0, 200), min_size=5, max_size=5, unique=True), max_size=150))
 def test_every_statement_is_in_one_pool_of_bounded_size(evidence):
     places = {f"s{index}": own for index, own in enumerate(evidence)}
     groups = pools(places)
