@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -77,7 +78,8 @@ class Server:
             raise UserError(f"{key}.api_key_env: {config.api_key_env} holds characters that no key has")
         authorization = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
-        self._client = builder.connect_timeout(timedelta(seconds=CONNECT_SECONDS)).follow_redirects(False).build()
+        builder = builder.timeout(timedelta(seconds=config.timeout)).connect_timeout(timedelta(seconds=CONNECT_SECONDS))
+        self._client = builder.follow_redirects(False).build()
         self.workers = Workers(config.concurrency)
         self._answered = False
         self._given_up = 0
@@ -136,10 +138,14 @@ class Server:
             tries += 1
 
     async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Response]:
-        request = self._client.request(method, self._url + route)
-        async with asyncio.timeout(self._config.timeout):  # The client's own reports a slow reply as no connection.
+        request, start = self._client.request(method, self._url + route), time.monotonic()
+        try:
             response = await (request.body_bytes(orjson.dumps(body)) if body else request).build().send()
-            return response.status, await response.text(), response
+        except ConnectTimeoutError as error:  # Also raised for a server that was reached, and is slow to reply.
+            if time.monotonic() - start >= self._config.timeout:
+                raise TimeoutError from error
+            raise
+        return response.status, await response.text(), response
 
     def _stop_if_lasting(self, status: int, body: str, request: dict[str, Any]) -> None:
         """Faults that every further request would meet too."""

@@ -165,6 +165,16 @@ def test_a_prompt_that_is_too_long_fails_alone():
     assert "maximum context length" in long.error and short.text == "Hi" and len(requests) == 2
 
 
+def test_a_request_that_times_out_is_hung_up_on_so_that_the_server_can_drop_it():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        (found,) = complete(f"http://127.0.0.1:{silent.getsockname()[1]}/v1", "a", timeout=0.2, retries=0)
+        for method in (b"GET", b"POST"):
+            with silent.accept()[0] as connection, connection.makefile("rb") as stream:
+                connection.settimeout(10)
+                assert stream.read().startswith(method)
+    assert found.error == "the server did not answer in time"
+
+
 def test_an_outage_stops_the_run():
     with chat_server(lambda _: 503) as (url, _), pytest.raises(RunError, match="fails every request"):
         complete(url, *map(str, range(200)), retries=1)
