@@ -144,7 +144,7 @@ def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
     unused = 0
     for columns, where, _ in read_rows(path):
         if {"id", "response"} <= columns.keys():
-            prompt_id, response = str(columns["id"]), columns["response"]
+            prompt_id, response = _id_text(columns["id"]), columns["response"]
         elif {"idx", "answer"} <= columns.keys():
             prompt_id, response = _prompt_id(columns["idx"]), columns["answer"]
         else:
@@ -159,6 +159,8 @@ def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
         except ValidationError as error:
             raise UserError(f"{where}: {explain(error)}") from error
         samples[prompt_id].append(Sample(row.response, row.finished))
+    if not unused and not any(samples.values()):
+        raise UserError(f"{path}: holds no rows")
     return list(samples.values()), unused
 
 
@@ -168,7 +170,11 @@ class _SampleRow(BaseModel):
 
 
 def _prompt_id(sample_id: Any) -> str:
-    return str(sample_id).rsplit("-", 1)[0]
+    return _id_text(sample_id).rsplit("-", 1)[0]
+
+
+def _id_text(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)  # As pandas saves ids.
 
 
 class _Documents:

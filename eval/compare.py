@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ..data.config import Fingerprint, PaidJobConfig
 from ..data.errors import RunError, UserError
@@ -24,7 +24,7 @@ from ..rewards.judges import Judge, JudgeConfig, without_reasoning
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.verdicts import answer_all, last_verdict
-from .comparison import BASELINE, summarise
+from .comparison import BASELINE, BESIDE_BASELINE, summarise
 from .long_tasks import CHAT, GROUP_OF, Task, read_examples
 from .overlap import f1, rouge_l
 
@@ -42,7 +42,7 @@ class CompareConfig(ChatConfig, PaidJobConfig):
     """LongBench or LongBench-Chat files, or any rows with a reference in `answer` or `answers`."""
     model: PolicyConfig
     """The baseline: a model, a file of its answers, or with model.url its name at a server."""
-    policies: dict[str, PolicyConfig] = {}
+    policies: Annotated[dict[str, PolicyConfig], BESIDE_BASELINE] = {}
     """Those to compare with it, as policies.NAME=, each given as `model` is."""
     judge: JudgeConfig | None = None
     """Rates the answers and checks their facts. Without one there are F1, ROUGE-L and length."""
@@ -56,12 +56,6 @@ class CompareConfig(ChatConfig, PaidJobConfig):
     sampling: GreedySampling = GreedySampling()
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default each policy's window."""
-
-    @model_validator(mode="after")
-    def _baseline_is_named_by_model(self) -> Self:
-        if BASELINE in self.policies:
-            raise ValueError(f"policies.{BASELINE}: the baseline is given by `model`")
-        return self
 
     def identity(self) -> dict[str, Any]:
         unused = {} if self.judge and self.facts else {"retriever": None}

@@ -2,15 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import inf
 from statistics import fmean
 from typing import Any
+
+from pydantic import AfterValidator
 
 from ..stats.intervals import Estimate, mean, rate
 from .long_tasks import Task, row_weights
 
 BASELINE = "baseline"
-MEASURES = ("rating", "f1", "rouge_l", "supported", "statements", "length")
+PERCENTAGES = ("rating", "f1", "rouge_l", "supported")
+MEASURES = (*PERCENTAGES, "statements", "length")
 ByRow = dict[int, float]
+
+
+def _none_is_the_baseline(policies: dict[str, Any]) -> dict[str, Any]:
+    if BASELINE in policies:
+        raise ValueError(f"none may be named {BASELINE}, which is given by `model`")
+    return policies
+
+
+BESIDE_BASELINE = AfterValidator(_none_is_the_baseline)
 
 
 def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], clusters: Sequence[int]) -> dict[str, Any]:
@@ -22,10 +35,16 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
         weights = row_weights([tasks[row] for row in found])
         return kind(list(found.values()), [clusters[row] for row in found], weights)
 
+    def level(measure: str, found: ByRow) -> Estimate:
+        own = estimate(found)
+        if own["low"] is not None and own["high"] is not None:
+            own["low"], own["high"] = max(own["low"], 0), min(own["high"], 100 if measure in PERCENTAGES else inf)
+        return own
+
     def parts(own: dict[str, ByRow], attribute: str) -> dict[str, dict[str, Estimate]]:
         return {
             label: {
-                measure: estimate({row: x for row, x in found.items() if getattr(tasks[row], attribute) == label})
+                measure: level(measure, {row: x for row, x in found.items() if getattr(tasks[row], attribute) == label})
                 for measure, found in own.items()
             }
             for label in dict.fromkeys(getattr(task, attribute) for task in tasks)
@@ -39,13 +58,13 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
             "failures": sum(bool(item.get("error") or item.get("facts_error")) for item in own),
             "cut_off": sum(item["finished"] is False for item in own),
             "truncated": sum(item["prompt_truncated"] for item in own),
-            "mean": {measure: estimate(found) for measure, found in values[name].items()},
+            "mean": {measure: level(measure, found) for measure, found in values[name].items()},
             "groups": parts(values[name], "group"),
             "tasks": parts(values[name], "name"),
         }
         if any(item.get("error") for item in own):  # The rule of LongReward's authors.
             halves = [item | {"rating": 50.0} if item["error"] else item for item in own]
-            policy["mean"]["rating_with_failures_as_half"] = estimate(_by_row(halves, "rating"))
+            policy["mean"]["rating_with_failures_as_half"] = level("rating", _by_row(halves, "rating"))
         if name != BASELINE:
             changes = {measure: _minus(values[name][measure], values[BASELINE][measure]) for measure in measures}
             policy["change"] = {measure: estimate(found) for measure, found in changes.items()}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from heapq import nsmallest
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ..data.config import JobConfig
 from ..data.files import write_jsonl
@@ -22,14 +22,14 @@ from ..rewards.interface import Scorer
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import Estimate, mean
 from ..stats.regression import normalised_difference, style_coefficients
-from .comparison import BASELINE
+from .comparison import BASELINE, BESIDE_BASELINE
 
 
 class StyleConfig(ChatConfig, JobConfig):
     data: DataConfig
     """Preference pairs."""
     reward: RewardConfig | None = None
-    policies: Annotated[dict[str, str], WEIGHTS] = {}
+    policies: Annotated[dict[str, str], WEIGHTS, BESIDE_BASELINE] = {}
     """Policies to sample from, as policies.NAME=MODEL."""
     model: OptionalModelName = None
     """The baseline from which the policies' change is measured."""
@@ -40,12 +40,6 @@ class StyleConfig(ChatConfig, JobConfig):
     sampling: SamplingConfig = SamplingConfig()
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one sampled response; by default each policy's window."""
-
-    @model_validator(mode="after")
-    def _baseline_is_named_by_model(self) -> Self:
-        if BASELINE in self.policies:
-            raise ValueError(f"policies.{BASELINE}: the baseline is given by `model`")
-        return self
 
 
 def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:

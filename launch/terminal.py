@@ -72,7 +72,9 @@ def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:
     for key, figures in forecast.items():
         for name, estimate in figures.items():
             value, low, high = (f"{estimate[end]:,.{2 * (name == 'price')}f}" for end in ("value", "low", "high"))
-            table.add_row(key, name.replace("_", " "), value, f"{low} to {high}", number(estimate["n"]))
+            table.add_row(
+                key, name.replace("_", " "), value, "–" if low == high else f"{low} to {high}", number(estimate["n"])
+            )
     _print(table)
     for key in (key for key, figures in forecast.items() if "price" not in figures):
         print(f"For a price, set {key}.input_price and {key}.output_price, each for a million tokens.")

@@ -50,6 +50,10 @@ def test_longrewards_three_files():
     samples = tiny.write_rows(Path("samples.jsonl"), [{"idx": f"11-{n}", "query": "Why?", "answer": n} for n in "ab"])
     assert [(g.id, g.prompt, g.responses) for g in read(samples)] == [(f"11-{n}", sft.prompt, (n,)) for n in "ab"]
     assert [sample.text for sample in read_samples([sft], samples)[0][0]] == ["a", "b"]
+    as_float = tiny.write_rows(Path("floats.jsonl"), [{"id": 11.0, "response": "a", "finished": "false"}])
+    assert [(sample.text, sample.finished) for sample in read_samples([sft], as_float)[0][0]] == [("a", False)]
+    with pytest.raises(UserError, match="holds no rows"):
+        read_samples([sft], tiny.write_rows(Path("empty.jsonl"), []))
     Path("sft.jsonl").unlink()
     with pytest.raises(UserError, match=r"line 1: this sample has no `context`"):
         read(samples)

@@ -73,6 +73,7 @@ def test_the_papers_table_matches_a_hand_calculation(run, files):
     }
     assert {name: own["rating"]["value"] for name, own in old["groups"].items()} == groups
     assert old["mean"]["rating"]["value"] == pytest.approx(sum(groups.values()) / 4)
+    assert 0 <= new["mean"]["rating"]["low"] < new["mean"]["rating"]["high"] <= 100
     assert new["change"]["rating"]["value"] == pytest.approx((75 + 50 + 25 - 10) / 4)
     assert new["win_rate"]["value"] == pytest.approx((1 + 1 + (0.75 + 0.5) / 2 + 0) / 4)
     assert [own["mean"][key]["value"] for key in ("supported", "length") for own in (old, new)] == pytest.approx(

@@ -5,7 +5,7 @@ from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.proportion import proportion_confint
 
-from prefloop.stats.intervals import mean, rate
+from prefloop.stats.intervals import mean, rate, total
 from prefloop.stats.regression import normalised_difference, style_coefficients
 
 
@@ -69,3 +69,18 @@ def test_a_feature_that_decides_every_pair_is_finite_and_one_that_never_differs_
     decisive, absent = style_coefficients(s, s[:, 0] > 0)
     assert 1 < decisive["low"] < decisive["high"] < 30
     assert absent == {"value": None, "low": None, "high": None, "n": 100}
+
+
+def test_a_weighted_means_error_is_that_of_weighted_least_squares_with_clusters():
+    random = np.random.default_rng(0)
+    x, weights, clusters = random.normal(size=60), random.uniform(0.1, 2, 60), random.integers(12, size=60)
+    fit = sm.WLS(x, np.ones(60), weights).fit(cov_type="cluster", cov_kwds={"groups": clusters}, use_t=True)
+    found = mean(x, clusters.tolist(), weights)
+    assert [found[key] for key in ("value", "low", "high")] == pytest.approx([fit.params[0], *fit.conf_int()[0]])
+
+
+def test_a_totals_interval_covers_the_populations_sum_19_times_in_20():
+    random = np.random.default_rng(0)
+    population = random.gamma(4, size=200)
+    found = [total(random.choice(population, 100, replace=False), 200) for _ in range(600)]
+    assert 0.92 < np.mean([own["low"] < population.sum() < own["high"] for own in found]) < 0.98
