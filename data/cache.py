@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 def cache_key(*parts: Any) -> str:
     """Part of the format: any change to it would have users pay again."""
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS))
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
 
 
 def cache_folder() -> Path:
@@ -36,6 +36,9 @@ class ReplyCache:
 
     def put(self, key: str, value: Any) -> None:
         self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, orjson.dumps(value).decode())
+
+    def delete(self, key: str) -> None:
+        self._execute("DELETE FROM replies WHERE key = ?", key)
 
     def _execute(self, statement: str, *values: str) -> list[Any]:
         if self._path is None:

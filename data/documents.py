@@ -1,21 +1,24 @@
 """The `data` key of `questions`: text, Markdown and PDF files as plain text."""
 
 import logging
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from .config import Config
-from .errors import UserError, first_line
+from .errors import UserError, explain, first_line
 from .files import file_fingerprint
+from .messages import TextField
 from .records import digest
 from .rows import SUFFIXES, read_rows
 from .store import Lazy, stored
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
+_TEXT = TypeAdapter(TextField)
 LARGEST_FILE = 200 * 2**20
 
 
@@ -51,6 +54,7 @@ class Documents:
             for file in sorted(root.rglob("*"))
             if file.is_file() and "/." not in "/" + (name := file.relative_to(root).as_posix())
         }  # fmt: skip
+        found = {os.fsencode(name).decode(errors="backslashreplace"): file for name, file in found.items()}
         readable = [name for name in found if self._is_table or name.lower().endswith(DOCUMENT_SUFFIXES)]
         if not readable:
             raise UserError(f"{root}: has no {', '.join(DOCUMENT_SUFFIXES)} file")
@@ -69,10 +73,10 @@ class Documents:
 
 
 def _column(columns: dict[str, Any], where: str) -> str:
-    text = columns.get("context", columns.get("text"))
-    if not isinstance(text, str):
-        raise UserError(f"{where}: has no text in `context` or `text`")
-    return text.strip()
+    try:
+        return _TEXT.validate_python(columns.get("context", columns.get("text"))).strip()
+    except ValidationError as error:
+        raise UserError(f"{where}: `context` or `text` {explain(error)}") from error
 
 
 def _read(file: Path) -> dict[str, str]:

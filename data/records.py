@@ -94,6 +94,15 @@ def as_text(response: Response) -> str:
     return "\n".join(lines)
 
 
+def final_answer(response: Response) -> str:
+    """Its text without the think block that opens it. A template may have written the opening tag."""
+    text = as_text(response)
+    thoughts, closed, answer = text.partition("</think>")
+    if thoughts.lstrip().startswith("<think>") or (closed and "<think>" not in thoughts):
+        return answer.strip()
+    return text
+
+
 def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 

@@ -83,6 +83,7 @@ class LongBench(Schema):
     input: TextField
     answers: list[TextField] | TextField | None = None
     dataset: TextField = ""
+    own_id: int | str | None = Field(default=None, alias="_id")
 
     def content(self) -> Content:
         return Content([{"role": "user", "content": "\n\n".join(filter(None, (self.context, self._query())))}])
@@ -191,7 +192,9 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
         raise ValueError("a response must start with an assistant message")
     group = Group(
-        id=next(value for value in (record.id, record.idx, row.get("_id"), default_id) if value is not None),
+        id=next(
+            value for value in (record.id, record.idx, getattr(record, "own_id", None), default_id) if value is not None
+        ),
         prompt=prompt,
         responses=tuple(responses),
         strength=strength,

@@ -10,7 +10,7 @@ from pydantic import Field
 from ..data.config import Fingerprint, PaidJobConfig
 from ..data.errors import RunError, UserError
 from ..data.files import file_fingerprint, write_jsonl
-from ..data.records import Group, Sample, as_text, clusters
+from ..data.records import Group, Sample, clusters, final_answer
 from ..data.run_folder import RunFolder
 from ..data.segmentation import words
 from ..data.sources import DataConfig
@@ -18,9 +18,8 @@ from ..data.store import subset
 from ..models.background import in_order, together
 from ..models.chat import ChatConfig
 from ..models.generation import SamplingConfig
-from ..models.policies import Policy, PolicyConfig
-from ..models.server import unless_failing
-from ..rewards.judges import Judge, JudgeConfig, without_reasoning
+from ..models.policies import Policy, PolicyConfig, check_distinct
+from ..rewards.judges import Judge, JudgeConfig
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.verdicts import answer_all, last_verdict
@@ -74,12 +73,11 @@ class _Plan:
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
         self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
         self.limited = len(kept) < len(rows) or any(source.limit for source in config.data.sources)
+        by_key = {"model": config.model} | {f"policies.{name}": own for name, own in config.policies.items()}
+        check_distinct(by_key)
         self.policies = {
             name: Policy(key, own, config.sampling, config, config.max_length, config.seed)
-            for name, key, own in [
-                (BASELINE, "model", config.model),
-                *((name, f"policies.{name}", own) for name, own in config.policies.items()),
-            ]
+            for name, (key, own) in zip([BASELINE, *config.policies], by_key.items(), strict=True)
         }
 
     def note(self) -> str | None:
@@ -166,8 +164,7 @@ def _stream(
     judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
     judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
     results = (([own], [answer["error"] for answer in own.values()]) for own in judged)
-    with judge.meter.recorded(run):
-        yield from unless_failing(results, config.judge.patience, "judge")
+    return judge.while_answering(results, run)
 
 
 async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:
@@ -180,7 +177,7 @@ async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:
 
 
 def _text(sample: Sample) -> str:
-    return without_reasoning(as_text(sample.text)).strip()
+    return final_answer(sample.text)
 
 
 def _measures(sample: Sample, task: Task) -> dict[str, Any]:

@@ -76,9 +76,11 @@ class Task:
     @classmethod
     def of(cls, row: Group, examples: Sequence[Sequence[GradedExample]] = ()) -> "Task":
         known = row.meta.get("answers") or row.meta.get("answer", list(map(as_text, row.responses[:1])))
-        references = [str(text) for text in (known if isinstance(known, list) else [known]) if text not in (None, "")]
-        if not references:
-            raise UserError(f"data: row {row.id} has no reference in `answer` or `answers`")
+        known = known.get("text", known) if isinstance(known, dict) else known  # As SQuAD has them.
+        known = [text for text in (known if isinstance(known, list) else [known]) if text not in (None, "")]
+        if not known or any(isinstance(text, dict | list) for text in known):
+            raise UserError(f"data: row {row.id} has no reference text in `answer` or `answers`")
+        references = list(map(str, known))
         # Only LongBench-Chat has a query and an answer beside a whole prompt.
         is_chat = {"query", "answer"} <= row.meta.keys() and not row.responses
         name = str(row.meta.get("dataset") or (CHAT if is_chat else "qa")).strip().lower()

@@ -1,7 +1,6 @@
 """The `loop` job: stages in order, each a job in a folder of its own."""
 
 import gc
-import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +13,11 @@ from ..data.errors import UserError
 from ..data.run_folder import RunFolder
 from ..models.adapters import LoraConfig
 from ..models.chat import ChatConfig
+from ..rewards.longreward.reward import LongRewardConfig
 from ..train.parallel import DeepSpeedConfig, LaunchConfig
 from .jobs import job_named, job_of, validate
 from .overrides import expanded
 from .runner import run_job
-
-log = logging.getLogger(__name__)
 
 # These describe the loop's policy, so they do not reach a stage that names a model of its own.
 POLICY_KEYS = {"model", "max_length", *ChatConfig.model_fields}
@@ -91,14 +89,17 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
 
 
 def forecast(config: LoopConfig) -> dict[str, Any]:
-    """Of each stage whose rows are there already, as the loop's input or from a stage that has finished in `out`."""
-    spent = {}
-    for name, stage in config.stage_configs(Path(config.out or "out")).items():
-        if isinstance(stage, PaidJobConfig):
-            try:
-                spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(stage).items()}
-            except UserError as error:
-                log.warning("stages.%s is left out of the forecast: %s", name, error)
+    """Empty for a stage that has no dry run, or whose rows come from a stage that has not finished in `out`."""
+    folder, spent = Path(config.out or "out"), {}
+    for (name, stage), placed in zip(
+        config.stage_configs().items(), config.stage_configs(folder).values(), strict=True
+    ):
+        inputs = STAGE_REFERENCE.findall(str(stage.model_dump(include={"data"})))
+        records = [RunFolder(folder / earlier).record() if config.out else None for earlier in inputs]
+        if isinstance(stage, PaidJobConfig) and all(record and record["status"] == "finished" for record in records):
+            spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(placed).items()}
+        elif isinstance(stage, PaidJobConfig) or isinstance(getattr(stage, "reward", None), LongRewardConfig):
+            spent[f"stages.{name}"] = {}
     return spent
 
 

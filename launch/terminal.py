@@ -76,8 +76,11 @@ def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:
                 key, name.replace("_", " "), value, "–" if low == high else f"{low} to {high}", number(estimate["n"])
             )
     _print(table)
-    for key in (key for key, figures in forecast.items() if "price" not in figures):
-        print(f"For a price, set {key}.input_price and {key}.output_price, each for a million tokens.")
+    for key, figures in forecast.items():
+        if not figures:
+            print(f"NOT COUNTED: {key}. Its rows come from a stage that has not run, or its job has no dry run.")
+        elif "price" not in figures:
+            print(f"For a price, set {key}.input_price and {key}.output_price, each for a million tokens.")
     print("Dry run: nothing was sent or written. The intervals cover the sampling of rows alone. Tokens are taken as 4")
     print("bytes each and replies as typical. Retries and what the cache already holds are not counted.")
 

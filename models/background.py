@@ -58,10 +58,12 @@ def in_order(
     def until_below(limit: int) -> Iterator[Result]:
         while sum(running.values()) >= limit:
             done = wait(running, return_when=FIRST_COMPLETED).done
-            while started and started[0].done():
+            # One that was cancelled had shared a call with one that fails, whose error is the one to raise.
+            while started and started[0].done() and not started[0].cancelled():
                 yield started.popleft().result()
             for future in done:
-                future.result()
+                if not future.cancelled():
+                    future.result()
                 del running[future]
 
     async def placed(place: int, item: Item) -> Result:
@@ -76,6 +78,7 @@ def in_order(
             running[started[-1]] = max(1, size(item))
             yield from until_below(window)
         yield from until_below(1)
+        assert not started
     finally:
         gc.unfreeze()
         if running:

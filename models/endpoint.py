@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..data.cache import ReplyCache, cache_key
 from ..data.config import OPERATIONAL
@@ -33,6 +33,12 @@ class EndpointConfig(SpendingConfig, ServerConfig):
     patience: Annotated[int, OPERATIONAL] = Field(default=20, ge=1)
     """Stop, to be resumed, when this many prompts in a row get no result."""
 
+    @model_validator(mode="after")
+    def _a_pause_loses_nothing(self) -> Self:
+        if self.token_budget and not self.cache:
+            raise ValueError("`token_budget` needs `cache`, which keeps what was paid for before a pause")
+        return self
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -41,6 +47,8 @@ class Completion:
     text: str = ""
     finished: bool = False
     error: str | None = None
+    key: str = ""
+    """Its place in the cache."""
 
 
 class Endpoint:
@@ -75,7 +83,7 @@ class Endpoint:
             if key in self._pending:
                 missing[key] = self._pending[key]
             elif saved := self._cache.get(key):
-                known[key] = Completion(**saved)
+                known[key] = Completion(**saved, key=key)
                 self.meter.cached += 1
             else:
                 missing[key] = self._pending[key] = self._server.workers.submit(partial(self._fetch, key, request))
@@ -97,7 +105,7 @@ class Endpoint:
                 usage.get("completion_tokens") or rough_tokens(completion.text),
             )
             self._cache.put(key, {"text": completion.text, "finished": completion.finished})
-            return completion
+            return replace(completion, key=key)
 
     async def _neutral_sampling(self) -> dict[str, Any]:
         if self._neutral is None:

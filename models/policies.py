@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -187,3 +187,11 @@ class Policy:
         # One request for each sample, since some servers ignore `n`.
         requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
         return [Sample(c.text, c.finished, truncated, c.error) for c in await self._endpoint.complete(requests)]
+
+
+def check_distinct(policies: Mapping[str, PolicyConfig]) -> None:
+    """By recipe key. Two servers that use one name would share their cached replies."""
+    first: dict[str | None, tuple[str, str]] = {}
+    for key, policy in policies.items():
+        if policy.url and (other := first.setdefault(policy.model, (key, policy.url)))[1] != policy.url:
+            raise UserError(f"{key}.model: {other[0]} has this name at another URL. Serve each under its own name")

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, NoReturn, TypeVar
@@ -95,6 +95,10 @@ class Server:
             return {}
         if status == 401:
             self._stop_if_lasting(status, body, {})
+        if status == 404 and not urlsplit(self._url).path:
+            with suppress(PyreqwestError, TimeoutError):
+                if (await self._send("GET", "/v1/models"))[0] in (200, 401):
+                    raise UserError(f"{self._key}.url: should be {self._url}/v1")
         with suppress(ValueError, TypeError, KeyError):
             return {str(model["id"]): str(model.get("owned_by")) for model in json.loads(body)["data"]}
         return {}
@@ -140,7 +144,11 @@ class Server:
     async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Response]:
         request, start = self._client.request(method, self._url + route), time.monotonic()
         try:
-            response = await (request.body_bytes(orjson.dumps(body)) if body else request).build().send()
+            response = (
+                await (request.body_bytes(orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)) if body else request)
+                .build()
+                .send()
+            )
         except ConnectTimeoutError as error:  # Also raised for a server that was reached, and is slow to reply.
             if time.monotonic() - start >= self._config.timeout:
                 raise TimeoutError from error
@@ -152,7 +160,9 @@ class Server:
         key, variable, said = self._key, self._config.api_key_env, self._quoted(body)
         if status == 402 or (status == 429 and "insufficient_quota" in body):
             raise RunError(f"{key}: the account is out of credit. Add some, and run the command again: {said}")
-        if status == 401:
+        if status == 401 or (
+            status == 400 and re.search("(?i)api key (is )?not valid|(invalid|incorrect) api key", body)
+        ):
             raise UserError(f"{key}.url: the server refused the key in {variable}{'' if self._secret else ' (unset)'}")
         if self._answered or status >= 500 or status in (408, 409, 429):
             return
@@ -184,24 +194,32 @@ class Server:
 
 
 def unless_failing(
-    results: Iterable[tuple[list[Result], Sequence[str | None]]], patience: int, key: str
+    results: Iterable[tuple[list[Result], Sequence[str | None]]],
+    patience: int,
+    key: str,
+    forget: Callable[[], None] = lambda: None,
 ) -> Iterator[list[Result]]:
     """Each prompt's result, which comes with the error of each of its parts.
 
     One whose parts have all failed is held back until a later one shows that the work goes on. When `patience` in a
-    row have, the run stops without saving them, and a rerun tries them again.
+    row have, the run stops without saving them, and a rerun tries them again. `forget` is called then, and
+    also if no prompt had a result.
     """
     held: list[list[Result]] = []
+    went_on = False
     for result, errors in results:
         held.append(result)
         if not (errors and all(errors)):
             yield from held
-            held = []
+            held, went_on = [], True
         elif len(held) >= patience:
+            forget()
             raise RunError(
                 f"{key}: {patience} prompts in a row got no result. The last: {errors[0]}\n"
                 f"Run the command again once that is mended, or raise {key}.patience to go past them."
             )
+    if not went_on:
+        forget()
     yield from held
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 
 from ..data.config import OPERATIONAL, Config
-from ..data.errors import BudgetError
+from ..data.errors import BudgetError, UserError
 from ..data.records import Message
 from ..data.run_folder import RunFolder
 from ..stats.intervals import Estimate, total
@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 
 class SpendingConfig(Config):
     token_budget: Annotated[int | None, OPERATIONAL] = Field(default=None, ge=1)
-    """Pause the run before one start of the command has sent and received more tokens than this."""
+    """Pause the run before this LLM has used more tokens than this since the job was last started."""
     input_price: Annotated[float, OPERATIONAL] = Field(default=0, ge=0)
     """What a million prompt tokens cost."""
     output_price: Annotated[float, OPERATIONAL] = Field(default=0, ge=0)
@@ -73,6 +73,8 @@ class Meter:
     async def reserving(self, tokens: int) -> AsyncGenerator[None]:
         """Room in the budget for the most that a call can take. The run pauses only once no call is in flight."""
         budget = self._config.token_budget
+        if budget and tokens > budget and not self._reserved and not self.usage.calls:
+            raise UserError(f"{self._key}.token_budget: is less than the {tokens:,} tokens that one call may take")
         while budget and (self._paused or self.usage.tokens + self._reserved + tokens > budget):
             if not self._reserved:
                 self._paused = True

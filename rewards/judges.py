@@ -1,31 +1,22 @@
 """An LLM that answers questions: at a server, in this process, or in pretence for a dry run."""
 
-import asyncio
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from pydantic import Field
 
 from ..data.cache import ReplyCache, cache_key
 from ..data.records import Message
+from ..data.run_folder import RunFolder
 from ..models.background import result_of
-from ..models.chat import Chat
 from ..models.endpoint import Completion, Endpoint, EndpointConfig
-from ..models.generation import cache_batches
-from ..models.loading import default_device, load_policy
 from ..models.locations import local_or_served
-from ..models.passes import TokenGroup
-from ..models.sampler import Sampler, SampleRequest
+from ..models.server import unless_failing
 from ..models.spending import Meter, Usage, forecast_usage, rough_tokens
 
 VERDICT = re.compile(r"\[\[([^\[\]]*)\]\]")
-VERDICT_CUE = "\nVerdict: [["
-VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
-CACHE_TOKENS = 16_384  # Of the questions that are answered side by side.
 
 
 class JudgeConfig(EndpointConfig):
@@ -47,13 +38,15 @@ class JudgeConfig(EndpointConfig):
             Endpoint(self, self.model, key).check()
 
     def load(self, key: str = "reward.judge") -> "Judge":
+        from .local_judge import LocalJudge
+
         return ServedJudge(self, key) if self.url else LocalJudge(self, key)
 
     def forecast(self, items: Sequence[Any], work: Callable[["Judge", Any], Any]) -> dict[str, Any]:
         """What the coroutine `work(judge, item)` would spend on all the items."""
 
         def usage(item: Any) -> Usage:
-            judge = PretendJudge(self)
+            judge = PretendJudge(self, "")
             result_of(work(judge, item))
             return judge.meter.usage
 
@@ -80,6 +73,9 @@ class Question:
     typical_reply: Callable[[], str] | None = None
     """For a dry run. By default an analysis and the first verdict."""
 
+    def seed(self, attempt: int) -> int:
+        return int(cache_key(self.messages, attempt), 16) % 2**31
+
 
 @dataclass(frozen=True)
 class Reply(Completion):
@@ -88,12 +84,28 @@ class Reply(Completion):
     """A guided judge's verdict."""
 
 
-class Judge(Protocol):
-    meter: Meter
+class Judge:
+    def __init__(self, config: JudgeConfig, key: str) -> None:
+        self.config, self._key = config, key
+        self.meter, self.cache = Meter(config, key), ReplyCache(config.cache)
+        self.dead_ends: list[str] = []
+        """The cache's keys for the replies to questions that no try answered."""
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
         """A reply to each question, without any reasoning block."""
-        ...
+        raise NotImplementedError
+
+    def while_answering(
+        self, results: Iterable[tuple[list[Any], Sequence[str | None]]], run: RunFolder
+    ) -> Iterator[list[Any]]:
+        """`unless_failing`, with the usage recorded. A judge that was broken is asked anew once it is mended."""
+
+        def forget() -> None:
+            while self.dead_ends:
+                self.cache.delete(self.dead_ends.pop())
+
+        with self.meter.recorded(run):
+            yield from unless_failing(results, self.config.patience, self._key, forget)
 
 
 def without_reasoning(text: str) -> str:
@@ -106,13 +118,10 @@ def filler(tokens: int) -> str:
     return "and " * tokens
 
 
-def _seed(question: Question, attempt: int) -> int:
-    return int(cache_key(question.messages, attempt), 16) % 2**31
-
-
-class ServedJudge:
+class ServedJudge(Judge):
     def __init__(self, config: JudgeConfig, key: str) -> None:
-        self._config, self._endpoint = config, Endpoint(config, config.model, key)
+        super().__init__(config, key)
+        self._endpoint = Endpoint(config, config.model, key)
         self.meter = self._endpoint.meter
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
@@ -121,22 +130,19 @@ class ServedJudge:
                 "messages": question.messages,
                 "temperature": temperature,
                 "top_p": 1.0,
-                "max_tokens": self._config.token_limit(question),
-                "seed": _seed(question, attempt),
+                "max_tokens": self.config.token_limit(question),
+                "seed": question.seed(attempt),
             }
             for question in questions
         ]
         completions = await self._endpoint.complete(requests, attempt)
-        return [Reply(without_reasoning(c.text), c.finished, c.error) for c in completions]
+        return [Reply(without_reasoning(c.text), c.finished, c.error, c.key) for c in completions]
 
 
-class PretendJudge:
+class PretendJudge(Judge):
     """Counts what it is asked, and gives each question its typical reply."""
 
     ANALYSIS_TOKENS = 80
-
-    def __init__(self, config: JudgeConfig) -> None:
-        self._config, self.meter = config, Meter(config, "")
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
         replies = []
@@ -145,81 +151,7 @@ class PretendJudge:
             text = (
                 question.typical_reply() if question.typical_reply else f"{filler(self.ANALYSIS_TOKENS)}[[{verdict}]]"
             )
-            written = min(rough_tokens(text) + self._config.reasoning_tokens, self._config.token_limit(question))
+            written = min(rough_tokens(text) + self.config.reasoning_tokens, self.config.token_limit(question))
             self.meter.usage.add(rough_tokens(question.messages), written)
             replies.append(Reply(text, finished=True))
         return replies
-
-
-class LocalJudge:
-    """Its weights load with the first question that the cache cannot answer."""
-
-    def __init__(self, config: JudgeConfig, key: str) -> None:
-        self._config, self._chat = config, Chat(config.model)
-        self._cache, self._identity = ReplyCache(config.cache), [config.identity(), default_device().type]
-        self._turn = asyncio.Lock()
-        self.meter = Meter(config, key)
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        return Sampler(load_policy(self._config.model), self._chat.stop_ids)
-
-    async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
-        if not self._config.guided:
-            questions = [replace(question, verdicts=None, reply_start="") for question in questions]
-        keys = [
-            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, attempt)
-            for q in questions
-        ]
-        async with self._turn:
-            replies = {key: Reply(**saved) for key in keys if (saved := self._cache.get(key))}
-            self.meter.cached += len(replies)
-            missing = {key: question for key, question in zip(keys, questions, strict=True) if key not in replies}
-            replies |= await self._answer(missing, temperature, attempt)
-        return [replace(replies[key], text=without_reasoning(replies[key].text)) for key in keys]
-
-    async def _answer(self, questions: dict[str, Question], temperature: float, attempt: int) -> dict[str, Reply]:
-        too_long = Reply(error=f"the request and `max_new_tokens` exceed the model's {self._chat.max_length} tokens")
-        replies = dict.fromkeys(questions, too_long)
-        requests = {
-            key: SampleRequest(
-                self._chat.prompt_ids(question.messages, question.reply_start),
-                1,
-                self._config.token_limit(question),
-                temperature,
-                seed=_seed(question, attempt),
-            )
-            for key, question in questions.items()
-        }
-        sizes = {key: len(request.prompt) + request.max_new_tokens for key, request in requests.items()}
-        fitting = [key for key, size in sizes.items() if size + VERDICT_ROOM <= self._chat.max_length]
-        # In this order, questions that start alike are neighbours, and their common start is computed once.
-        fitting.sort(key=lambda key: requests[key].prompt.tolist())
-        for batch in cache_batches([sizes[key] for key in fitting], CACHE_TOKENS):
-            keys = fitting[batch]
-            await asyncio.sleep(0)  # Where an interruption takes effect.
-            async with self.meter.reserving(sum(sizes[key] for key in keys)):
-                for key, (response,) in zip(keys, self._sampler.sample([requests[key] for key in keys]), strict=True):
-                    text, finished = self._chat.decode(response)
-                    replies[key] = Reply(questions[key].reply_start + text, finished, guided=self._config.guided)
-                    self.meter.usage.add(len(requests[key].prompt), len(response))
-            rated = [key for key in keys if questions[key].verdicts]
-            for key, value in zip(rated, self._weigh([(questions[key], replies[key]) for key in rated]), strict=True):
-                replies[key] = replace(replies[key], value=value)
-            for key in keys:
-                self._cache.put(key, vars(replies[key]))
-        return replies
-
-    def _weigh(self, answers: Sequence[tuple[Question, Reply]]) -> list[float]:
-        """The mean of the allowed verdicts, weighted by their probability at the place where the verdict stands."""
-        groups = []
-        for question, reply in answers:
-            written = [found.start(1) for found in VERDICT.finditer(reply.text)]
-            analysis = reply.text[: written[-1]] if written else reply.text.rstrip() + VERDICT_CUE
-            labels = [self._chat.continuation("[[", f"{label}]]") for label in question.verdicts or ()]
-            groups.append(TokenGroup(self._chat.prompt_ids(question.messages, analysis), labels))
-        likelihoods = self._sampler.likelihoods(groups) if groups else []
-        return [
-            float(likelihood.softmax(0) @ torch.tensor([*map(float, (question.verdicts or {}).values())]))
-            for (question, _), likelihood in zip(answers, likelihoods, strict=True)
-        ]

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
+from ..models.background import together
 from .judges import VERDICT, Judge, Question, Reply
 
 TEMPERATURES = (0.01, 0.95, 0.95, 0.95, 0.95)  # One for each try.
@@ -44,16 +46,28 @@ async def answer_all(
     read: Callable[[Question, Reply], Any],
     temperatures: Sequence[float] = TEMPERATURES,
 ) -> list[Answer]:
-    """`read` turns a reply into a value, or raises ValueError, and the question is then asked again."""
+    """`read` turns a reply into a value, or raises ValueError, and the question is then asked again.
+
+    Where the request failed, the next try repeats it, so that no value depends on how well the server was.
+    """
     answers = [Answer()] * len(questions)
-    pending = list(range(len(questions)))
-    for attempt, temperature in enumerate(temperatures):
-        if not pending:
-            break
-        replies = await judge.ask([questions[index] for index in pending], temperature, attempt)
-        for index, reply in zip(pending, replies, strict=True):
+    unreadable: dict[int, list[Reply]] = {index: [] for index in range(len(questions))}  # For each open question.
+
+    async def ask(attempt: int, indices: list[int]) -> None:
+        replies = await judge.ask([questions[index] for index in indices], temperatures[attempt], attempt)
+        for index, reply in zip(indices, replies, strict=True):
             answers[index] = answer(questions[index], reply, read)
-        pending = [index for index in pending if answers[index].error]
+            if not answers[index].error:
+                del unreadable[index]
+            elif not reply.error:
+                unreadable[index].append(reply)
+
+    for _ in temperatures:
+        by_attempt: dict[int, list[int]] = {}
+        for index, replies in unreadable.items():
+            by_attempt.setdefault(len(replies), []).append(index)
+        await together(starmap(ask, by_attempt.items()))
+    judge.dead_ends += [reply.key for replies in unreadable.values() for reply in replies]
     return answers
 
 

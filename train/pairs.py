@@ -20,7 +20,7 @@ from ..models.chat import ChatConfig
 from ..models.endpoint import EndpointConfig
 from ..models.generation import SamplingConfig
 from ..models.locations import OptionalModelName
-from ..models.policies import Policy, PolicyConfig
+from ..models.policies import Policy, PolicyConfig, check_distinct
 from ..rewards.interface import RewardKind, Scorer
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import mean
@@ -95,6 +95,8 @@ class _Plan:
         served = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
         source = served | {"tokenizer": config.model} if config.sampling.url else {"model": config.model}
         source = PolicyConfig.model_validate({"samples": config.samples} if config.samples else source)
+        if config.winner:
+            check_distinct({"sampling": source, "winner": config.winner})
         sampling = config.sampling.model_copy(update={"n": 1}) if config.winner else config.sampling
         self.policy = Policy("sampling", source, sampling, config, config.max_length, config.seed)
         self.winner = config.winner and Policy(

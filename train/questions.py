@@ -18,7 +18,6 @@ from ..data.segmentation import chunks
 from ..data.store import Lazy
 from ..models.background import in_order
 from ..models.locations import ModelName
-from ..models.server import unless_failing
 from ..models.spending import TYPICAL_ANSWER_TOKENS
 from ..models.tokens import MULTILINGUAL_MODEL, token_starts
 from ..rewards.judges import Judge, JudgeConfig, Question, filler
@@ -118,7 +117,10 @@ def forecast(config: QuestionsConfig) -> dict[str, Any]:
         for text in _split(document, config).get("parts", ()):
             await _write(judge, config, Part("", 0, text, 0))
 
-    return {"writer": config.writer.forecast(Documents(config.data).texts, rehearse)}
+    spent = config.writer.forecast(Documents(config.data).texts, rehearse)
+    if not spent["calls"]["value"]:
+        raise UserError("data: every document that was looked at is unreadable or too short")
+    return {"writer": spent}
 
 
 def _split(document: dict[str, str], config: QuestionsConfig) -> dict[str, Any]:
@@ -127,9 +129,13 @@ def _split(document: dict[str, str], config: QuestionsConfig) -> dict[str, Any]:
     starts, most = token_starts(config.tokenizer, document["text"]), config.max_document_tokens
     if len(starts) < config.min_document_tokens:
         return {"name": document["name"], "parts": []}
-    even = len(starts) // -(-len(starts) // most)
-    # Parts end early, with a sentence. The margin keeps what they leave over from becoming a part of its own.
-    return {"name": document["name"], "parts": chunks(document["text"], starts, min(most, even + even // 8 + 1))}
+    # Parts end early, with a sentence. The margin keeps what they leave over from becoming a tiny part of its own.
+    planned = -(-len(starts) // most)
+    while True:
+        even = len(starts) // planned
+        if len(parts := chunks(document["text"], starts, min(most, even + even // 16 + 8))) <= planned:
+            return {"name": document["name"], "parts": parts}
+        planned += 1
 
 
 def _select(read: Sequence[dict[str, Any]], other_files: list[str]) -> tuple[list[tuple[int, int]], list[dict]]:
@@ -154,8 +160,7 @@ def _stream(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> I
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
     written = in_order(partial(_write, writer, config), parts, config.writer.window)
     results = (([own], [row.get("error") for row in own]) for own in written)
-    with writer.meter.recorded(run):
-        yield from unless_failing(results, config.writer.patience, "writer")
+    return writer.while_answering(results, run)
 
 
 async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dict[str, str]]:

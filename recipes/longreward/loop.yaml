@@ -2,7 +2,8 @@
 # From a folder of documents to a comparison: questions, SFT, a check of the judge, pairs and DPO.
 #
 # Needs model, stages.questions.data, stages.questions.writer.url and .model, and stages.compare.data (held out).
-# The writer is also the judge, unless stages.pairs.reward.judge and stages.compare.judge are set.
+# Both judges start as copies of the writer, with its api_key_env and token_budget. Their keys are under
+# stages.pairs.reward.judge and stages.compare.judge.
 job: loop
 stages:
   questions:

@@ -65,7 +65,7 @@ class Retriever:
         self.cache, self.identity = ReplyCache(config.cache), config.identity()
         self.document = lru_cache(DOCUMENTS_KEPT)(lambda text: Document(text, self))
         self._server = Server(config, config.model, key) if config.url else None
-        self._thread = ThreadPoolExecutor(1)
+        self._thread, self._device = ThreadPoolExecutor(1), default_device()  # Each thread has its own current GPU.
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -95,7 +95,7 @@ class Retriever:
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
-        model: Any = SentenceTransformer(locate(self.config.model), device=str(default_device()))
+        model: Any = SentenceTransformer(locate(self.config.model), device=str(self._device))
         # A chunk with its special tokens must fit, or its end would not count.
         wanted = max(model.max_seq_length, self.config.chunk_tokens + 8)
         model.max_seq_length = min(wanted, getattr(model[0].config, "max_position_embeddings", wanted))

@@ -10,11 +10,10 @@ from pydantic import Field, model_validator
 
 from ...data.config import Config, Fingerprint
 from ...data.errors import UserError
-from ...data.records import Group, as_text
+from ...data.records import Group, final_answer
 from ...data.run_folder import RunFolder
 from ...data.store import Lazy
 from ...models.background import in_order, together
-from ...models.server import unless_failing
 from ..interface import RewardKind, Score
 from ..judges import Judge, JudgeConfig
 from .dimensions import Case, Rating, completeness, rate
@@ -74,8 +73,7 @@ class LongRewardConfig(RewardKind):
         return sorted(range(len(groups)), key=places.__getitem__)
 
     def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        with reward.judge.meter.recorded(run):
-            yield from unless_failing(map(_with_errors, reward.stream(groups)), self.judge.patience, "reward.judge")
+        return reward.judge.while_answering(map(_with_errors, reward.stream(groups)), run)
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         retriever = Retriever(self.retriever.for_rehearsal())
@@ -110,14 +108,14 @@ class LongReward:
 
     async def score_prompt(self, groups: Sequence[Group]) -> list[list[Score]]:
         text, query = _document_and_query(groups[0])
-        responses = list(dict.fromkeys(as_text(response) for group in groups for response in group.responses))
+        responses = list(dict.fromkeys(final_answer(response) for group in groups for response in group.responses))
         case = Case(self.judge, self._prompts, self._retriever.document(text), query, responses)
         by_dimension = await together(self._procedures[name](case) for name in self._weights)
         scores = {
             response: self._combined(dict(zip(self._weights, ratings, strict=True)))
             for response, *ratings in zip(responses, *by_dimension, strict=True)
         }
-        return [[scores[as_text(response)] for response in group.responses] for group in groups]
+        return [[scores[final_answer(response)] for response in group.responses] for group in groups]
 
     def _combined(self, ratings: dict[str, Rating]) -> Score:
         """A response with no factual statement has no faithfulness, and its reward is the mean of the others."""

@@ -109,6 +109,15 @@ def test_local_and_served_policies_are_compared_without_a_judge(run, policy):
     assert {(request["model"], request["temperature"]) for request in requests} == {("big", 0)}
 
 
+def test_two_servers_with_one_name_are_refused_and_squads_references_are_read(run):
+    data = tiny.write_rows(Path("rows.jsonl"), [{"prompt": "Who?", "answers": {"text": ["Ann"], "answer_start": [3]}}])
+    with chat_server(lambda _: "Ann") as (url, _), chat_server(lambda _: "Bob") as (other, _):
+        keys = (f"data={data}", "model=policy", f"model.url={url}", f"policies.new.url={other}")
+        with pytest.raises(UserError, match=r"policies\.new\.model: model has this name at another URL"):
+            run("compare", *keys, "policies.new=policy")
+        assert run("compare", *keys, "policies.new=new").summary["policies"]["new"]["change"]["f1"]["value"] == -100
+
+
 def test_mistakes_are_named(run, files):
     bare = tiny.write_rows(Path("bare.jsonl"), [{"prompt": "Hi"}])
     Path("short.json").write_text("[[]]")

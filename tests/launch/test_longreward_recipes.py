@@ -36,8 +36,10 @@ def test_the_loop_goes_from_a_folder_of_documents_to_a_comparison(run, policy):
         keys += ["pairs.sampling.max_new_tokens=5", "pairs.allow_cut_off=true", "pairs.reward.mode=fast"]
         keys = [f"model={policy}", "out=out", *(f"stages.{key}" for key in keys)]
         forecast = run("longreward/loop", *keys, dry_run=True).summary["forecast"]
-        assert (list(forecast), requests) == (["stages.questions.writer", "stages.compare.judge"], [])
+        counted = {"questions.writer": True, "judge_check": False, "pairs": False, "compare.judge": True}
+        assert {key.removeprefix("stages."): bool(own) for key, own in forecast.items()} == counted and not requests
         stages = run("longreward/loop", *keys).summary["stages"]
+    assert "stages.pairs.reward.judge" in run("longreward/loop", *keys, dry_run=True).summary["forecast"]
     assert list(stages) == ["questions", "judge_check", "sft", "pairs", "dpo", "compare"]
     assert stages["questions"]["prompts"] == stages["sft"]["responses"] == stages["dpo"]["pairs"] == 3
     assert stages["compare"]["policies"]["dpo"]["mean"]["rating"]["value"] == 50

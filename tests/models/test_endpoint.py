@@ -94,6 +94,15 @@ def test_a_slow_item_holds_up_no_others_work_and_results_keep_their_order():
     assert list(in_order(work, range(30), window=3)) == list(range(30))
 
 
+def test_the_error_of_a_later_prompt_is_raised_although_it_cancels_a_call_that_an_earlier_one_shares():
+    def script(request):
+        return 402 if request["messages"][0]["content"] == "b" else time.sleep(0.5) or "Hi"
+
+    with chat_server(script) as (url, _), pytest.raises(RunError, match="out of credit"):
+        endpoint = Endpoint(EndpointConfig(url=url), "m", "judge")
+        list(in_order(endpoint.complete, [requests_for("a"), requests_for("a", "b")], window=9))
+
+
 def test_requests_can_be_made_from_a_running_event_loop_as_in_a_notebook():
     async def cell(url):
         return complete(url, "a")[0].text
@@ -112,9 +121,9 @@ def test_requests_can_be_made_from_a_running_event_loop_as_in_a_notebook():
 )
 def test_a_servers_own_sampling_defaults_are_turned_off_and_extra_fields_pass_through(owner, neutral):
     with chat_server(lambda _: "Hi", {"m": owner}) as (url, requests):
-        complete(url, "a", extra={"temperature": None, "thinking": {"budget": 5}})
+        complete(url, "a", extra={"temperature": None, "logit_bias": {7: -100}})
     expected = {"model": "m", "messages": requests_for("a")[0]["messages"], "max_tokens": 9, "authorization": None}
-    assert requests == [expected | neutral | {"thinking": {"budget": 5}}]
+    assert requests == [expected | neutral | {"logit_bias": {"7": -100}}]
 
 
 def test_a_reasoning_model_gets_its_tokens_under_the_name_it_wants_and_its_thoughts_do_not_count():
@@ -142,6 +151,7 @@ def test_a_reply_of_another_shape_is_a_failure(body):
     ("status", "said", "kind", "message"),
     [
         (401, "sk-secret is wrong", UserError, "judge.url: the server refused the key in OPENAI_API_KEY"),
+        (400, "API key not valid", UserError, "refused the key"),
         (403, "sk-secret may not", UserError, "may not use m"),
         (404, "", UserError, "no model m"),
         (308, "", UserError, "no such route"),
@@ -188,5 +198,7 @@ def test_the_check_finds_a_dead_url_and_an_unknown_name_and_lets_an_alias_pass()
         for name in ("real", "alias"):
             JudgeConfig(url=url, model=name).check("judge")
         assert len(requests) == 1
+        with pytest.raises(UserError, match=f"judge.url: should be {url}"):
+            JudgeConfig(url=url.removesuffix("/v1"), model="real").check("judge")
         with pytest.raises(UserError, match="lists real, and no typo"):
             JudgeConfig(url=url, model="typo").check("judge")

@@ -40,10 +40,11 @@ def faults(request):
 @pytest.mark.parametrize("mode", ["paper", "fast"])
 def test_with_a_fifth_of_the_calls_failing_every_score_is_right_or_absent(run, monkeypatch, mode):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    files, planted = documents.write(16), Counter()
+    files, planted, seen = documents.write(16), Counter(), Counter()
 
     def flaky(request):
-        random = Random(body(request))
+        seen[body(request)] += 1
+        random = Random(f"{body(request)} {seen[body(request)]}")
         # One response never gets its verdict on logic.
         lost = rules.kind(request) == "logicality" and rules.fields(request)["response"] == documents.facts(0)[0]
         if random.random() >= 0.2 and not lost:
@@ -64,7 +65,7 @@ def test_with_a_fifth_of_the_calls_failing_every_score_is_right_or_absent(run, m
     assert [row["score"] for row in failed] == [None] * result.summary["failures"] and len(failed) < 4
     assert rows[0]["response"] not in {pair["rejected"] for pair in tiny.read_rows(result.folder / "pairs.jsonl")}
     lost = [r for r in requests if rules.kind(r) == "logicality" and rules.fields(r)["response"] == rows[0]["response"]]
-    assert [request["temperature"] for request in lost] == [0.01, 0.95, 0.95, 0.95, 0.95]
+    assert len(lost) == 5
     assert not any(b"sk-secret" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
 
 
@@ -150,17 +151,38 @@ def test_a_dry_run_before_sampling_scales_a_sample_of_the_rows_up(run):
     assert forecast["reward.judge"]["calls"]["value"] == 300 * (3 * 3 + 1)
 
 
-def test_a_judge_that_keeps_failing_stops_the_run_and_those_prompts_are_tried_again(run):
+def test_a_failed_request_is_repeated_unchanged_and_an_unreadable_reply_is_asked_for_anew(run):
+    replies = iter([503, "Hm", 503, "[[15]]", "[[4]]"])
+    only = [f"weights.{name}=0" for name in ("logicality", "faithfulness", "completeness")]
+    with chat_server(lambda _: next(replies)) as (url, requests):
+        keys, data = documents.reward_keys(url, "judge.retries=0", *only), documents.write(1)["data"]
+        assert [run("score", *keys, data=data, out=out).summary["score"]["value"] for out in "ab"] == [4, 4]
+    assert [request["temperature"] for request in requests] == [0.01, 0.01, 0.95, 0.95, 0.95]
+    assert requests[0] == requests[1] and requests[2] == requests[3] != requests[4]
+
+
+def test_a_budget_that_could_never_be_enough_is_refused(run):
+    with chat_server(rules.judge) as (url, _):
+        for keys, message in {
+            ("judge.token_budget=50",): "is less than",
+            ("judge.token_budget=9999", "judge.cache=false"): "needs `cache`",
+        }.items():
+            with pytest.raises(UserError, match=message):
+                run("pairs", *documents.reward_keys(url, *keys), **documents.write(1))
+
+
+@pytest.mark.parametrize(("fault", "message"), [((400, "Too long", {}), "Too long"), ("", "no \\[\\[verdict")])
+def test_a_judge_that_keeps_failing_stops_the_run_and_those_prompts_are_tried_again(run, fault, message):
     files, broken = documents.write(12, samples=2), threading.Event()
 
     def script(request):
         late = not rules.fields(request).get("query", "(0)?").endswith(("(0)?", "(1)?"))
-        return (400, "Too long", {}) if broken.is_set() and late else rules.judge(request)
+        return fault if broken.is_set() and late else rules.judge(request)
 
     with chat_server(script) as (url, _):
         keys = documents.reward_keys(url, "judge.patience=3")
         broken.set()
-        with pytest.raises(RunError, match=r"3 prompts in a row got no result.*Too long"):
+        with pytest.raises(RunError, match=f"3 prompts in a row got no result.*{message}"):
             run("pairs", *keys, **files)
         broken.clear()
         assert run("pairs", *keys, **files).summary["failures"] == 0

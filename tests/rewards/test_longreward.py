@@ -103,6 +103,20 @@ def test_a_response_with_no_statement_gets_the_mean_of_the_other_three():
     assert bare.detail["no_statements"] and unrated.value is None and "no factual statement" in unrated.error
 
 
+@pytest.mark.parametrize(
+    ("response", "judged"),
+    [
+        ("<think>Cats fly.</think>\nYes.", "Yes."),
+        ("Cats fly.</think>Yes.", "Yes."),
+        ("Use <think>a</think>.", "Use &lt;think>a&lt;/think>."),
+    ],
+)
+def test_a_policys_opening_think_block_is_not_judged(response, judged):
+    with chat_server(judge) as (url, requests):
+        score(url, response)
+    assert {fields(request)["response"] for request in requests if "response" in fields(request)} == {judged}
+
+
 def test_weights_and_an_ablation_that_pays_for_nothing_twice():
     with chat_server(judge) as (url, requests):
         (two,) = score(url, MIXED, weights={"helpfulness": 3, "faithfulness": 0, "completeness": 0})

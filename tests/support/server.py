@@ -22,7 +22,7 @@ def chat_server(script, models=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             listed = [{"id": name, "owned_by": owner} for name, owner in (models or {}).items()]
-            self.send(200 if models else 404, {"data": listed} if models else {})
+            self.send(*(200, {"data": listed}) if models and self.path == "/v1/models" else (404, {}))
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

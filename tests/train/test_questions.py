@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -83,3 +84,12 @@ def test_rows_of_a_data_file_are_documents_too_and_a_dry_run_counts_their_calls(
     forecast = questions(data=data, per_document=2, dry_run=True)[0].summary["forecast"]["writer"]
     result, requests = questions(data=data, per_document=2)
     assert forecast["calls"]["value"] == len(requests) == 2 * result.summary["prompts"] == 12
+
+
+def test_a_document_just_under_a_multiple_of_the_limit_gets_no_tiny_part(questions):
+    Path("docs").mkdir()
+    for count in range(55, 61):  # Each sentence has 6 tokens.
+        name = os.fsdecode(b"docs/gr\xf6\xdfe%d.txt" % count)
+        Path(name).write_text(" ".join(f"Sentence {count} is here." for _ in range(count)))
+    rows = tiny.read_rows(questions(data="docs", max_document_tokens=181)[0].folder / "prompts.jsonl")
+    assert len(rows) >= 12 and min(row["context"].count(".") for row in rows) > 10
