@@ -25,6 +25,7 @@ from .background import Workers
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120  # Seconds between the tries of a request.
 CONNECT_SECONDS = 15
 GIVEN_UP_IN_A_ROW = 32  # Requests that used up their retries, with no reply between them.
+WRONG_KEY = re.compile("api key (is )?not valid|(invalid|incorrect) api key", re.IGNORECASE)
 
 Result = TypeVar("Result")
 
@@ -133,8 +134,8 @@ class Server:
             except PyreqwestError as error:
                 cause = f"the connection broke ({type(error).__name__})"
             except json.JSONDecodeError as error:
-                if not self._answered:
-                    raise UserError(f"{self._key}.url: {self._url}{route} does not reply with JSON") from error
+                if not self._answered and "<html" in error.doc.lower():
+                    raise UserError(f"{self._key}.url: {self._url}{route} is a web page, and no API") from error
                 cause = "the server's reply is not JSON"
             if tries == self._config.retries:
                 self._give_up(cause)
@@ -143,12 +144,10 @@ class Server:
 
     async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Response]:
         request, start = self._client.request(method, self._url + route), time.monotonic()
+        if body:
+            request = request.body_bytes(orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS))
         try:
-            response = (
-                await (request.body_bytes(orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)) if body else request)
-                .build()
-                .send()
-            )
+            response = await request.build().send()
         except ConnectTimeoutError as error:  # Also raised for a server that was reached, and is slow to reply.
             if time.monotonic() - start >= self._config.timeout:
                 raise TimeoutError from error
@@ -160,9 +159,7 @@ class Server:
         key, variable, said = self._key, self._config.api_key_env, self._quoted(body)
         if status == 402 or (status == 429 and "insufficient_quota" in body):
             raise RunError(f"{key}: the account is out of credit. Add some, and run the command again: {said}")
-        if status == 401 or (
-            status == 400 and re.search("(?i)api key (is )?not valid|(invalid|incorrect) api key", body)
-        ):
+        if status == 401 or (status == 400 and WRONG_KEY.search(body)):
             raise UserError(f"{key}.url: the server refused the key in {variable}{'' if self._secret else ' (unset)'}")
         if self._answered or status >= 500 or status in (408, 409, 429):
             return

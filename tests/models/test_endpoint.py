@@ -140,10 +140,12 @@ def test_a_reasoning_model_gets_its_tokens_under_the_name_it_wants_and_its_thoug
     assert (reply.text, requests[-1]["max_completion_tokens"]) == ("b", 4100)
 
 
-@pytest.mark.parametrize("body", [{}, {"choices": []}, {"choices": [{"message": None}]}, completion("[[9]]", "abort")])
+@pytest.mark.parametrize(
+    "body", [b'{"choi', {}, {"choices": []}, {"choices": [{"message": None}]}, completion("[[9]]", "abort")]
+)
 def test_a_reply_of_another_shape_is_a_failure(body):
     with chat_server(lambda _: body) as (url, _):
-        (found,) = complete(url, "a")
+        (found,) = complete(url, "a", retries=0)
     assert found.error and not found.text
 
 
@@ -183,6 +185,11 @@ def test_a_request_that_times_out_is_hung_up_on_so_that_the_server_can_drop_it()
                 connection.settimeout(10)
                 assert stream.read().startswith(method)
     assert found.error == "the server did not answer in time"
+
+
+def test_a_web_page_at_the_url_stops_the_run():
+    with chat_server(lambda _: b"<HTML>Log in") as (url, _), pytest.raises(UserError, match="is a web page"):
+        complete(url, "a")
 
 
 def test_an_outage_stops_the_run():

@@ -32,7 +32,7 @@ def chat_server(script, models=None):
                     self.send(status, {"error": {"message": f"refused {self.headers['Authorization']}"}})
                 case int(status), message, headers:
                     self.send(status, {"error": {"message": message}}, headers)
-                case dict(body):
+                case dict(body) | bytes(body):
                     self.send(200, body)
                 case str(text):
                     self.send(200, completion(text))
@@ -40,7 +40,7 @@ def chat_server(script, models=None):
                     self.send(200, completion(text, reason))
 
         def send(self, status, body, headers=None):
-            data = json.dumps(body).encode()
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
             headers = {"retry-after-ms": 1} if headers is None else headers
             with suppress(ConnectionError):  # The client has timed out, or was killed.
                 self.send_response(status)
