@@ -29,6 +29,7 @@ from .judge_server import REPLY_SECONDS
 MODES = ("paper", "fast")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONCURRENCY = 64
+PEER_REQUESTS = 3000
 
 
 def run(recipe: str, url: str, *keys: str) -> Result:
@@ -94,9 +95,12 @@ def busy(options: argparse.Namespace) -> None:
                     ours, requests = _busy_share(url)
                     print(f"prefloop: {len(requests)} calls, the server {ours:.1%} busy", flush=True)
                     if not options.no_peer:
-                        _replay(url, requests)
+                        _replay(url, requests[:PEER_REQUESTS])
                         theirs, _ = _busy_share(url)
-                        print(f"openai client, the same requests: {theirs:.1%}; ratio {ours / theirs:.2f}", flush=True)
+                        print(
+                            f"openai client, the first of the same requests: {theirs:.1%}; ratio {ours / theirs:.2f}",
+                            flush=True,
+                        )
             finally:
                 server.terminate()
 
@@ -122,7 +126,7 @@ def main() -> None:
     parser.add_argument(
         "--faults-on", nargs="*", type=Path, default=[], help="more files of answers to plant faults in"
     )
-    parser.add_argument("--prompts", type=int, default=100, help="for `busy`")
+    parser.add_argument("--prompts", type=int, default=300, help="for `busy`")
     parser.add_argument("--repeats", type=int, default=3, help="for `busy`")
     parser.add_argument("--keys", nargs="*", default=["reward.retriever.search=lexical"], help="for `busy`")
     parser.add_argument("--no-peer", action="store_true", help="for `busy`")

@@ -1,6 +1,5 @@
 """A run's folder: who may write it, what it records, and work that survives an interruption."""
 
-import json
 import shutil
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+import orjson
 from filelock import FileLock, Timeout
 
 from .errors import UserError
@@ -137,7 +137,7 @@ class RunFolder:
         with suppress(FileNotFoundError), path.open("r+b") as stream:
             for line in stream:
                 if line.endswith(b"\n"):  # A killed run may have left half of its last line.
-                    places += [(end, index) for index in range(len(json.loads(line)))]
+                    places += [(end, index) for index in range(len(orjson.loads(line)))]
                     end += len(line)
             stream.truncate(end)
         missing = subset(items, range(len(places), len(items)))
@@ -146,14 +146,14 @@ class RunFolder:
                 places += [(end, index) for index in range(len(results))]
                 path.parent.mkdir(exist_ok=True)
                 with path.open("ab") as stream:
-                    end += stream.write(json_line(results).encode())
+                    end += stream.write(orjson.dumps(results, option=orjson.OPT_APPEND_NEWLINE))
                 advance(len(results))
 
         @lru_cache(maxsize=1)
         def chunk(offset: int) -> list[Any]:
             with path.open("rb") as stream:
                 stream.seek(offset)
-                return json.loads(stream.readline())
+                return orjson.loads(stream.readline())
 
         return Lazy(lambda place: chunk(place[0])[place[1]], places)
 

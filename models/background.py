@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from heapq import heappop, heappush
 from itertools import count
 from threading import Thread
@@ -17,7 +18,14 @@ import uvloop
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_place: ContextVar[int] = ContextVar("The place, in `in_order`, of the item that is being worked on", default=0)
+
+@dataclass
+class _Progress:
+    place: int = 0
+    answered: bool = False
+
+
+_progress: ContextVar[_Progress] = ContextVar("Of the item of `in_order` that is being worked on")
 
 
 @cache
@@ -58,16 +66,14 @@ def in_order(
     def until_below(limit: int) -> Iterator[Result]:
         while sum(running.values()) >= limit:
             done = wait(running, return_when=FIRST_COMPLETED).done
-            # One that was cancelled had shared a call with one that fails, whose error is the one to raise.
-            while started and started[0].done() and not started[0].cancelled():
+            while started and started[0].done():
                 yield started.popleft().result()
             for future in done:
-                if not future.cancelled():
-                    future.result()
+                future.result()
                 del running[future]
 
     async def placed(place: int, item: Item) -> Result:
-        _place.set(place)
+        _progress.set(_Progress(place))
         return await work(item)
 
     # A full collection would walk all that torch and transformers hold, and no request would go out for half a second.
@@ -78,7 +84,6 @@ def in_order(
             running[started[-1]] = max(1, size(item))
             yield from until_below(window)
         yield from until_below(1)
-        assert not started
     finally:
         gc.unfreeze()
         if running:
@@ -89,20 +94,20 @@ def in_order(
 
 
 class Workers:
-    """Runs at most `size` calls at once, those for the earliest item of `in_order` first.
+    """Runs at most `size` calls at once, the opening calls of each item of `in_order`, and then the earliest item's.
 
-    Items then end one by one and not in waves, so that progress is saved early and the work between calls is spread.
+    Items then start and end one by one and not in waves, which spreads the work between calls and saves progress early.
     """
 
     def __init__(self, size: int) -> None:
         self._free, self._numbers = size, count()
-        self._waiting: list[tuple[int, int, Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = []
+        self._waiting: list[tuple[bool, int, int, Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = []
         self._running: dict[asyncio.Future[Any], asyncio.Task[Any]] = {}
 
     def submit(self, call: Callable[[], Awaitable[Result]]) -> asyncio.Future[Result]:
-        future = asyncio.get_running_loop().create_future()
-        future.add_done_callback(self._stop)
-        heappush(self._waiting, (_place.get(), next(self._numbers), call, future))
+        future, item = asyncio.get_running_loop().create_future(), _progress.get()
+        future.add_done_callback(partial(self._end, item))
+        heappush(self._waiting, (item.answered, item.place, next(self._numbers), call, future))
         self._hire()
         return future
 
@@ -115,7 +120,8 @@ class Workers:
         self._free += 1
         self._hire()
 
-    def _stop(self, future: asyncio.Future[Any]) -> None:
+    def _end(self, item: _Progress, future: asyncio.Future[Any]) -> None:
+        item.answered = True
         if worker := self._running.get(future):  # Its caller has cancelled it.
             worker.cancel()
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Self
+from weakref import WeakValueDictionary
 
 from pydantic import Field, model_validator
 
@@ -57,7 +58,7 @@ class Endpoint:
         self._config, self._model, self._key = config, model, key
         self._server = Server(config, model, key)
         self._cache = ReplyCache(config.cache)
-        self._pending: dict[str, asyncio.Future[Completion]] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._neutral: dict[str, Any] | None = None
         self._listing = asyncio.Lock()
         self.meter = Meter(config, key)
@@ -77,19 +78,16 @@ class Endpoint:
 
     async def complete(self, requests: Sequence[dict[str, Any]], attempt: int = 0) -> list[Completion]:
         """A completion for each request's fields, in order. Each `attempt` at a request has a reply of its own."""
-        keys = [cache_key(self._model, request, self._config.extra, attempt) for request in requests]
-        known, missing = {}, {}
-        for key, request in dict(zip(keys, requests, strict=True)).items():
-            if key in self._pending:
-                missing[key] = self._pending[key]
-            elif saved := self._cache.get(key):
-                known[key] = Completion(**saved, key=key)
+        return await together(self._server.workers.submit(partial(self._complete, own, attempt)) for own in requests)
+
+    async def _complete(self, request: dict[str, Any], attempt: int) -> Completion:
+        key = cache_key(self._model, request, self._config.extra, attempt)
+        turn = self._turns.setdefault(key, asyncio.Lock())  # An equal request that is in flight answers this one too.
+        async with turn:
+            if saved := self._cache.get(key):
                 self.meter.cached += 1
-            else:
-                missing[key] = self._pending[key] = self._server.workers.submit(partial(self._fetch, key, request))
-                missing[key].add_done_callback(lambda _, key=key: self._pending.pop(key))
-        known |= zip(missing, await together(missing.values()), strict=True)
-        return [known[key] for key in keys]
+                return Completion(**saved, key=key)
+            return await self._fetch(key, request)
 
     async def _fetch(self, key: str, request: dict[str, Any]) -> Completion:
         neutral, prompt_tokens = await self._neutral_sampling(), rough_tokens(request["messages"])

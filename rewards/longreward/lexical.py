@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import chain, count
 
 import numpy as np
-from sklearn.feature_extraction.text import CountVectorizer
+from scipy.sparse import csr_array
 
 from ...data.segmentation import words
 
@@ -14,8 +14,9 @@ K1, B = 1.5, 0.75
 
 class Bm25:
     def __init__(self, chunks: Sequence[str]) -> None:
-        self._counter: Any = CountVectorizer(analyzer=_terms)  # pyright: ignore[reportArgumentType]
-        tf = self._counter.fit_transform(chunks).astype(float).tocoo()  # [chunks, terms]
+        terms = list(map(_terms, chunks))
+        self._columns = dict(zip(dict.fromkeys(chain.from_iterable(terms)), count()))
+        tf = self._counts(terms).tocoo()
         df, length = np.bincount(tf.col), np.bincount(tf.row, tf.data)
         idf = np.log1p((len(chunks) - df + 0.5) / (df + 0.5))
         tf.data = idf[tf.col] * tf.data / (tf.data + K1 * (1 - B + B * length[tf.row] / length.mean()))
@@ -23,11 +24,18 @@ class Bm25:
 
     def scores(self, statements: Sequence[str]) -> np.ndarray:
         """[statements, chunks]."""
-        return (self._counter.transform(statements) @ self._weights).toarray()
+        known = [list(filter(self._columns.__contains__, _terms(statement))) for statement in statements]
+        return (self._counts(known) @ self._weights).toarray()
+
+    def _counts(self, texts: Sequence[list[str]]) -> csr_array:
+        """[texts, terms]."""
+        rows = np.repeat(np.arange(len(texts)), list(map(len, texts)))
+        columns = np.fromiter(map(self._columns.__getitem__, chain.from_iterable(texts)), int)
+        return csr_array((np.ones(len(rows)), (rows, columns)), shape=(len(texts), len(self._columns)))
 
 
 def _terms(text: str) -> list[str]:
-    return [word for piece in text.casefold().split() for word in _words(piece)] or ["-"]  # No text may be empty.
+    return list(chain.from_iterable(map(_words, text.casefold().split()))) or ["-"]  # No text may be empty.
 
 
 _words = lru_cache(2**16)(words)  # Between spaces, most pieces recur.

@@ -94,7 +94,7 @@ def test_a_slow_item_holds_up_no_others_work_and_results_keep_their_order():
     assert list(in_order(work, range(30), window=3)) == list(range(30))
 
 
-def test_the_error_of_a_later_prompt_is_raised_although_it_cancels_a_call_that_an_earlier_one_shares():
+def test_the_error_of_a_later_prompt_is_raised_while_it_shares_a_call_with_an_earlier_one():
     def script(request):
         return 402 if request["messages"][0]["content"] == "b" else time.sleep(0.5) or "Hi"
 

@@ -1,7 +1,10 @@
+import math
+
 import pytest
 import tiny
 
 from prefloop.models.background import result_of
+from prefloop.rewards.longreward.lexical import Bm25
 from prefloop.rewards.longreward.retrieval import Retriever, RetrieverConfig
 
 
@@ -16,6 +19,14 @@ def test_evidence_is_found_across_languages():
     statements = ["The lighthouse was built of granite.", "Bees pollinate the orchard.", "The violin has four strings."]
     found = evidence(text, statements, chunk_tokens=16, top_k=1)
     assert [word in chunk for word, chunk in zip(("灯塔", "ผึ้ง", "أوتار"), found, strict=True)] == [True] * 3
+
+
+def test_bm25_matches_a_hand_calculation():
+    # Lengths 3, 1 and 2, so the mean is 2. "red" is in one chunk of three, twice, and "fox" is in two.
+    red, fox = math.log(1 + 2.5 / 1.5), math.log(1 + 1.5 / 2.5)
+    long, short = 1.5 * (0.25 + 0.75 * 3 / 2), 1.5 * (0.25 + 0.75 / 2)
+    expected = [red * 2 / (2 + long) + fox / (1 + long), fox / (1 + short), 0]
+    assert Bm25(["Red fox, red.", "Fox", "blue jay"]).scores(["A red fox?"])[0] == pytest.approx(expected)
 
 
 def test_a_rare_word_finds_its_chunk_among_many_of_the_same_meaning():
