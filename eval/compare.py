@@ -119,7 +119,7 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     if config.judge:
         config.judge.check("judge")
         if config.facts:
-            config.retriever.check("retriever")
+            config.retriever.check("retriever", len(plan.prompts))
     for policy in plan.policies.values():
         policy.check(plan.prompts, plan.limited)
     # Sampling comes first, so that a policy and the judge are never in memory together.

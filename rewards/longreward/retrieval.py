@@ -1,6 +1,7 @@
 """A document in chunks, and the chunks that are nearest to a statement."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -20,7 +21,10 @@ from ...models.server import RequestError, Server, ServerConfig
 from ...models.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
 from .lexical import Bm25
 
+log = logging.getLogger(__name__)
+
 DOCUMENTS_KEPT = 64
+MANY_ROWS = 100
 TEXTS_PER_REQUEST = 32  # The most that text-embeddings-inference takes by default.
 
 T = TypeVar("T")
@@ -50,10 +54,14 @@ class RetrieverConfig(ServerConfig):
         sizes = self.model_dump(include={"chunk_tokens", "top_k"})
         return RetrieverConfig(model=self.ruler(), search="lexical", cache=False, **sizes)
 
-    def check(self, key: str) -> None:
+    def check(self, key: str, rows: int) -> None:
         """Stop now if the URL, the key or the model's name is wrong."""
-        if self.url and self.search != "lexical":
+        if self.search == "lexical":
+            return
+        if self.url:
             result_of(Retriever(self, key).embed(["Hello"], "query"))
+        elif rows >= MANY_ROWS and default_device().type == "cpu":
+            log.warning("Embedding on a CPU takes seconds a document. %s.url or %s.search=lexical is faster.", key, key)
 
 
 class Retriever:

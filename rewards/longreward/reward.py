@@ -58,7 +58,7 @@ class LongRewardConfig(RewardKind):
             _document_and_query(group)
         self.judge.check("reward.judge")
         if self.weights.faithfulness:
-            self.retriever.check("reward.retriever")
+            self.retriever.check("reward.retriever", len(groups))
 
     def load(self) -> "LongReward":
         return LongReward(self, self.judge.load("reward.judge"), Retriever(self.retriever))
