@@ -163,8 +163,7 @@ def _stream(
     assert config.judge is not None
     judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
     judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
-    results = (([own], [answer["error"] for answer in own.values()]) for own in judged)
-    return judge.while_answering(results, run)
+    return ([own] for own in judge.while_answering(judged, lambda own: [one["error"] for one in own.values()], run))
 
 
 async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ def in_order(
     items: Iterable[Item],
     window: int,
     size: Callable[[Item], int] = lambda _: 1,
-) -> Iterator[Result]:
+) -> Generator[Result]:
     """Each item's result, with items of `window` in total size at work at once.
 
     An item starts as soon as any other ends, so a slow one delays the results after it and not their work.

@@ -149,9 +149,9 @@ class Policy:
             return
         window = 2 * max(self._config.concurrency, self._sampling.n)
         answers = in_order(self._ask, map(self._shortened, prompts), window, lambda _: self._sampling.n)
-        results = (([own], [sample.error for sample in own]) for own in answers)
+        results = unless_failing(answers, lambda own: [one.error for one in own], self._config.patience, self._key)
         with self._endpoint.meter.recorded(run):
-            yield from unless_failing(results, self._config.patience, self._key)
+            yield from ([own] for own in results)
 
     def _sample(self, chat: Chat, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
         prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, NoReturn, TypeVar
@@ -191,25 +191,26 @@ class Server:
 
 
 def unless_failing(
-    results: Iterable[tuple[list[Result], Sequence[str | None]]],
+    results: Generator[Result],
+    errors_of: Callable[[Result], Sequence[str | None]],
     patience: int,
     key: str,
     forget: Callable[[], None] = lambda: None,
-) -> Iterator[list[Result]]:
-    """Each prompt's result, which comes with the error of each of its parts.
+) -> Iterator[Result]:
+    """Each prompt's result. One whose parts have all failed is held back until a later one shows that work goes on.
 
-    One whose parts have all failed is held back until a later one shows that the work goes on. When `patience` in a
-    row have, the run stops without saving them, and a rerun tries them again. `forget` is called then, and
-    also if no prompt had a result.
+    When `patience` in a row have, the run stops without saving them, and a rerun tries them again. `forget` is called
+    then, and also if no prompt had a result.
     """
-    held: list[list[Result]] = []
+    held: list[Result] = []
     went_on = False
-    for result, errors in results:
+    for result in results:
         held.append(result)
-        if not (errors and all(errors)):
+        if not ((errors := errors_of(result)) and all(errors)):
             yield from held
             held, went_on = [], True
         elif len(held) >= patience:
+            results.close()  # Or the prompts at work would go on being paid for.
             forget()
             raise RunError(
                 f"{key}: {patience} prompts in a row got no result. The last: {errors[0]}\n"

@@ -1,7 +1,7 @@
 """An LLM that answers questions: at a server, in this process, or in pretence for a dry run."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,16 +88,16 @@ class Judge:
     def __init__(self, config: JudgeConfig, key: str) -> None:
         self.config, self._key = config, key
         self.meter, self.cache = Meter(config, key), ReplyCache(config.cache)
-        self.dead_ends: list[str] = []
-        """The cache's keys for the replies to questions that no try answered."""
+        self.dead_ends: set[str] = set()
+        """The cache's keys for the replies to questions that no try has answered so far."""
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
         """A reply to each question, without any reasoning block."""
         raise NotImplementedError
 
     def while_answering(
-        self, results: Iterable[tuple[list[Any], Sequence[str | None]]], run: RunFolder
-    ) -> Iterator[list[Any]]:
+        self, results: Generator[Any], errors_of: Callable[[Any], Sequence[str | None]], run: RunFolder
+    ) -> Iterator[Any]:
         """`unless_failing`, with the usage recorded. A judge that was broken is asked anew once it is mended."""
 
         def forget() -> None:
@@ -105,7 +105,7 @@ class Judge:
                 self.cache.delete(self.dead_ends.pop())
 
         with self.meter.recorded(run):
-            yield from unless_failing(results, self.config.patience, self._key, forget)
+            yield from unless_failing(results, errors_of, self.config.patience, self._key, forget)
 
 
 def without_reasoning(text: str) -> str:

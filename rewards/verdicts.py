@@ -58,16 +58,16 @@ async def answer_all(
         for index, reply in zip(indices, replies, strict=True):
             answers[index] = answer(questions[index], reply, read)
             if not answers[index].error:
-                del unreadable[index]
+                judge.dead_ends.difference_update(earlier.key for earlier in unreadable.pop(index))
             elif not reply.error:
                 unreadable[index].append(reply)
+                judge.dead_ends.add(reply.key)
 
     for _ in temperatures:
         by_attempt: dict[int, list[int]] = {}
         for index, replies in unreadable.items():
             by_attempt.setdefault(len(replies), []).append(index)
         await together(starmap(ask, by_attempt.items()))
-    judge.dead_ends += [reply.key for replies in unreadable.values() for reply in replies]
     return answers
 
 

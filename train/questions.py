@@ -159,8 +159,7 @@ def _stream(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> I
     # Unguided, a reply that was cut off is no answer.
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
     written = in_order(partial(_write, writer, config), parts, config.writer.window)
-    results = (([own], [row.get("error") for row in own]) for own in written)
-    return writer.while_answering(results, run)
+    return ([own] for own in writer.while_answering(written, lambda own: [row.get("error") for row in own], run))
 
 
 async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dict[str, str]]:

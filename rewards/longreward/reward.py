@@ -1,6 +1,6 @@
 """`reward=longreward`: the mean of helpfulness, logicality, faithfulness and completeness, each from 0 to 10."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from statistics import fmean
@@ -73,7 +73,7 @@ class LongRewardConfig(RewardKind):
         return sorted(range(len(groups)), key=places.__getitem__)
 
     def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        return reward.judge.while_answering(map(_with_errors, reward.stream(groups)), run)
+        return reward.judge.while_answering(reward.stream(groups), _errors, run)
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         retriever = Retriever(self.retriever.for_rehearsal())
@@ -101,7 +101,7 @@ class LongReward:
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         return [scores for chunk in self.stream(groups) for scores in chunk]
 
-    def stream(self, groups: Iterable[Group]) -> Iterator[list[list[Score]]]:
+    def stream(self, groups: Iterable[Group]) -> Generator[list[list[Score]]]:
         """The scores of each run of groups that have the same prompt."""
         prompts = (list(own) for _, own in groupby(groups, _document_and_query))
         return in_order(self.score_prompt, prompts, self._window, lambda own: sum(len(g.responses) for g in own))
@@ -134,8 +134,8 @@ class LongReward:
         return Score(value, None, any(rating.truncated for rating in ratings.values()), detail)
 
 
-def _with_errors(groups: list[list[Score]]) -> tuple[list[list[Score]], list[str | None]]:
-    return groups, [None if score.error == NO_STATEMENT else score.error for scores in groups for score in scores]
+def _errors(groups: list[list[Score]]) -> list[str | None]:
+    return [None if score.error == NO_STATEMENT else score.error for scores in groups for score in scores]
 
 
 def _document_and_query(group: Group) -> tuple[str, str]:
