@@ -49,6 +49,16 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
         stream.writelines(map(json_line, rows))
 
 
+def read_text(path: Path) -> str:
+    """A file of the user's."""
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8") from error
+
+
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 

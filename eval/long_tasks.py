@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from ..data.errors import UserError, explain
+from ..data.files import read_text
 from ..data.records import Group, as_text
 from ..rewards.judges import Question
 from ..rewards.verdicts import scale, tagged
@@ -109,11 +110,9 @@ class Task:
 def read_examples(path: str) -> list[list[GradedExample]]:
     """LongBench-Chat's few_shots.json: a list for each `idx`, from 1."""
     try:
-        return TypeAdapter(list[list[GradedExample]]).validate_json(Path(path).expanduser().read_text("utf-8-sig"))
+        return TypeAdapter(list[list[GradedExample]]).validate_json(read_text(Path(path)))
     except ValidationError as error:
         raise UserError(f"few_shots: {path}: {explain(error).splitlines()[0]}") from error
-    except UnicodeError as error:
-        raise UserError(f"few_shots: {path}: is not UTF-8 text. Save it as UTF-8") from error
 
 
 def row_weights(tasks: Sequence[Task]) -> list[float]:

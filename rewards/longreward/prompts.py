@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import yaml
 
 from ...data.errors import UserError
+from ...data.files import read_text
 from ...data.records import Message, digest
 from ..verdicts import inert, tagged
 
@@ -91,7 +92,7 @@ def _support(name: str) -> tuple[str, list[dict[str, Any]]]:
 
 class FolderPrompts:
     def __init__(self, folder: str) -> None:
-        self._templates = {name: _read(Path(folder).expanduser(), name) for name in FILES}
+        self._templates = {name: _read(Path(folder), name) for name in FILES}
         self.fingerprint = digest(self._templates)
         headings = {heading for template in self._templates.values() for heading in HEADING.findall(template)}
         self._headings = re.compile("|".join(map(re.escape, sorted(headings))) or r"(?!)")
@@ -111,12 +112,7 @@ class FolderPrompts:
 
 def _read(folder: Path, name: str) -> str:
     file, known = folder / FILES[name][0], FILES[name][1].keys()
-    try:
-        template = file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"{file}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UserError(f"{file}: is not UTF-8 text. Save it as UTF-8") from error
+    template = read_text(file)
     used = set(PLACEHOLDER.findall(template))
     if unknown := used - known:
         raise UserError(f"{file}: <<{min(unknown)}>> is not one of its placeholders: {', '.join(known)}")
