@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -107,12 +107,15 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
+def label_key(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().strip(" .")
+
+
 def one_spelling(labels: Sequence[str]) -> list[str]:
     """Labels that differ only in how they were typed, such as `Chat` and `chat`, all take their commonest form."""
     commonest: dict[str, str] = {}
     forms = {
-        label: commonest.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), label)
-        for label, _ in Counter(labels).most_common()
+        label: commonest.setdefault(label_key(label), label) for label, _ in Counter(labels).most_common()
     }
     return [forms[label] for label in labels]
 
@@ -130,13 +133,13 @@ def without_ties(groups: Sequence[Group]) -> Sequence[Group]:
     return subset(groups, (index for index, group in enumerate(groups) if group.strength))
 
 
-def clusters(groups: Sequence[Group]) -> list[int]:
+def clusters(groups: Sequence[Group], prompt_key: Callable[[Group], str] = Group.prompt_key) -> list[int]:
     """A number for each group, shared by those that are not independent: the same prompt, or one id's translations."""
     first: dict[tuple[str, str], int] = {}
     links = [
         (index, first.setdefault(key, index))
         for index, group in enumerate(groups)
-        for key in (("prompt", group.prompt_key()), ("id", str(group.id)))
+        for key in (("prompt", prompt_key(group)), ("id", str(group.id)))
     ]
     if not links:
         return []

@@ -54,6 +54,9 @@ class HelpSteer3(Schema):
         # A negative preference means that response 1 is better.
         return Content(self.context, pair[::-1] if self.overall_preference > 0 else pair, abs(self.overall_preference))
 
+    def kept_columns(self) -> dict[str, Any]:
+        return {"overall_preference": self.overall_preference}  # Other columns speak of response 1 and 2.
+
 
 class LongRewardPrompt(Schema):
     context: TextField

@@ -2,26 +2,29 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError, explain
+from .labels import as_pairs, domain_of
 from .messages import ResponseField
-from .records import Group, Message, Sample, digest, one_spelling
+from .records import Group, Message, Sample, digest, label_key, one_spelling
 from .rows import Row, read_rows
 from .schemas import Schema, recognise, to_group
 from .store import Lazy, stored, subset
 
 log = logging.getLogger(__name__)
+
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Source(Config):
@@ -34,13 +37,17 @@ class Source(Config):
     revision: str | None = None
     """The hub data set's branch, tag or commit."""
     limit: int | None = Field(default=None, ge=1)
-    """Read only this many rows, from the start."""
+    """Take only this many rows, from the start."""
+    domains: Names = []
+    """Take only the rows whose `domain` is one of these."""
+    languages: Names = []
+    """Take only the rows whose `language` is one of these."""
     weight: float = Field(default=1, gt=0, le=1000)
     """How often each row counts in a mixture: 2 is twice, and 0.25 is a fixed random quarter of the rows."""
 
     def rows(self) -> Iterator[Row]:
         documents: dict[Path, _Documents] = {}
-        for row in islice(read_rows(self.path, self.config, self.split, self.revision), self.limit):
+        for row in read_rows(self.path, self.config, self.split, self.revision):
             yield _with_document(row, documents)
 
     def identity(self) -> dict[str, Any]:
@@ -48,20 +55,45 @@ class Source(Config):
             return super().identity()
         content = xxhash.xxh3_128()
         try:
-            for row, _ in self.parsed():
-                content.update(digest(row.columns).encode())
+            for row, _, taken in self.parsed():
+                content.update(digest(row.columns).encode() if taken else b"-")
         except UserError as error:
             raise UserError(f"path: {error}") from error
         return {"path": f"xxh3:{content.hexdigest()}"} | ({} if self.weight == 1 else {"weight": self.weight})
 
-    def weighted(self, rows: range) -> list[int]:
-        whole, rest = divmod(max(1, round(self.weight * len(rows))), len(rows))
+    def weighted(self, rows: Sequence[int]) -> list[int]:
+        if not rows:
+            log.warning("%s: none of its rows is left.", self.path)
+            return []
+        places = repeated(rows, max(1, round(self.weight * len(rows))))
         if self.weight != 1:
-            log.info("%s: %d rows count as %d.", self.path, len(rows), whole * len(rows) + rest)
-        return [*rows] * whole + sorted(Random(0).sample(rows, rest))
+            log.info("%s: %d rows count as %d.", self.path, len(rows), len(places))
+        return places
 
-    def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group]]:
-        """Rows that have no id are numbered from `first_id`."""
+    def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group, bool]]:
+        """Each row, and whether it passes the filters. Rows that have no id are numbered from `first_id`."""
+        filters = [set(map(label_key, names)) for names in (self.domains, self.languages)]
+        seen: Counter[tuple[str, str]] = Counter()
+        count = 0
+        for row, group in self._groups(first_id):
+            seen[labels := (domain_of(group), group.language)] += 1
+            taken = all(not names or label_key(label) in names for names, label in zip(filters, labels, strict=True))
+            yield row, group, taken
+            if (count := count + taken) == self.limit:
+                return
+        if not count:
+            found = ", ".join(f"{domain} in {language}" for (domain, language), _ in seen.most_common(20))
+            raise UserError(f"{self.path}: no row passes `domains` and `languages`. It has {found}")
+
+    def report_filters(self, taken: set[str], count: int, filtered: int) -> None:
+        """`taken` is the domains and languages of the `count` rows that passed."""
+        if self.domains or self.languages:
+            log.info("%s: %d rows pass the filters, and %d do not.", self.path, count, filtered)
+        present = set(map(label_key, taken))
+        if missing := [name for name in (*self.domains, *self.languages) if label_key(name) not in present]:
+            log.warning("%s: no row was taken for %s.", self.path, ", ".join(missing))
+
+    def _groups(self, first_id: int) -> Iterator[tuple[Row, Group]]:
         first: tuple[Row, type[Schema]] | None = None
         for number, row in enumerate(self.rows(), first_id):
             try:
@@ -73,6 +105,13 @@ class Source(Config):
                 raise UserError(f"{row.where}: {error}") from error
         if first is None:
             raise UserError(f"{self.path}: holds no rows")
+
+
+class Rows(NamedTuple):
+    groups: Sequence[Group]
+    spans: list[range]
+    """Each source's part of the groups."""
+    filtered: int
 
 
 class DataConfig(Config):
@@ -106,31 +145,55 @@ class DataConfig(Config):
         return keys
 
     def read(self) -> Sequence[Group]:
-        """One group for each row, as often as its weight says, memory-mapped. A prompt is stored once."""
+        """One group for each row, as often as its weight says."""
+        rows = self.load()
+        return subset(rows.groups, self.mixture(rows))
+
+    def load(self) -> Rows:
+        """One group for each row that passes the filters, memory-mapped. A prompt is stored once."""
         languages: list[str] = []
-        mixture: list[int] = []
+        spans: list[range] = []
+        filtered: list[int] = []
 
         def halves() -> Iterator[tuple[list[Message], Group]]:
             for source in self.sources:
-                first = len(languages)
-                for _, group in source.parsed(first):
-                    languages.append(sys.intern(group.language))
-                    yield group.prompt, replace(group, prompt=[])
-                mixture.extend(source.weighted(range(first, len(languages))))
+                first, labels, passed_over = len(languages), set(), 0
+                for _, group, taken in source.parsed(first + sum(filtered)):
+                    passed_over += not taken
+                    if taken:
+                        languages.append(sys.intern(group.language))
+                        labels.update((domain_of(group), group.language))
+                        yield group.prompt, replace(group, prompt=[])
+                spans.append(range(first, len(languages)))
+                filtered.append(passed_over)
+                source.report_filters(labels, len(spans[-1]), passed_over)
 
-        rows = subset(stored(halves()), mixture)
+        rows = stored(halves())
         spelling = dict(zip(languages, one_spelling(languages), strict=True))
-        return Lazy(lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
+        groups = Lazy[Group](lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
+        return Rows(groups, spans, sum(filtered))
+
+    def mixture(self, rows: Rows, left_out: Container[int] = ()) -> list[int]:
+        """The place of each row, as often as its source's weight says."""
+        kept = ([index for index in span if index not in left_out] for span in rows.spans)
+        return [index for source, own in zip(self.sources, kept, strict=True) for index in source.weighted(own)]
 
     def read_preferences(self) -> Sequence[Group]:
-        """One labelled pair for each row, ties included."""
-        groups = self.read()
-        if unlabelled := next((group for group in groups if group.strength is None), None):
-            paths = ", ".join(source.path for source in self.sources)
-            raise UserError(f"{paths}: row {unlabelled.id} is not a preference pair, with a chosen and a rejected")
+        """Labelled pairs, ties included: one for each row, or for any two responses of a ranked list."""
+        rows = self.read()
+        try:
+            groups = as_pairs(rows)
+        except UserError as error:
+            raise UserError(f"{', '.join(source.path for source in self.sources)}: {error}") from error
         if not any(group.strength for group in groups):
             raise UserError(f"{self.sources[0].path}: every pair is a tie")
         return groups
+
+
+def repeated(rows: Sequence[int], count: int) -> list[int]:
+    """`count` of the rows: all as often as they fit, and a fixed random choice of them for the rest."""
+    whole, rest = divmod(count, len(rows))
+    return [*rows] * whole + sorted(Random(0).sample(rows, rest))
 
 
 def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[list[list[Sample]], int]:

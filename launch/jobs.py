@@ -34,7 +34,7 @@ class Job(NamedTuple):
 JOBS = {
     job.name: job
     for job in (
-        Job("inspect", "..data.inspection"),
+        Job("inspect", "..eval.inspection"),
         Job("questions", "..train.questions"),
         Job("sft", "..train.sft"),
         Job("rm", "..train.rm"),

@@ -99,6 +99,10 @@ class Chat:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
         return fit(group, self._scorer_tokens, self.tokenizer, self.max_length)[1]
 
+    def length(self, group: Group) -> int:
+        """The tokens of the prompt with its longest response, as a reward model would read them whole."""
+        return max(len(self.encode(self._render(group, response))) for response in group.responses or [None])
+
     def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
         """The prompt alone, with room left for `new_tokens`."""
         return self.shortened(group, new_tokens)[1]

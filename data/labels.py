@@ -1,0 +1,109 @@
+"""What a row says about its responses: preferences, rankings, and each annotator's own verdict."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, Json, TypeAdapter, ValidationError
+
+from .errors import UserError, explain
+from .records import Group
+from .store import Lazy
+
+NO_DOMAIN = "none"
+
+
+class Comparison(NamedTuple):
+    """Two of a group's responses by their places. At strength 0 they are a tie."""
+
+    better: int
+    worse: int
+    strength: float
+
+
+class Annotation(BaseModel):
+    """One annotator's entry in `individual_preference`."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    score: float = Field(ge=-3, le=3)
+    """As in the file: negative prefers response 1."""
+    reasoning: str | None = None
+
+
+_ANNOTATIONS = TypeAdapter(list[Annotation] | Json[list[Annotation]])
+_NUMBERS = TypeAdapter(list[float], config=ConfigDict(allow_inf_nan=False))
+
+
+def value_of(group: Group, column: str) -> Any:
+    """That of a column which travels in `meta`, however its name was typed."""
+    return next((value for name, value in group.meta.items() if name.strip().lower() == column), None)
+
+
+def domain_of(group: Group) -> str:
+    return str(group.meta.get("domain") or "").strip() or NO_DOMAIN
+
+
+def comparisons(group: Group) -> list[Comparison]:
+    """One for a pair, one for any two responses of a ranked list, and none for a row without a label."""
+    if group.strength is not None:
+        return [Comparison(0, 1, group.strength)]
+    column = next((name for name in ("ranks", "scores") if isinstance(value_of(group, name), list)), None)
+    if column is None or len(group.responses) < 2:
+        return []
+    values = _checked(_NUMBERS, group, column)
+    if len(values) != len(group.responses):
+        raise UserError(f"row {group.id}: `{column}` needs a number for each of its {len(group.responses)} responses")
+    order = sorted(range(len(values)), key=values.__getitem__, reverse=column == "scores")
+    return [Comparison(i, j, int(values[i] != values[j])) for i, j in combinations(order, 2)]
+
+
+def labelled_comparisons(group: Group) -> list[Comparison]:
+    if found := comparisons(group):
+        return found
+    raise UserError(
+        f"row {group.id} is not a preference pair, with a chosen and a rejected, nor `responses` with their `ranks`"
+    )
+
+
+def as_pairs(groups: Sequence[Group]) -> Sequence[Group]:
+    """Each pair as it is, and in place of a ranked list every pair of its responses."""
+    rows, places = array("q"), array("q")
+    for index, group in enumerate(groups):
+        count = len(labelled_comparisons(group))
+        rows.extend([index] * count)
+        places.extend(range(count))
+
+    def pair(index: int) -> Group:
+        group = groups[rows[index]]
+        better, worse, strength = comparisons(group)[places[index]]
+        return replace(group, responses=(group.responses[better], group.responses[worse]), strength=strength)
+
+    return Lazy(pair, range(len(rows)))
+
+
+def annotations(group: Group) -> list[Annotation]:
+    """Those of a row in HelpSteer3's format. In any other, nothing says which response they call the first."""
+    if "overall_preference" not in group.meta or not value_of(group, "individual_preference"):
+        return []
+    return _checked(_ANNOTATIONS, group, "individual_preference")
+
+
+def swapped(group: Group) -> bool:
+    """Whether the chosen response is the file's response 2."""
+    return float(group.meta.get("overall_preference") or 0) > 0
+
+
+def support(group: Group) -> float | None:
+    """The share of annotators who prefer the chosen response. One who saw a tie counts half."""
+    scores = [(1 if swapped(group) else -1) * annotation.score for annotation in annotations(group)]
+    return sum((score > 0) + (score == 0) / 2 for score in scores) / len(scores) if scores else None
+
+
+def _checked(adapter: TypeAdapter, group: Group, column: str) -> Any:
+    try:
+        return adapter.validate_python(value_of(group, column))
+    except ValidationError as error:
+        raise UserError(f"row {group.id}: `{column}`: {explain(error).splitlines()[0]}") from error
