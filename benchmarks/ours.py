@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from prefloop.data.run_folder import RunFolder
+from prefloop.data.selection import select
 from prefloop.models.batching import infer
 from prefloop.models.chat import Chat
 from prefloop.models.loading import load_trainable
 from prefloop.models.passes import TokenGroup, sequence_scores
 from prefloop.models.sampler import Sampler, SampleRequest
 from prefloop.train.dpo import DpoConfig, DpoTrainer
-from prefloop.train.preferences import PairData
+from prefloop.train.pair_data import PairData
 from prefloop.train.rm import RewardTrainer, RmConfig
 
 from .measure import Meter
@@ -29,7 +30,7 @@ def step(meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any]
     keys |= {"trainer": TRAINER | {"use_cpu": True}} | ({} if scorer else {"beta": BETA, "ce_weight": 0})
     config = (RmConfig if scorer else DpoConfig).model_validate(keys)
     args, chat = config.training_arguments(meter.folder), Chat(model, scorer=scorer)
-    pairs = PairData.read(config, chat.for_scorer if scorer else chat.for_policy)
+    pairs = PairData.of(select(config), chat.for_scorer if scorer else chat.for_policy)
     network = load_trainable(chat, config.lora, bf16=False, scorer=scorer)
     trainer = (RewardTrainer if scorer else DpoTrainer)(network, args, config, chat, RunFolder(meter.folder), pairs)
     with_seeded_weights(network)
@@ -66,6 +67,6 @@ def prepare(meter: Meter, model: str, data: str) -> dict[str, float]:
     config, chat = DpoConfig.model_validate({"model": model, "data": data}), Chat(model)
     with meter:
         config.data.identity()
-        pairs = PairData.read(config, chat.for_policy).train.pairs
+        pairs = PairData.of(select(config), chat.for_policy).train.pairs
         tokens = sum(sum(pair.tokens.lengths()) for pair in pairs)
     return {"tokens": tokens}

@@ -47,25 +47,27 @@ def domain_of(group: Group) -> str:
 
 
 def comparisons(group: Group) -> list[Comparison]:
-    """One for a pair, one for any two responses of a ranked list, and none for a row without a label."""
+    """Those of `labelled_comparisons`, and none for a row without a label that can be read."""
+    try:
+        return labelled_comparisons(group)
+    except UserError:
+        return []
+
+
+def labelled_comparisons(group: Group) -> list[Comparison]:
+    """One for a pair, and one for any two responses of a ranked list."""
     if group.strength is not None:
         return [Comparison(0, 1, group.strength)]
     column = next((name for name in ("ranks", "scores") if isinstance(value_of(group, name), list)), None)
     if column is None or len(group.responses) < 2:
-        return []
+        raise UserError(
+            f"row {group.id} is not a preference pair, with a chosen and a rejected, nor `responses` with their `ranks`"
+        )
     values = _checked(_NUMBERS, group, column)
     if len(values) != len(group.responses):
         raise UserError(f"row {group.id}: `{column}` needs a number for each of its {len(group.responses)} responses")
     order = sorted(range(len(values)), key=values.__getitem__, reverse=column == "scores")
     return [Comparison(i, j, int(values[i] != values[j])) for i, j in combinations(order, 2)]
-
-
-def labelled_comparisons(group: Group) -> list[Comparison]:
-    if found := comparisons(group):
-        return found
-    raise UserError(
-        f"row {group.id} is not a preference pair, with a chosen and a rejected, nor `responses` with their `ranks`"
-    )
 
 
 def as_pairs(groups: Sequence[Group]) -> Sequence[Group]:

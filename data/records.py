@@ -114,9 +114,7 @@ def label_key(label: str) -> str:
 def one_spelling(labels: Sequence[str]) -> list[str]:
     """Labels that differ only in how they were typed, such as `Chat` and `chat`, all take their commonest form."""
     commonest: dict[str, str] = {}
-    forms = {
-        label: commonest.setdefault(label_key(label), label) for label, _ in Counter(labels).most_common()
-    }
+    forms = {label: commonest.setdefault(label_key(label), label) for label, _ in Counter(labels).most_common()}
     return [forms[label] for label in labels]
 
 

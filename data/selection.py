@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -43,19 +43,18 @@ class SelectionConfig(Config):
             raise ValueError("set `eval_data` or `validation_share`, and not both")
         return self
 
-    @property
-    def validates(self) -> bool:
-        return bool(self.eval_data or self.validation_share)
-
 
 @dataclass(frozen=True)
 class Selection:
     train: Sequence[Group]
     """Pairs, ties and ranked lists, each as often as its source's weight says."""
     held_out: Sequence[Group] | None
-    left_out: dict[str, int]
-    """The number of rows for each reason. A row counts under its first."""
-    note: str | None = None
+    left_out: list[dict[str, Any]]
+    """The `id` and the first `reason` of each row that passed the filters and is not trained on."""
+    counts: dict[str, int]
+    """The number of rows for each reason."""
+    language_temperature: float
+    note: str | None
 
 
 def select(config: SelectionConfig) -> Selection:
@@ -65,7 +64,7 @@ def select(config: SelectionConfig) -> Selection:
     held_out = config.eval_data and config.eval_data.read()
     _check_labels("eval_data", held_out or ())
     reasons: dict[int, str] = {}
-    counts = {"filtered": rows.filtered}
+    counts = {"filtered": rows.filtered} if rows.filtered else {}
 
     def leave_out(reason: str, indices: Iterable[int]) -> None:
         new = {index: reason for index in indices if index not in reasons}
@@ -105,7 +104,9 @@ def select(config: SelectionConfig) -> Selection:
         raise UserError(f"data: no row is left to train on, after {describe(counts)}")
     if note:
         log.warning(note)
-    return Selection(subset(groups, config.data.mixture(rows, reasons)), held_out, counts, note)
+    train = subset(groups, config.data.mixture(rows, reasons))
+    left_out = [{"id": groups[index].id, "reason": reason} for index, reason in sorted(reasons.items())]
+    return Selection(train, held_out, left_out, counts, config.language_temperature, note)
 
 
 def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:

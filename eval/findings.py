@@ -27,6 +27,14 @@ TROUBLES = {
     "no_length_match": "prompts unpaired for no match in length",
     "small_gap": "prompts unpaired for too small a gap",
 }
+PROBLEMS = {
+    "duplicates": "duplicates",
+    "near_duplicates": "near duplicates",
+    "contradictions": "rows with contradictory labels",
+    "leaks": "rows with a held-out prompt",
+    "near_leaks": "rows with nearly a held-out prompt",
+    "disputed": "pairs under min_agreement",
+}
 COMPARED = {
     "rating": "rating",
     "f1": "F1",
@@ -52,6 +60,9 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
     if job == "loop":
         return [line for name, own in summary["stages"].items() for line in caveats(name, summary["jobs"][name], own)]
     parts = [f"{summary[key]} {wording}" for key, wording in TROUBLES.items() if summary.get(key)]
+    problems = [f"{summary[key]} {wording}" for key, wording in PROBLEMS.items() if summary.get(key)]
+    if problems and job in ("inspect", "rm", "genrm", "dpo"):
+        parts.append(", ".join(problems) + (" (see problems.jsonl)" if job == "inspect" else " left out"))
     if job == "pairs" and (equal := summary["ties"] + summary.get("identical", 0)):
         parts.append(f"{equal} prompts unpaired for equal scores or responses")
     for fault, own in summary.get("faults", {}).items():
@@ -71,6 +82,8 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
         yield from ((measure, summary[key]["loss"]) for key, measure in losses.items() if key in summary)
     elif "validation" in summary:
         yield "validation accuracy", summary["validation"]["accuracy"]
+        if job != "dpo" and "longer" in summary["validation"]:
+            yield "accuracy of picking the longer", summary["validation"]["longer"]["accuracy"]
     elif "last_steps" in summary:
         yield "training margin, last steps", summary["last_steps"]["margin"]
     if job == "score":

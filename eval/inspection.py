@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from ..data import hygiene
 from ..data.config import JobConfig
+from ..data.errors import UserError
 from ..data.files import write_jsonl
 from ..data.labels import annotations, comparisons, domain_of
 from ..data.progress import progress
@@ -113,16 +114,23 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
 
 def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
     """Between any two annotators of a row. Each row that has two counts once."""
-    rows, figures = [], []
+    rows, figures, unreadable = [], [], []
     for index, group in enumerate(groups):
-        if couples := list(combinations([annotation.score for annotation in annotations(group)], 2)):
+        try:
+            scores = [annotation.score for annotation in annotations(group)]
+        except UserError as error:
+            unreadable.append(str(error))
+            continue
+        if couples := list(combinations(scores, 2)):
             rows.append(index)
             each = [(np.sign(a) == np.sign(b), a == b, abs(a - b) <= 1) for a, b in couples]
             figures.append(tuple(map(fmean, zip(*each, strict=True))))
+    note = {"note": f"Agreement leaves out {len(unreadable)} rows, such as {unreadable[0]}"} if unreadable else {}
     if not rows:
-        return {}
+        return note
     names, own = ("same_side", "same_score", "within_one_point"), cluster[rows].tolist()
-    return {"agreement": {name: rate(column, own) for name, column in zip(names, np.array(figures).T, strict=True)}}
+    columns = zip(names, np.array(figures).T, strict=True)
+    return {"agreement": {name: rate(column, own) for name, column in columns}} | note
 
 
 def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:

@@ -40,6 +40,7 @@ INTRODUCTIONS = {
         "baseline on the same prompts."
     ),
 }
+NOT_SHARES = {"mean", "gain_over_longer", "log_loss"}
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ def _take_grids(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, dict[s
     cells = summary.pop("cells", {})
     if any(len(row) > 1 for row in cells.values()):
         yield "by language and category", cells
+    if longer := summary.get("validation", {}).pop("longer", None):
+        own = summary["validation"]
+        rows = {"all": {"model": own["accuracy"], "pick the longer": longer["accuracy"]}} | {
+            f"{key.removesuffix('s')} {label}": {"model": estimate, "pick the longer": longer[key][label]}
+            for key in ("languages", "domains", "strengths")
+            for label, estimate in own[key].items()
+        }
+        yield "validation accuracy, beside picking the longer response", rows
     if job == "judge_check":
         yield "by how much each dimension fell", {fault: own.pop("drop") for fault, own in summary["faults"].items()}
     if job != "compare":
@@ -123,13 +132,17 @@ def _counts(node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[
 
 def _tables(job: str, node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Table]:
     if rows := {key: value for key, value in node.items() if is_estimate(value)}:
-        is_share = job in ("bench", "inspect") or ("validation" in path and job != "sft")
-        yield Table(
-            _title(path) or "result", rows, 0.5 if is_share else 0 if job == "style" and len(path) == 1 else None
-        )
+        yield Table(_title(path) or "result", rows, _mark(job, path, rows))
     for key, value in node.items():
         if isinstance(value, dict) and not is_estimate(value):
             yield from _tables(job, value, (*path, key))
+
+
+def _mark(job: str, path: tuple[str, ...], rows: dict[str, Estimate]) -> float | None:
+    if path[-1:] == ("style",) or (job == "style" and len(path) == 1):
+        return 0
+    shares = job in ("bench", "inspect") or ("validation" in path and job != "sft")
+    return 0.5 if shares and not rows.keys() & NOT_SHARES else None
 
 
 def _title(path: tuple[str, ...]) -> str:

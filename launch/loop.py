@@ -70,6 +70,7 @@ class LoopConfig(ChatConfig, PaidJobConfig):
         if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
             raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
+        own_model |= job.name == "inspect"  # It counts tokens only for a model that it names.
         inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())
         return self.model_dump(include=set(inherited), exclude_none=True) | keys
 

@@ -16,7 +16,7 @@ from ..eval.findings import caveats, findings, interval, number
 from ..stats.intervals import Estimate
 
 USAGE = "Usage: prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
-COUNTS_SHOWN = ("documents", "rows", "pairs", "ties", "duplicates", "prompts", "responses", "steps")
+COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
 
 
 def configure_logging(quiet: bool = False) -> None:

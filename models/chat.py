@@ -97,7 +97,7 @@ class Chat:
 
     def for_scorer(self, group: Group) -> TokenGroup:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
-        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length)[1]
+        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length, scorer=True)[1]
 
     def length(self, group: Group) -> int:
         """The tokens of the prompt with its longest response, as a reward model would read them whole."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 from ..data.errors import UserError
@@ -11,19 +12,34 @@ from .passes import TokenGroup
 GAP = "\n…\n"
 GAP_TOKENS = 4
 
+Cut = Callable[[Group, int], Group]
 
-def fit(group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int) -> tuple[Group, TokenGroup]:
+
+def fit(
+    group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int, scorer: bool = False
+) -> tuple[Group, TokenGroup]:
     """The group and its tokens, such that its prompt with any one response has at most `limit` of them.
 
     What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
     result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system
-    prompt.
+    prompt. For a `scorer`, the document and the tool results go below a quarter if that leaves all else whole, and a
+    long start that the responses share goes before their ends, where they differ.
     """
-    tokens = encode(group)
-    cutter = _Cutter(tokenizer, floor=limit // 4)
-    for cut in (cutter.document, cutter.old_turn, cutter.last_turn, cutter.responses, cutter.system_prompt):
-        while (excess := tokens.longest() - limit) > 0 and (shorter := cut(group, excess)) != group:
-            group, tokens = shorter, replace(encode(shorter), truncated=True)
+
+    def after(group: Group, tokens: TokenGroup, *cuts: Cut) -> tuple[Group, TokenGroup]:
+        for cut in cuts:
+            while (excess := tokens.longest() - limit) > 0 and (shorter := cut(group, excess)) != group:
+                group, tokens = shorter, replace(encode(shorter), truncated=True)
+        return group, tokens
+
+    cutter, squeezer = _Cutter(tokenizer, floor=limit // 4), _Cutter(tokenizer, floor=0)
+    group, tokens = after(group, encode(group), cutter.document, cutter.old_turn)
+    if scorer:
+        squeezed = after(group, tokens, cutter.tool_results, squeezer.tool_results, squeezer.document)
+        if squeezed[1].longest() <= limit:
+            return squeezed
+    shared = [cutter.common_start] if scorer else []
+    group, tokens = after(group, tokens, cutter.last_turn, *shared, cutter.responses, cutter.system_prompt)
     if tokens.longest() > limit:
         raise UserError(
             f"row {group.id}: the template, tools and what is left of the text take {tokens.longest()} tokens, "
@@ -56,6 +72,20 @@ class _Cutter:
         # A document's message is as short as it may get by now, and its query stays whole.
         messages = group.prompt[:-1] if group.document_and_query() else group.prompt
         return self._longest_of(group, [i for i, message in enumerate(messages) if not _is_system(message)], excess)
+
+    def tool_results(self, group: Group, excess: int) -> Group:
+        return self._longest_of(group, [i for i, m in enumerate(group.prompt) if m["role"] == "tool"], excess)
+
+    def common_start(self, group: Group, excess: int) -> Group:
+        texts = [text for text in group.responses if isinstance(text, str)]
+        if len(texts) < len(group.responses) or len(set(texts)) < 2:
+            return group
+        start = commonprefix(texts)  # noqa: RUF071
+        keep = max(self._floor, max(len(self._starts(text)) for text in texts) - excess)
+        if 4 * len(self._starts(start)) <= 3 * keep:
+            return group
+        shorter = _Cutter(self._tokenizer, floor=keep // 2)._middle(start, excess)
+        return group if shorter == start else replace(group, responses=[shorter + text[len(start) :] for text in texts])
 
     def system_prompt(self, group: Group, excess: int) -> Group:
         return self._longest_of(group, [i for i, message in enumerate(group.prompt) if _is_system(message)], excess)

@@ -113,7 +113,8 @@ class TrainConfig(ChatConfig, JobConfig):
             arguments = kind(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
         except (ValueError, TypeError) as error:
             raise UserError(f"trainer: {first_line(error)}") from error
-        if (arguments.eval_strategy != "no" or arguments.eval_on_start) and getattr(self, "eval_data", None) is None:
+        validates = getattr(self, "eval_data", None) or getattr(self, "validation_share", 0)
+        if (arguments.eval_strategy != "no" or arguments.eval_on_start) and not validates:
             raise UserError("trainer: eval_strategy and eval_on_start need `eval_data`")
         if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", self.validation_metric):
             raise UserError(f"trainer.metric_for_best_model: must be {self.validation_metric}")

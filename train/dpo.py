@@ -26,7 +26,8 @@ from ..models.locations import Notes, OptionalModelName
 from ..models.passes import TokenGroup, token_logprobs, unwrapped
 from ..models.reference import check_same_tokens, load_like, reference_notes
 from . import losses
-from .preferences import PairData, PreferenceConfig, PreferenceTrainer
+from .pair_data import PairData
+from .preferences import PreferenceConfig, PreferenceTrainer
 from .reference_cache import ReferenceCache
 from .tokenised import Tokenised
 from .trainer import Terms
@@ -144,10 +145,9 @@ class DpoTrainer(PreferenceTrainer):
 
         return self.accumulate(pairs, terms)
 
-    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
+    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
         log_pi = self.outputs("validation pass", pairs, partial(self.numbers, self.network, response_logprobs))
-        chosen, rejected = self._log_ratios(pairs, log_pi - self._reference["held_out"])
-        return chosen - rejected
+        return torch.stack(self._log_ratios(pairs, log_pi - self._reference["held_out"]), 1)
 
     def _log_ratios(self, pairs: Sequence[Tokenised], sums: Tensor) -> tuple[Tensor, ...]:
         """The chosen and the rejected responses' log π/π_ref as the loss takes them, from their [pairs, 2] sums."""
@@ -164,7 +164,7 @@ def dpo(config: DpoConfig, run: RunFolder) -> dict[str, Any]:
     chat = Chat(config.model, config, config.max_length, now=run.started())
     if config.reference:
         check_same_tokens(config.reference, chat)
-    data = PairData.read(config, chat.for_policy)
+    data = PairData.of(config.selection(run, args.should_save), chat.for_policy)
     set_seed(config.seed)
     trainer = DpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, data)
     trainer.fit()

@@ -1,5 +1,7 @@
 """The papers' equations. Each returns one value for each pair or token, and the caller takes the mean."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -8,6 +10,26 @@ from torch.nn.functional import logsigmoid
 def bradley_terry(r_chosen: Tensor, r_rejected: Tensor, m: Tensor) -> Tensor:
     """HelpSteer3's scaled loss, −m · log σ(r_chosen − r_rejected). All are [pairs]; m = 1 is the plain loss."""
     return -m * logsigmoid(r_chosen - r_rejected)
+
+
+def margin_bradley_terry(r_chosen: Tensor, r_rejected: Tensor, m: Tensor) -> Tensor:
+    """−log σ(r_chosen − r_rejected − m). All are [pairs]."""
+    return -logsigmoid(r_chosen - r_rejected - m)
+
+
+def softened(loss: Callable[[Tensor, Tensor], Tensor], r_chosen: Tensor, r_rejected: Tensor, p: float) -> Tensor:
+    """A pair's expected `loss`, where its label is right with probability p. All are [pairs]."""
+    return p * loss(r_chosen, r_rejected) + (1 - p) * loss(r_rejected, r_chosen)
+
+
+def tie(r_a: Tensor, r_b: Tensor) -> Tensor:
+    """−½ log σ(r_a − r_b) − ½ log σ(r_b − r_a), which is least at equal scores. All are [pairs]."""
+    return -(logsigmoid(r_a - r_b) + logsigmoid(r_b - r_a)) / 2
+
+
+def centring(r_chosen: Tensor, r_rejected: Tensor) -> Tensor:
+    """(r_chosen + r_rejected)², since no preference fixes what is added to all scores. All are [pairs]."""
+    return (r_chosen + r_rejected) ** 2
 
 
 def dpo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, beta: float) -> Tensor:

@@ -1,70 +1,45 @@
-"""What `rm` and `dpo` have in common: pairs as tokens, and accuracy on held-out ones."""
+"""What the trainers on preferences have in common: the choice of rows, and accuracy on held-out pairs."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from ..data.errors import RunError, UserError
+from ..data.errors import RunError
+from ..data.files import write_jsonl
 from ..data.progress import progress
-from ..data.records import Group, clusters, without_ties
-from ..data.run_folder import RunFolder
-from ..data.sources import DataConfig
-from ..data.store import subset
+from ..data.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
+from ..data.selection import Selection, SelectionConfig, select
 from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
-from ..stats.intervals import rate
+from .checkpoints import complete_checkpoints
 from .config import TrainConfig
-from .tokenised import Tokenised, tokenise
+from .pair_data import PairData
+from .tokenised import Tokenised
 from .trainer import GroupTrainer
+from .validation import Validation
 
 log = logging.getLogger(__name__)
 
 PAIRS_PER_CHUNK = 64
 
 
-class PreferenceConfig(TrainConfig):
-    eval_data: DataConfig | None = None
-    """Held-out pairs, scored after training and as trainer.eval_strategy asks."""
-
-
-class PairSet:
-    """A data set's pairs as tokens. Every row that is left out is counted."""
-
-    def __init__(self, key: str, data: DataConfig, encode: Callable[[Group], TokenGroup], held_out: bool) -> None:
-        rows = data.read_preferences()
-        decided = without_ties(rows)
-        pairs = tokenise(key, decided, encode)
-        identical = [torch.equal(*pair.tokens.responses) for pair in pairs]
-        # A pair of identical responses teaches nothing. Held out, it is a pair that the model does not get right.
-        self.pairs = subset(pairs, (index for index, same in enumerate(identical) if held_out or not same))
-        self.groups = decided if held_out else ()
-        self.counts = {
-            "rows": len(rows),
-            "pairs": len(self.pairs),
-            "ties": len(rows) - len(decided),
-            "identical": sum(identical),
-            "truncated": sum(pair.tokens.truncated for pair in self.pairs),
-        }
-        log.info("%s: %s", key, ", ".join(f"{count} {name}" for name, count in self.counts.items()))
-        if not self.pairs:
-            raise UserError(f"{key}: in every pair, both responses have the same tokens")
-
-
-@dataclass(frozen=True)
-class PairData:
-    train: PairSet
-    held_out: PairSet | None
-
-    @classmethod
-    def read(cls, config: PreferenceConfig, encode: Callable[[Group], TokenGroup]) -> "PairData":
-        train = PairSet("data", config.data, encode, held_out=False)
-        return cls(train, config.eval_data and PairSet("eval_data", config.eval_data, encode, held_out=True))
+class PreferenceConfig(SelectionConfig, TrainConfig):
+    def selection(self, run: RunFolder, first_rank: bool = True) -> Selection:
+        """The rows to train on. Those left out are listed in the run's folder."""
+        path = run.path / LEFT_OUT_FILE
+        if complete_checkpoints(run.path / "checkpoints") and not path.exists():
+            log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
+            return select(self.model_copy(update={"remove": []}))
+        selection = select(self)
+        if first_rank:
+            write_jsonl(path, selection.left_out)
+        return selection
 
 
 class PreferenceTrainer(GroupTrainer):
@@ -73,9 +48,10 @@ class PreferenceTrainer(GroupTrainer):
     ) -> None:
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
+        self._latest: tuple[int, Tensor] | None = None
 
-    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
-        """[pairs]: by how much the model prefers each held-out pair's chosen response."""
+    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
+        """[pairs, 2]: what the model makes of each held-out pair's chosen and rejected response."""
         raise NotImplementedError
 
     def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
@@ -99,19 +75,45 @@ class PreferenceTrainer(GroupTrainer):
             raise RunError(f"The {label} is not finite for row {', '.join(bad[:10])}.")
         return values
 
-    def validation(self, held_out: PairSet) -> dict[str, Any]:
-        wins = (self.margins(held_out.pairs) > 0).numpy()
-        labels, cluster = [group.language for group in held_out.groups], clusters(held_out.groups)
-        languages = {}
-        for language in sorted(set(labels)):
-            own = [index for index, label in enumerate(labels) if label == language]
-            languages[language] = rate(wins[own], [cluster[index] for index in own])
-        return held_out.counts | {"accuracy": rate(wins, cluster), "languages": languages}
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    @cached_property
+    def validation(self) -> Validation:
         assert self.data.held_out is not None
-        return self.report_validation("accuracy", self.validation(self.data.held_out)["accuracy"])
+        return Validation(self.data.held_out.groups)
+
+    def held_out_rewards(self) -> Tensor:
+        """Computed once for each state of the weights."""
+        assert self.data.held_out is not None
+        if self._latest is None or self._latest[0] != self.state.global_step:
+            self._latest = self.state.global_step, self.rewards(self.data.held_out.pairs)
+        return self._latest[1]
+
+    def margins(self) -> Any:
+        chosen, rejected = self.held_out_rewards().double().unbind(1)
+        return (chosen - rejected).numpy()
+
+    def measures(self) -> dict[str, Any]:
+        return self.validation.accuracy(self.margins())
 
     def summary(self) -> dict[str, Any]:
         summary = self.data.train.counts | {"steps": self.state.global_step} | self.last_steps("loss", "margin")
-        return summary | ({"validation": self.validation(self.data.held_out)} if self.data.held_out else {})
+        if held_out := self.data.held_out:
+            summary["validation"] = held_out.counts | self.measures()
+        return summary | ({"note": self.data.note} if self.data.note else {})
+
+    # What follows overrides the Trainer.
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        measures = self.measures()
+        if self.is_world_process_zero():
+            self.run.append(VALIDATIONS_FILE, [{"step": self.state.global_step} | measures])
+        slices = {
+            f"eval_{name}/{label}": estimate["value"]
+            for name in ("languages", "domains", "strengths")
+            for label, estimate in measures[name].items()
+        }
+        longer = {"eval_longer": measures["longer"]["accuracy"]["value"]}
+        return self.report_validation("accuracy", measures["accuracy"], longer | slices)
+
+    def _load_best_model(self) -> None:
+        self._latest = None
+        super()._load_best_model()

@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import Field
-from torch import Tensor
-from transformers import set_seed
+from torch import Tensor, nn
+from transformers import TrainingArguments, set_seed
 
+from ..data.errors import UserError
+from ..data.files import write_jsonl
+from ..data.labels import Comparison, comparisons, support
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.loading import load_trainable
 from ..models.locations import Notes
 from ..models.passes import sequence_scores, unwrapped
 from . import losses
-from .preferences import PairData, PreferenceConfig, PreferenceTrainer
+from .card import write_card
+from .pair_data import PairData
+from .preferences import PreferenceConfig, PreferenceTrainer
 from .tokenised import Tokenised
 from .trainer import Terms
 
@@ -23,45 +30,111 @@ class RmConfig(PreferenceConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-5}
 
     batch_size: int = Field(default=64, ge=1)
-    """Pairs in each optimiser step, over all processes."""
-    loss: Literal["scaled", "plain"] = "scaled"
-    """Bradley-Terry, `scaled` by each pair's strength or `plain`."""
+    """Pairs and ranked lists in each optimiser step, over all processes."""
+    loss: Literal["scaled", "plain", "margin"] = "scaled"
+    """Bradley-Terry: `scaled` by each pair's strength, `plain`, or with the strength as a `margin` to exceed."""
+    use_ties: bool = False
+    """Train on ties too, towards equal scores."""
+    centring: float = Field(default=0, ge=0)
+    """The weight of (r_chosen + r_rejected)², which keeps scores around 0. 0.01 is usual."""
+    soft_labels: bool = False
+    """Aim at the share of `individual_preference` that is for the chosen response, in place of certainty."""
     freeze_embeddings: bool = False
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
 
 
 class RewardTrainer(PreferenceTrainer):
-    scaled: bool = True
+    def __init__(
+        self, model: nn.Module, args: TrainingArguments, config: RmConfig, chat: Chat, run: RunFolder, data: PairData
+    ) -> None:
+        if data.held_out and args.metric_for_best_model is None:
+            args.metric_for_best_model, args.greater_is_better = "accuracy", True
+        super().__init__(model, args, config, chat, run, data)
+        self.config = config
 
     def train_on(self, indices: list[int]) -> float:
+        examples = [self.data.train.pairs[index] for index in indices]
+        labels = {example.index: self._label(example) for example in examples}
+        decided = sum(any(c.strength for c in labels[example.index][0]) for example in examples)
+
         def terms(batch: list[Tokenised]) -> Terms:
-            chosen, rejected = sequence_scores(self.network, [pair.tokens for pair in batch]).view(-1, 2).unbind(1)
-            strength = chosen.new_tensor([pair.strength if self.scaled else 1 for pair in batch])
-            return {
-                "loss": losses.bradley_terry(chosen, rejected, strength) / len(indices),
-                "accuracy": (chosen > rejected) / len(indices),
-                "margin": (chosen - rejected).detach() / len(indices),
-            }
+            scores = sequence_scores(self.network, [example.tokens for example in batch])
+            own = scores.split([len(example.tokens.responses) for example in batch])
+            each = [self._terms(r, *labels[example.index]) for r, example in zip(own, batch, strict=True)]
+            loss, accuracy, margin = torch.stack(each).unbind(1)
+            watched = {"accuracy": accuracy.detach() / decided, "margin": margin.detach() / decided} if decided else {}
+            return {"loss": loss / len(examples)} | watched
 
-        return self.accumulate([self.data.train.pairs[index] for index in indices], terms)
+        return self.accumulate(examples, terms)
 
-    def margins(self, pairs: Sequence[Tokenised]) -> Tensor:
-        scores = self.outputs("validation score", pairs, partial(self.numbers, self.network, sequence_scores))
-        return scores[:, 0] - scores[:, 1]
+    def _label(self, example: Tokenised) -> tuple[list[Comparison], float | None]:
+        group = self.data.train.groups[example.index]
+        label = [comparison for comparison in comparisons(group) if comparison.strength or self.config.use_ties]
+        return label, support(group) if self.config.soft_labels else None
+
+    def _terms(self, r: Tensor, label: list[Comparison], p: float | None) -> Tensor:
+        """One row's loss, accuracy and margin. A ranked list's are the means over its comparisons."""
+        better, worse, strength = map(list, zip(*label, strict=True))
+        chosen, rejected, m = r[better], r[worse], r.new_tensor(strength)
+        form = losses.margin_bradley_terry if self.config.loss == "margin" else losses.bradley_terry
+        preference = partial(form, m=torch.ones_like(m) if self.config.loss == "plain" else m)
+        loss = preference(chosen, rejected) if p is None else losses.softened(preference, chosen, rejected, p)
+        loss = torch.where(m > 0, loss, losses.tie(chosen, rejected))
+        if self.config.centring:
+            loss = loss + self.config.centring * losses.centring(chosen, rejected)
+        share = (m > 0) / (m > 0).sum().clamp(min=1)
+        return torch.stack([loss.mean(), (share * (chosen > rejected)).sum(), (share * (chosen - rejected)).sum()])
+
+    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
+        return self.outputs("validation score", pairs, partial(self.numbers, self.network, sequence_scores))
+
+    def measures(self) -> dict[str, Any]:
+        return super().measures() | {"calibration": self.validation.calibration(self.margins())}
+
+    def summary(self) -> dict[str, Any]:
+        summary = super().summary()
+        if self.data.held_out:
+            summary["validation"]["style"] = self.validation.style(self.margins())
+        if best := self.state.best_model_checkpoint:
+            summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
+        return summary
 
     def notes(self) -> Notes:
         return Notes(max_length=self.chat.max_length)
+
+    # What follows overrides the Trainer.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Unless the user says when to validate, it is at each checkpoint, where there are several to choose from."""
+        several = self.state.global_step < self.state.max_steps or self.state.best_metric is not None
+        if self.data.held_out and several and "eval_strategy" not in self.config.trainer:
+            self.control.should_evaluate |= self.control.should_save
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+        is_best = super()._determine_best_metric(*args, **kwargs)
+        self.control.should_save |= is_best and self.args.save_strategy != "no"
+        return is_best
 
 
 def rm(config: RmConfig, run: RunFolder) -> dict[str, Any]:
     args = config.training_arguments(run.path)
     chat = Chat(config.model, config, config.max_length, scorer=True, now=run.started())
-    data = PairData.read(config, chat.for_scorer)
+    selection = config.selection(run, args.should_save)
+    if config.soft_labels and all(support(group) is None for group in selection.train):
+        raise UserError("soft_labels: no row of `data` has an `individual_preference`")
+    data = PairData.of(selection, chat.for_scorer, lists=True, ties=config.use_ties)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16, scorer=True)
     if config.freeze_embeddings:
         unwrapped(model).get_input_embeddings().requires_grad_(False)
     trainer = RewardTrainer(model, args, config, chat, run, data)
-    trainer.scaled = config.loss == "scaled"
     trainer.fit()
-    return trainer.summary()
+    summary = trainer.summary()
+    if args.should_save:
+        write_card(run.path / "model", config, summary, chat.max_length)
+    if args.should_save and data.held_out:
+        scored = zip(data.held_out.pairs, trainer.held_out_rewards().tolist(), strict=True)
+        rows = ({"id": pair.id, "scores": scores, "truncated": pair.tokens.truncated} for pair, scores in scored)
+        write_jsonl(run.path / "validation_scores.jsonl", rows)
+    return summary

@@ -111,12 +111,16 @@ class RunTrainer(Trainer):
         """For a summary: the means of these metrics over the last quarter of training."""
         logged = [row for row in read_jsonl(self.run.path / "metrics.jsonl") if "loss" in row]
         last = logged[-max(2, len(logged) // 4) :]
-        return {"last_steps": {name: mean([row[name] for row in last]) for name in names}} if logged else {}
+        return (
+            {"last_steps": {name: mean([row[name] for row in last if name in row]) for name in names}} if logged else {}
+        )
 
-    def report_validation(self, name: str, estimate: Estimate) -> dict[str, float]:
+    def report_validation(
+        self, name: str, estimate: Estimate, others: dict[str, Any] | None = None
+    ) -> dict[str, float]:
         """What `evaluate` ends with."""
         ends = {f"eval_{name}_{end}": estimate[end] for end in ("low", "high")}
-        metrics: dict[str, Any] = {f"eval_{name}": estimate["value"]} | ends
+        metrics: dict[str, Any] = {f"eval_{name}": estimate["value"]} | ends | (others or {})
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

@@ -16,7 +16,6 @@ from ..models.passes import TokenGroup
 class Tokenised:
     id: int | str
     index: int  # Of its group, among those that were tokenised.
-    strength: float | None
     tokens: TokenGroup
 
 
@@ -28,12 +27,12 @@ def tokenise(key: str, groups: Sequence[Group], encode: Callable[[Group], TokenG
             for index, group in enumerate(groups):
                 tokens = encode(group)
                 responses = [ids.numpy() for ids in tokens.responses]
-                yield tokens.prompt.numpy(), (group.id, index, group.strength, responses, tokens.truncated)
+                yield tokens.prompt.numpy(), (group.id, index, responses, tokens.truncated)
                 advance(1)
 
     def whole(item: tuple[Any, Any]) -> Tokenised:
-        prompt, (row_id, index, strength, responses, truncated) = item
+        prompt, (row_id, index, responses, truncated) = item
         tokens = TokenGroup(torch.tensor(prompt), list(map(torch.tensor, responses)), truncated)
-        return Tokenised(row_id, index, strength, tokens)
+        return Tokenised(row_id, index, tokens)
 
     return Lazy(whole, stored(halves()))

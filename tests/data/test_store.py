@@ -13,7 +13,7 @@ from prefloop.data.errors import RunError
 from prefloop.data.sources import DataConfig
 from prefloop.data.store import Lazy, stored
 from prefloop.models.chat import Chat
-from prefloop.train.preferences import PairSet
+from prefloop.train.tokenised import tokenise
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
 
@@ -56,7 +56,7 @@ def test_a_fault_while_making_an_item_is_not_taken_for_the_end():
 def test_a_document_is_stored_once_as_text_and_as_tokens(tmp_path, file_sizes):
     chat = Chat(tiny.save(tmp_path / "model", max_position_embeddings=131_072))
     for pairs_each in (1, 10):
-        pairs = PairSet("data", documents(tmp_path / "rows.jsonl", pairs_each), chat.for_policy, held_out=False).pairs
+        pairs = tokenise("data", documents(tmp_path / "rows.jsonl", pairs_each).read(), chat.for_policy)
         assert len(pairs) == 2 * pairs_each
         assert len(pairs[-1].tokens.prompt) > 20_000
     text, tokens, more_text, more_tokens = file_sizes
