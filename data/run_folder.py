@@ -21,10 +21,12 @@ from .store import Lazy, subset
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 LEFT_OUT_FILE = "left_out.jsonl"
+WARM_START_FILE = "warm_start.jsonl"
 VALIDATIONS_FILE = "validations.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE)
 # What a run leaves behind before it has any result worth protecting.
-BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", LEFT_OUT_FILE, *STEP_LOGS}
+BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
+BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE}
 
 Item = TypeVar("Item")
 

@@ -11,7 +11,7 @@ from ..data.files import write_jsonl
 from ..data.records import Group, clusters, without_ties
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
-from ..rewards.interface import Score, Scorer
+from ..rewards.interface import Score, Scorer, order_disagreement
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import Estimate, rate
 from .benchmarks import BENCHMARKS, M_REWARDBENCH_ID, M_REWARDBENCH_LANGUAGES, Weighting
@@ -47,7 +47,9 @@ def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
     items = [_item(*parts) for parts in zip(groups, weighting.categories, scores, strict=True)]
     write_jsonl(run.path / "items.jsonl", items)
     counts = {"rows": len(rows), "pairs": len(groups), "ties": len(rows) - len(groups)}
-    return {"benchmark": config.benchmark} | counts | _summarise(items, weighting, clusters(groups))
+    cluster = clusters(groups)
+    figures = _summarise(items, weighting, cluster) | order_disagreement(scores, cluster)
+    return {"benchmark": config.benchmark} | counts | figures
 
 
 def forecast(config: BenchConfig) -> dict[str, Any]:

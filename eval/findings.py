@@ -101,11 +101,17 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
             yield f"{name}: {COMPARED[main]}", policy["mean"][main]
             for key in (key for key in COMPARED if key in policy.get("change", {})):
                 yield f"{name}: change in {COMPARED[key]}", policy["change"][key]
+    if job == "genrm":
+        for reward in ("format", "accuracy"):
+            for part in ("first", "last"):
+                yield f"{reward} reward, {part} quarter", summary[f"{part}_quarter"][f"{reward}_reward"]
     if job == "ppo":
         yield "reward, first quarter", summary["first_quarter"]["reward"]
         yield "reward, last quarter", summary["last_quarter"]["reward"]
     if job == "bench":
         yield "accuracy", summary["overall"]
+    if "order_disagreement" in summary:
+        yield "winner changes with the order", summary["order_disagreement"]
     if job == "style":
         for part in ("data", "reward"):
             for feature, estimate in summary.get(part, {}).items():

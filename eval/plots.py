@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 BLUE = "#2563a8"
 CURVES = ("loss", "accuracy", "eval_accuracy", "eval_loss", "reward", "kl", "tokens", "value_loss", "grad_norm")
+CURVES += ("format_reward", "accuracy_reward")
 
 
 def training_curves(metrics: Sequence[Mapping[str, Any]]) -> str | None:

@@ -21,6 +21,11 @@ INTRODUCTIONS = {
     "questions": "Questions and answers that an LLM wrote on each document.",
     "sft": "Supervised fine-tuning. The loss is the cross-entropy of a response token.",
     "rm": "A scalar reward model. Accuracy is the share of pairs whose chosen response scores strictly higher.",
+    "genrm": (
+        "A generative reward model. Its format reward is 1 for a finished reply with a verdict, and its accuracy "
+        "reward falls from 1 with the verdict's distance from the label. Validation asks greedily in both orders."
+    ),
+    "export": "The model is in the folder model/, whole.",
     "score": "A reward applied to each response.",
     "pairs": "Candidates for each prompt are scored, and the best is paired with the worst.",
     "dpo": "DPO. A margin is β times the difference of the chosen and the rejected response's log π/π_ref.",

@@ -62,7 +62,7 @@ def _run(options: argparse.Namespace) -> None:
         result = run_job(config, Path(options.recipe).name.removesuffix(".yaml"))
         if "forecast" in result.summary:
             terminal.print_forecast(result.summary["forecast"])
-        else:
+        elif result.job != "serve":
             terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
 
 

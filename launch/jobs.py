@@ -1,5 +1,6 @@
 """The jobs by name. Their modules are imported on demand, since most need torch."""
 
+import re
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ from ..data.run_folder import RunFolder
 
 
 class Job(NamedTuple):
-    """A module with the function `name(config, run) -> summary`, and its config class `NameConfig`."""
+    """A module with the function `name(config, run) -> summary`, and its config class `NameConfig`.
+
+    `serve` alone has no run.
+    """
 
     name: str
     module: str
@@ -27,7 +31,12 @@ class Job(NamedTuple):
     def forecast(self, config: JobConfig) -> dict[str, Any]:
         return import_module(self.module, __package__).forecast(config)
 
-    def function(self) -> Callable[[Any, RunFolder], dict[str, Any]]:
+    def earlier_jobs(self, config: JobConfig, run: RunFolder) -> list[JobConfig]:
+        """Those that must have finished in its folder before it starts."""
+        plan = getattr(import_module(self.module, __package__), "earlier_jobs", None)
+        return plan(config, run) if plan else []
+
+    def function(self) -> Callable[..., dict[str, Any]]:
         return getattr(import_module(self.module, __package__), self.name)
 
 
@@ -38,6 +47,9 @@ JOBS = {
         Job("questions", "..train.questions"),
         Job("sft", "..train.sft"),
         Job("rm", "..train.rm"),
+        Job("genrm", "..train.genrm"),
+        Job("export", "..train.export"),
+        Job("serve", "..rewards.serving.serve"),
         Job("score", "..rewards.scoring"),
         Job("pairs", "..train.pairs"),
         Job("dpo", "..train.dpo"),
@@ -70,8 +82,10 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         return config_type.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
     except ValidationError as error:
         # pydantic puts a reward's kind into the path of its keys.
-        kind = reward.get("kind") if isinstance(reward := keys.get("reward"), dict) else None
-        raise UserError(explain(error, prefix).replace(f"reward.{kind}.", "reward.")) from error
+        message, reward = explain(error, prefix), keys.get("reward")
+        kind = reward.get("kind") if isinstance(reward, dict) else None
+        message = re.sub(rf"reward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
+        raise UserError(re.sub(r"(reward\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)) from error
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

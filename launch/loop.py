@@ -13,7 +13,6 @@ from ..data.errors import UserError
 from ..data.run_folder import RunFolder
 from ..models.adapters import LoraConfig
 from ..models.chat import ChatConfig
-from ..rewards.longreward.reward import LongRewardConfig
 from ..train.parallel import DeepSpeedConfig, LaunchConfig
 from .jobs import job_named, job_of, validate
 from .overrides import expanded
@@ -67,6 +66,8 @@ class LoopConfig(ChatConfig, PaidJobConfig):
         if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
             raise UserError(f"stages.{name}: choose another name, of letters, digits, _ and -")
         job = job_named(keys.get("job"), f"stages.{name}.")
+        if job.name == "serve":
+            raise UserError(f"stages.{name}: `serve` never ends, so it cannot be a stage")
         if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
             raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
@@ -99,9 +100,13 @@ def forecast(config: LoopConfig) -> dict[str, Any]:
         records = [RunFolder(folder / earlier).record() if config.out else None for earlier in inputs]
         if isinstance(stage, PaidJobConfig) and all(record and record["status"] == "finished" for record in records):
             spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(placed).items()}
-        elif isinstance(stage, PaidJobConfig) or isinstance(getattr(stage, "reward", None), LongRewardConfig):
+        elif isinstance(stage, PaidJobConfig) or _asks_an_llm(getattr(stage, "reward", None)):
             spent[f"stages.{name}"] = {}
     return spent
+
+
+def _asks_an_llm(reward: Any) -> bool:
+    return hasattr(reward, "judge") or any(map(_asks_an_llm, getattr(reward, "parts", {}).values()))
 
 
 def _with_references(value: Any, place: Callable[[str], str]) -> Any:

@@ -14,13 +14,14 @@ from ..data.errors import UserError, first_line
 
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
-    r"(^|\.)(data|eval_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|policies\.[^.]+|winner|tokenizer|few_shots|reward\.prompts)$"
+    r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
+    r"|policies\.[^.]+|winner|tokenizer|few_shots|(reward|parts\.[^.]+)\.(prompts|criteria|label)|policy|host)$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
 SHORTHANDS = {
     "data": "path",
     "eval_data": "path",
+    "benchmark_data": "path",
     "reward": "kind",
     "deepspeed": "kind",
     "launch": "kind",
@@ -71,6 +72,9 @@ def expanded(keys: dict[str, Any]) -> dict[str, Any]:
     for name, sub_key in SHORTHANDS.items():
         if isinstance(value := keys.get(name), str) and not INTERPOLATION.fullmatch(value):
             keys[name] = {sub_key: value}
+    if isinstance(reward := keys.get("reward"), dict) and isinstance(parts := reward.get("parts"), dict):
+        parts = {name: expanded({"reward": part})["reward"] for name, part in parts.items()}
+        keys["reward"] = expanded(reward) | {"parts": parts}
     if keys.get("lora") in ("none", "default"):
         keys["lora"] = None if keys["lora"] == "none" else {}
     if isinstance(stages := keys.get("stages"), dict):
@@ -117,7 +121,7 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         if isinstance(node[place], str) and POLICY.search(".".join(parents[: depth + 1])):
             node[place] = {"model": node[place]}
         node = node[place]
-        if name in ("data", "eval_data") and child == "sources" and isinstance(node, dict) and "path" in node:
+        if SHORTHANDS.get(name) == "path" and child == "sources" and isinstance(node, dict) and "path" in node:
             source = dict(node)
             node.clear()
             node["sources"] = [source]
@@ -128,9 +132,17 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         if isinstance(node, dict) and place not in node:
             raise UserError(f"~{key}: the recipe does not set this key")
         del node[place]
+    elif SHORTHANDS.get(last) == "path" and isinstance(value, str) and (filters := _filters(node, last)):
+        node[place] = {"path": value} | filters
     elif not _names_same_reward(node, last, value):
         node[place] = copy.deepcopy(value)
     return expanded(recipe)
+
+
+def _filters(node: Any, name: str) -> dict[str, Any]:
+    """Which rows a recipe takes holds for a local copy of its data too."""
+    source = node.get(name)
+    return {key: source[key] for key in ("domains", "languages") if isinstance(source, dict) and key in source}
 
 
 def _names_same_reward(node: Any, name: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Running one job in its folder: identity, resuming, processes, the summary and the report."""
 
+import gc
 import logging
 import os
 import time
@@ -36,7 +37,9 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("launch.processes: prefloop starts its own processes. Run it once, without torchrun")
-    job, identity = job_of(config).name, config.identity()
+    if (job := job_of(config).name) == "serve":
+        return Result(job, Path(), job_of(config).function()(config))
+    identity = config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
     if getattr(config, "dry_run", False):
         return Result(job, run.path, {"forecast": job_of(config).forecast(config)})
@@ -49,6 +52,9 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
         started, status = time.monotonic(), "failed"
         try:
             write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
+            for earlier in job_of(config).earlier_jobs(config, run):
+                run_job(earlier)
+                gc.collect()  # A trainer and its model refer to each other.
             if needs_processes(config):
                 run_in_processes(config, run)
             else:

@@ -101,7 +101,7 @@ def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = ""
         elif name == "stages":
             yield f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys."
             yield from _leaves(key, own)
-        elif name == "policies":
+        elif name in ("policies", "parts"):
             yield f"{key}.NAME", "", meaning
         elif len(nested) > 1:
             kinds = {kind.model_fields["kind"].default: kind for kind in nested}

@@ -76,6 +76,8 @@ class Chat:
             raise UserError(f"{name}: {first_line(error)}") from error
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + 1:
             raise UserError(f"{name} has no tokenizer files")  # transformers makes up an empty one.
+        self.model_config: Any = model_config
+        self.has_template = bool(self.tokenizer.chat_template)
         self._set_template(config.chat_template, scorer)
         self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
         self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
@@ -116,6 +118,10 @@ class Chat:
     def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
         """A prompt, never truncated, whose reply has already begun with `reply_start`."""
         return self.encode(self._render(replace(PROBE, prompt=messages), None) + self._as_text(reply_start))
+
+    def prompt_text(self, group: Group) -> str:
+        """As other programs template it, with special tokens in messages left as they are."""
+        return self._render(group, None).replace(SEAM, "")
 
     def encode(self, text: str) -> Tensor:
         # Templates write their own BOS.

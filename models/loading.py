@@ -1,5 +1,6 @@
 """Loading policies and reward models, whole or with adapters, to train or to run."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from ..data.errors import UserError, first_line
+from ..data.files import read_json
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
-from .locations import adapter_base, locate
+from .locations import adapter_base, locate, model_file
 from .lora import reorder_adapters
 from .passes import share_prompts
 
@@ -38,9 +40,24 @@ def load_policy(name: str, bf16: bool | None = None) -> nn.Module:
     return _frozen(name, None, uses_bf16() if bf16 is None else bf16)
 
 
-def load_scorer(chat: Chat) -> nn.Module:
-    """A frozen reward model on the default device."""
-    return _frozen(chat.name, chat.choose_pad_token(), uses_bf16())
+def load_scorer(chat: Chat, any_labels: bool = False, shared: bool = True) -> nn.Module:
+    """A frozen reward model on the default device, or with `any_labels` a classifier."""
+    return _frozen(chat.name, chat.choose_pad_token(), uses_bf16(), any_labels=any_labels, shared=shared)
+
+
+def load_merged(chat: Chat, dtype: torch.dtype, scorer: bool) -> Any:
+    """A plain transformers model in main memory."""
+    model, _ = _load(chat.name, chat.choose_pad_token() if scorer else None, dtype, trainable=False, shared=False)
+    return (model.merge_and_unload() if isinstance(model, PeftModel) else model).to(dtype)
+
+
+def is_scorer(name: str) -> bool:
+    settings = read_json(model_file(name, "adapter_config.json" if adapter_base(name) else "config.json") or Path())
+    return settings.get("task_type") == "SEQ_CLS" or _is_classifier(settings.get("architectures"))
+
+
+def _is_classifier(architectures: list[str] | None) -> bool:
+    return any("Classification" in architecture for architecture in architectures or ())
 
 
 def load_trainable(
@@ -75,13 +92,13 @@ def load_trainable(
     return model
 
 
-def _frozen(name: str, pad: int | None, bf16: bool) -> nn.Module:
-    model, _ = _load(name, pad, torch.bfloat16 if bf16 else torch.float32, trainable=False)
+def _frozen(name: str, pad: int | None, bf16: bool, **options: bool) -> nn.Module:
+    model, _ = _load(name, pad, torch.bfloat16 if bf16 else torch.float32, trainable=False, **options)
     return model.requires_grad_(False).eval().to(default_device())
 
 
 def _load(
-    name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True
+    name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True, any_labels: bool = False
 ) -> tuple[Any, list[str]]:
     """The model, which is a scorer if it has a `pad` id, and its modules for which the checkpoint had no weights."""
     base, scorer = adapter_base(name), pad is not None
@@ -89,19 +106,20 @@ def _load(
     try:
         config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if pad is not None:
-            _make_scorer_config(config, name, pad)
+            _make_scorer_config(config, name, pad, any_labels)
         kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
         model, report = kind.from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"{name}: {first_line(error)}") from error
-    if not scorer and any("Classification" in architecture for architecture in config.architectures or ()):
+    if not scorer and _is_classifier(config.architectures):
         raise UserError(f"{name} is a reward model, and a language model is needed here")
     new_modules = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})
     if scorer:
+        body = set(model.base_model.modules()) if config.num_labels > 1 else ()
         for module in model.modules():
-            if type(module) is nn.Linear and module.out_features == 1:
+            if type(module) is nn.Linear and module.out_features == config.num_labels and module not in body:
                 module.__class__ = Float32Linear
                 module.float()
     if shared:
@@ -117,8 +135,12 @@ def _load(
     return model, new_modules
 
 
-def _make_scorer_config(config: Any, name: str, pad: int) -> None:
-    if config.num_labels != 1 and any("Classification" in kind for kind in config.architectures or ()):
-        raise UserError(f"{name} is a classifier with {config.num_labels} labels, and a reward model has one")
-    config.num_labels = 1
+def _make_scorer_config(config: Any, name: str, pad: int, any_labels: bool) -> None:
+    if not _is_classifier(config.architectures):
+        config.num_labels = 1
+    elif config.num_labels != 1 and not any_labels:
+        raise UserError(
+            f"{name} is a classifier with {config.num_labels} labels, and a reward model has one. "
+            f"As a reward, set reward.label to one of {', '.join(map(str, config.id2label.values())):.200}"
+        )
     config.get_text_config().pad_token_id = pad

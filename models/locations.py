@@ -25,6 +25,9 @@ class Notes(BaseModel):
     stop_tokens: list[str] = []
     max_length: int | None = None
     """The limit that a reward model was trained with."""
+    max_new_tokens: int | None = None
+    """Of a generative reward model's replies in training, and whether they rated each response's helpfulness."""
+    helpfulness: bool = False
     reference: str | None = None
     """The model that a policy was kept close to, and its fingerprint."""
     reference_fingerprint: str | None = None

@@ -89,11 +89,21 @@ def logprobs_and_states(
 
 def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     """A one-label sequence classifier's score of each response, in order over all the groups."""
+    return sequence_logits(model, groups)[:, 0]
+
+
+def sequence_logits(model: nn.Module, groups: Sequence[TokenGroup], segments: bool = False) -> Tensor:
+    """[responses, labels]. With `segments`, a response's tokens are of the second type, as in BERT's pairs."""
     core = unwrapped(model)
     if not shares_prompts(model):
-        return forward(core, **_padded_rows(core, groups)).logits[:, 0].float()
+        inputs = _padded_rows(core, groups)
+        if segments:
+            mask = inputs["attention_mask"]
+            starts = mask.new_tensor([[len(group.prompt)] for group in groups for _ in group.responses])
+            inputs["token_type_ids"] = mask * (mask.cumsum(1) > starts)
+        return forward(core, **inputs).logits.float()
     last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
-    return core.score(_shared_states(core, groups)[last_tokens])[:, 0].float()
+    return core.score(_shared_states(core, groups)[last_tokens]).float()
 
 
 def _probe(core: Any) -> Tensor:

@@ -25,6 +25,7 @@ from .background import Workers
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120  # Seconds between the tries of a request.
 CONNECT_SECONDS = 15
 GIVEN_UP_IN_A_ROW = 32  # Requests that used up their retries, with no reply between them.
+VARIABLE_NAME = r"^[A-Z_][A-Z0-9_]*$"
 WRONG_KEY = re.compile("api key (is )?not valid|(invalid|incorrect) api key", re.IGNORECASE)
 
 Result = TypeVar("Result")
@@ -39,10 +40,10 @@ def _check_url(url: str) -> str:
     return url
 
 
-class ServerConfig(Config):
+class ConnectionConfig(Config):
     url: Annotated[Annotated[str, AfterValidator(_check_url)] | None, OPERATIONAL] = None
     """The base URL of an OpenAI-compatible server. Without one, the model runs in this process."""
-    api_key_env: Annotated[str, OPERATIONAL] = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    api_key_env: Annotated[str, OPERATIONAL] = Field(default="OPENAI_API_KEY", pattern=VARIABLE_NAME)
     """The environment variable that holds the server's key, if it needs one."""
     concurrency: Annotated[int, OPERATIONAL] = Field(default=16, ge=1)
     """Requests in flight at once."""
@@ -52,8 +53,6 @@ class ServerConfig(Config):
     """Further tries, with back-off, after a time-out, a 429 or a 5xx."""
     extra: dict[str, Any] = {}
     """More fields for each request, such as extra.reasoning_effort=low. A field set to null is left out."""
-    cache: Annotated[bool, OPERATIONAL] = True
-    """Keep results on disk, and reuse those of earlier runs. A served model is known by its name alone."""
 
     @field_validator("extra")
     @classmethod
@@ -65,12 +64,17 @@ class ServerConfig(Config):
         return extra
 
 
+class ServerConfig(ConnectionConfig):
+    cache: Annotated[bool, OPERATIONAL] = True
+    """Keep results on disk, and reuse those of earlier runs. A served model is known by its name alone."""
+
+
 class RequestError(Exception):
     """One request failed, and others may not."""
 
 
 class Server:
-    def __init__(self, config: ServerConfig, model: str, key: str) -> None:
+    def __init__(self, config: ConnectionConfig, model: str, key: str) -> None:
         """`key` is the recipe key of `config`, for messages."""
         self._config, self._model, self._key = config, model, key
         self._url = str(config.url).rstrip("/")
@@ -104,6 +108,16 @@ class Server:
             return {str(model["id"]): str(model.get("owned_by")) for model in json.loads(body)["data"]}
         return {}
 
+    async def get(self, route: str) -> Any:
+        """The reply's JSON, or None if it has none."""
+        try:
+            with suppress(ValueError):
+                return json.loads((await self._send("GET", route))[1])
+        except (ConnectError, ConnectTimeoutError) as error:
+            self._unreachable(error)
+        except (PyreqwestError, TimeoutError) as error:
+            raise UserError(f"{self._key}.url: {self._url} does not answer") from error
+
     async def post(self, route: str, fields: dict[str, Any]) -> Any:
         """The reply's JSON. Call it from one of `workers`, whose waiting in a back-off then eases a rate limit."""
         fields = {name: value for name, value in (fields | self._config.extra).items() if value is not None}
@@ -112,7 +126,9 @@ class Server:
             request = {self._limit_field if name == "max_tokens" else name: value for name, value in fields.items()}
             pause = FIRST_PAUSE * 2 ** min(tries, 10) * random.uniform(0.75, 1.25)
             try:
-                status, body, response = await self._send("POST", route, {"model": self._model} | request)
+                status, body, response = await self._send(
+                    "POST", route, ({"model": self._model} if self._model else {}) | request
+                )
                 if status == 200:
                     reply = json.loads(body)
                     self._answered, self._given_up = True, 0

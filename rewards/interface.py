@@ -2,19 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isfinite
+from statistics import fmean
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..data.config import Config
 from ..data.errors import RunError, UserError
-from ..data.records import Group
+from ..data.records import Group, digest
 from ..data.run_folder import RunFolder
 from ..data.store import Lazy, in_chunks, subset
+from ..stats.intervals import rate
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,44 @@ class Score:
     @classmethod
     def of(cls, value: float, truncated: bool = False) -> "Score":
         return cls(value, truncated=truncated) if isfinite(value) else cls(None, f"the reward is {value}", truncated)
+
+
+def scores_row(group: Group, scores: Sequence[Score]) -> dict[str, Any]:
+    """A line of scores.jsonl, and a reply of `serve`."""
+    return {
+        "id": group.id,
+        "scores": [score.value for score in scores],
+        "errors": [score.error for score in scores],
+        "truncated": any(score.truncated for score in scores),
+        "details": [score.detail for score in scores],
+    }
+
+
+def gathered(singles: Sequence[Group]) -> tuple[list[Group], Callable[[Sequence[list[Score]]], list[Score]]]:
+    """Groups of one response each, joined where all else is equal, and what puts their scores back in order."""
+    places: dict[str, list[int]] = {}
+    for index, group in enumerate(singles):
+        places.setdefault(digest([group.prompt_key(), group.meta]), []).append(index)
+
+    def scattered(results: Sequence[list[Score]]) -> list[Score]:
+        placed = {
+            i: s for own, scores in zip(places.values(), results, strict=True) for i, s in zip(own, scores, strict=True)
+        }
+        return [placed[index] for index in range(len(singles))]
+
+    return [
+        replace(singles[own[0]], responses=[singles[i].responses[0] for i in own]) for own in places.values()
+    ], scattered
+
+
+def order_disagreement(results: Iterable[list[Score]], clusters: Sequence[int]) -> dict[str, Any]:
+    """For a summary, where a reward compares in both orders: how often the winner changed with the order."""
+    rows = [
+        (fmean(shares), cluster)
+        for scores, cluster in zip(results, clusters, strict=True)
+        if (shares := [s.detail["order_disagreement"] for s in scores if "order_disagreement" in s.detail])
+    ]
+    return {"order_disagreement": rate(*zip(*rows, strict=True))} if rows else {}
 
 
 class Reward(Protocol):

@@ -72,9 +72,15 @@ class Question:
     """How many times `max_new_tokens` the reply may take."""
     typical_reply: Callable[[], str] | None = None
     """For a dry run. By default an analysis and the first verdict."""
+    vote: int = 0
+    """Questions that differ only in this number get independent replies."""
+
+    def draw(self, attempt: int) -> list[int]:
+        """What tells one reply to these messages from another, in seeds and the cache's keys."""
+        return [attempt, self.vote] if self.vote else [attempt]
 
     def seed(self, attempt: int) -> int:
-        return int(cache_key(self.messages, attempt), 16) % 2**31
+        return int(cache_key(self.messages, *self.draw(attempt)), 16) % 2**31
 
 
 @dataclass(frozen=True)

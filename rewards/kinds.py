@@ -1,14 +1,9 @@
-"""The `reward` key. A new kind is a config with a `load` method, added to this union."""
+"""The `reward` key. A new kind is a config with a `load` method, added to the union of a mix's parts."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from .function import FunctionRewardConfig
-from .implicit import ImplicitRewardConfig
-from .longreward.reward import LongRewardConfig
-from .model import ModelRewardConfig
+from .mix import MixRewardConfig, Part
 
-RewardConfig = Annotated[
-    ModelRewardConfig | ImplicitRewardConfig | FunctionRewardConfig | LongRewardConfig, Field(discriminator="kind")
-]
+RewardConfig = Annotated[Part | MixRewardConfig, Field(discriminator="kind")]

@@ -37,7 +37,7 @@ class LocalJudge(Judge):
         if not self.config.guided:
             questions = [replace(question, verdicts=None, reply_start="") for question in questions]
         keys = [
-            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, attempt)
+            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, *q.draw(attempt))
             for q in questions
         ]
         async with self._turn:

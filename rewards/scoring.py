@@ -10,7 +10,7 @@ from ..data.records import clusters
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
 from ..stats.intervals import mean
-from .interface import Scorer
+from .interface import Scorer, order_disagreement, scores_row
 from .kinds import RewardConfig
 
 
@@ -26,20 +26,15 @@ def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
         raise UserError(f"data: row {bare.id} has no response to score")
     config.reward.check(groups)
     results = Scorer(config.reward, run).score_all(groups)
+    cluster_of = clusters(groups)
     values: list[tuple[float | None, int]] = []  # Each with its row's cluster.
     truncated: list[bool] = []
 
     def rows() -> Iterator[dict[str, Any]]:
-        for group, cluster, scores in zip(groups, clusters(groups), results, strict=True):
+        for group, cluster, scores in zip(groups, cluster_of, results, strict=True):
             values.extend((score.value, cluster) for score in scores)
             truncated.append(any(score.truncated for score in scores))
-            yield {
-                "id": group.id,
-                "scores": [score.value for score in scores],
-                "errors": [score.error for score in scores],
-                "truncated": truncated[-1],
-                "details": [score.detail for score in scores],
-            }
+            yield scores_row(group, scores)
 
     write_jsonl(run.path / "scores.jsonl", rows())
     scored = [(value, cluster) for value, cluster in values if value is not None]
@@ -49,7 +44,7 @@ def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
         "failures": len(values) - len(scored),
         "truncated": sum(truncated),
         "score": mean([value for value, _ in scored], [cluster for _, cluster in scored]),
-    }
+    } | order_disagreement(results, cluster_of)
 
 
 def forecast(config: ScoreConfig) -> dict[str, Any]:

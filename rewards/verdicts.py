@@ -16,6 +16,10 @@ OUR_TAG = re.compile(
     re.IGNORECASE,
 )
 LIKE_A_VERDICT = re.compile(r"\[(?=\[\s*(?:[\d.]+|[a-z\s]*support[a-z]*)\s*\]\])", re.IGNORECASE)
+# For the rewards that are shown a whole conversation.
+CHAT_TAG = re.compile(r"<(?=\s*/?\s*(?:system|developer|user|assistant|tools?|response_[12ab])\s*/?>)", re.IGNORECASE)
+LIKE_A_CHOICE = re.compile(r"\[(?=\[\s*(?:a|b|tie)\s*\]\])", re.IGNORECASE)
+LIKE_A_RANKING = re.compile(r"\\+(boxed\s*\{\s*[1-6]\s*(?:,\s*[1-5]\s*)?\})")
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,15 @@ class Answer:
     error: str | None = None
 
 
-def inert(text: str) -> str:
+def inert(text: str, chat: bool = False) -> str:
     """Text that can neither close one of our tags nor offer the judge a verdict to quote."""
+    if chat:  # A response's own \boxed{3} is its answer to a sum, and stays readable.
+        text = LIKE_A_RANKING.sub(r"\1", LIKE_A_CHOICE.sub("[ ", CHAT_TAG.sub("&lt;", text)))
     return LIKE_A_VERDICT.sub("[ ", OUR_TAG.sub("&lt;", text))
 
 
-def tagged(fields: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"<{name}>{inert(text)}</{name}>" for name, text in fields)
+def tagged(fields: Iterable[tuple[str, str]], chat: bool = False) -> str:
+    return "\n".join(f"<{name}>{inert(text, chat)}</{name}>" for name, text in fields)
 
 
 def scale(low: int, high: int) -> dict[str, float]:

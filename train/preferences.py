@@ -20,6 +20,7 @@ from ..models.passes import TokenGroup
 from .checkpoints import complete_checkpoints
 from .config import TrainConfig
 from .pair_data import PairData
+from .run_trainer import RunTrainer
 from .tokenised import Tokenised
 from .trainer import GroupTrainer
 from .validation import Validation
@@ -42,21 +43,13 @@ class PreferenceConfig(SelectionConfig, TrainConfig):
         return selection
 
 
-class PreferenceTrainer(GroupTrainer):
-    def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
-    ) -> None:
-        super().__init__(model, args, config, chat, run, len(data.train.pairs))
-        self.data = data
-        self._latest: tuple[int, Tensor] | None = None
+class HeldOutTrainer(RunTrainer):
+    data: PairData
+    _latest: tuple[int, Tensor] | None = None
 
     def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
         """[pairs, 2]: what the model makes of each held-out pair's chosen and rejected response."""
         raise NotImplementedError
-
-    def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
-        """`compute`'s number for each response."""
-        return [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
 
     def outputs(self, label: str, pairs: Sequence[Tokenised], numbers: Callable[[list[TokenGroup]], list]) -> Tensor:
         """[pairs, 2]: the `numbers` of the chosen and the rejected response, computed by all ranks together."""
@@ -95,7 +88,7 @@ class PreferenceTrainer(GroupTrainer):
         return self.validation.accuracy(self.margins())
 
     def summary(self) -> dict[str, Any]:
-        summary = self.data.train.counts | {"steps": self.state.global_step} | self.last_steps("loss", "margin")
+        summary: dict[str, Any] = self.data.train.counts | {"steps": self.state.global_step}
         if held_out := self.data.held_out:
             summary["validation"] = held_out.counts | self.measures()
         return summary | ({"note": self.data.note} if self.data.note else {})
@@ -117,3 +110,18 @@ class PreferenceTrainer(GroupTrainer):
     def _load_best_model(self) -> None:
         self._latest = None
         super()._load_best_model()
+
+
+class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
+    def __init__(
+        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
+    ) -> None:
+        super().__init__(model, args, config, chat, run, len(data.train.pairs))
+        self.data = data
+
+    def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
+        """`compute`'s number for each response."""
+        return [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | self.last_steps("loss", "margin")

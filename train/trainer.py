@@ -40,7 +40,7 @@ class GroupTrainer(RunTrainer):
     def __init__(
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, size: int
     ) -> None:
-        _accept_closures(model)
+        accept_closures(model)
         # The Trainer only checks that the data sets are there, and how long the first is.
         super().__init__(model, args, config, chat, run, size, train_dataset=range(size), eval_dataset=range(size))
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -126,7 +126,7 @@ class GroupTrainer(RunTrainer):
         super().log(logs, start_time)
 
 
-def _accept_closures(model: nn.Module) -> None:
+def accept_closures(model: nn.Module) -> None:
     """Let `model(closure=f)` run f as the model's forward.
 
     A micro-batch is then exactly one forward of the DDP or DeepSpeed engine around the model, whichever of its

@@ -33,6 +33,9 @@ class Validation:
         gain = mean((margins > 0).astype(float) - self._longer, self._cluster.tolist())
         return self._by_slice(margins > 0) | {"longer": self._by_slice(self._longer), "gain_over_longer": gain}
 
+    def share(self, hits: NDArray) -> Estimate:
+        return rate(hits, self._cluster.tolist())
+
     def calibration(self, margins: NDArray) -> dict[str, Any]:
         """σ(margin) is the probability that a reward model gives to the chosen response."""
         confidence, wins, cluster = expit(np.abs(margins)), margins > 0, self._cluster.tolist()
@@ -53,7 +56,7 @@ class Validation:
         return dict(zip(FEATURES, style_coefficients(s, wins, self._cluster.tolist(), np.ones(len(s))), strict=True))
 
     def _by_slice(self, wins: NDArray) -> dict[str, Any]:
-        return {"accuracy": rate(wins, self._cluster.tolist())} | {
+        return {"accuracy": self.share(wins)} | {
             name: {label: self._rate(wins, np.array(labels) == label) for label in sorted(set(labels))}
             for name, labels in self._slices.items()
         }

@@ -1,0 +1,6 @@
+# @package _global_
+# HelpSteer3's multilingual reward model: Llama-3.3-70B-Instruct on the multilingual domain alone.
+defaults: [english, _self_]
+
+data: {domains: [multilingual]}
+eval_data: {domains: [multilingual]}

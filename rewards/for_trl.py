@@ -1,0 +1,53 @@
+"""Any reward as a reward function for TRL's GRPO and RLOO trainers."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..data.errors import UserError, explain
+from ..data.records import Group
+from ..data.schemas import to_group
+from .interface import gathered
+from .kinds import RewardConfig
+
+log = logging.getLogger(__name__)
+
+
+def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]:
+    """`reward_function("model", path="runs/rm")` is the recipe's `reward=model reward.path=runs/rm`.
+
+    The data set's other columns reach the reward as `meta`. A failure is None, which TRL leaves out.
+    """
+    try:
+        config = TypeAdapter(RewardConfig).validate_python({"kind": kind} | keys)
+    except ValidationError as error:
+        raise UserError(explain(error, "reward.").replace(f"reward.{kind}.", "reward.")) from error
+    config.check([])
+    reward = config.load()
+
+    def function(prompts: Sequence[Any], completions: Sequence[Any], **others: Any) -> list[float | None]:
+        columns = {name: own for name, own in others.items() if isinstance(own, list) and name != "completion_ids"}
+        singles = [
+            _group(index, prompt, completion, {name: own[index] for name, own in columns.items()})
+            for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
+        ]
+        groups, scattered = gathered(singles)
+        scores = scattered(reward.score(groups))
+        if errors := [score.error for score in scores if score.error]:
+            log.warning("The reward failed on %d of %d completions: %s", len(errors), len(scores), errors[0])
+        return [score.value for score in scores]
+
+    function.__name__ = f"prefloop_{kind}"  # TRL names its metrics by it.
+    return function
+
+
+def _group(index: int, prompt: Any, completion: Any, meta: dict[str, Any]) -> Group:
+    try:
+        group = replace(to_group({"prompt": prompt, "response": completion}, index), meta=meta)
+    except ValueError as error:
+        raise UserError(f"completion {index}: {error}") from error
+    has_document = all(isinstance(meta.get(name), str) for name in ("context", "query"))
+    return group.with_document(meta["context"], meta["query"]) if has_document else group

@@ -1,0 +1,1 @@
+"""A reward behind an HTTP server."""

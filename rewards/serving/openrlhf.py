@@ -1,0 +1,101 @@
+"""OpenRLHF's requests, whose text has been through the policy's chat template, as groups again."""
+
+import logging
+import re
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ...data.errors import UserError, explain
+from ...data.messages import TextField
+from ...data.records import Group, Message
+from ...models.chat import PROBE, Chat
+
+log = logging.getLogger(__name__)
+
+MARK = "\ue000"  # Stands for a message's content.
+
+
+class Request(BaseModel):
+    query: list[TextField]
+    """Each prompt with its response."""
+    prompts: list[TextField]
+    labels: list[Any] | None = None
+
+
+class Template:
+    """What a chat template writes around the contents of messages."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        tokenizer = chat.tokenizer
+        self._start, self._before_answer, self._before_question, self._end = self._around("user", "assistant", "user")
+        try:
+            self._system = self._around("system", "user")[:2]
+        except UserError:  # Some templates take no system prompt.
+            self._system = None
+        ends = [*tokenizer.convert_ids_to_tokens(sorted(chat.stop_ids)), tokenizer.pad_token]
+        self._ending = re.compile("|".join(re.escape(token) for token in ends if token) or "(?!)")
+
+    def messages(self, prompt: str) -> list[Message] | None:
+        """Those from which the template writes exactly this prompt."""
+        readings = [([], prompt.removeprefix(self._start))]
+        if self._system:
+            system, _, rest = prompt.removeprefix(self._system[0]).partition(self._system[1])
+            readings.append(([{"role": "system", "content": system}], rest))
+        for messages, rest in readings:
+            for turn in rest.removesuffix(self._end).split(self._before_question):
+                contents = turn.split(self._before_answer, 1)
+                messages += [{"role": r, "content": c} for r, c in zip(("user", "assistant"), contents, strict=False)]
+            if messages[-1]["role"] == "user" and self._writes(messages) == prompt:
+                return messages
+        return None
+
+    def response(self, text: str) -> str:
+        """Without the end of its turn and the padding that follows."""
+        found = self._ending.search(text)
+        return text[: found.start()] if found and not self._ending.sub("", text[found.start() :]).strip() else text
+
+    def _around(self, *roles: str) -> list[str]:
+        parts = self._chat.prompt_text(replace(PROBE, prompt=[{"role": r, "content": MARK} for r in roles])).split(MARK)
+        if len(parts) != len(roles) + 1 or not all(parts[1:-1]):
+            raise UserError(f"the chat template of {self._chat.name} does not mark where each message ends")
+        return parts
+
+    def _writes(self, messages: list[Message]) -> str | None:
+        try:
+            return self._chat.prompt_text(replace(PROBE, prompt=messages))
+        except UserError:
+            return None
+
+
+def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]:
+    """One for each query. Unless `strict`, a prompt that the template did not write is a user's message as it is."""
+    try:
+        request = Request.model_validate(body)
+    except ValidationError as error:
+        raise UserError(explain(error).splitlines()[0]) from error
+    labels = request.labels or [None] * len(request.query)
+    if not len(request.query) == len(request.prompts) == len(labels):
+        raise UserError("`query`, `prompts` and any `labels` must be equally long")
+    read = cache(template.messages) if template else lambda _: None
+    groups = []
+    for index, (query, prompt, label) in enumerate(zip(request.query, request.prompts, labels, strict=True)):
+        if not prompt.strip() or prompt not in query:
+            raise UserError(f"query.{index}: does not hold prompts.{index}, followed by a response")
+        messages, response = read(prompt), query.partition(prompt)[2]
+        if messages is None and strict:
+            raise UserError(f"prompts.{index}: was not written by the chat template of the server's `policy`")
+        if messages is None:
+            _warn_once()
+        prompt_messages = messages or [{"role": "user", "content": prompt}]
+        meta = {} if label is None else {"label": label}
+        groups.append(Group(index, prompt_messages, [template.response(response) if template else response], meta=meta))
+    return groups
+
+
+@cache
+def _warn_once() -> None:
+    log.warning("/get_reward scores some prompts as plain text. If a chat template wrote them, set `policy`.")

@@ -1,0 +1,90 @@
+"""The `serve` job: score requests until interrupted. It writes no run folder."""
+
+import logging
+import os
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any, Self
+
+import uvicorn
+from pydantic import Field, model_validator
+
+from ...data.config import JobConfig
+from ...data.errors import UserError
+from ...data.records import digest
+from ...models.chat import Chat
+from ...models.locations import OptionalModelName
+from ...models.server import VARIABLE_NAME
+from ..kinds import RewardConfig
+from ..remote import KEY_VARIABLE
+from .app import Service
+from .batcher import Batcher
+from .openrlhf import Template
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_FINISH = 30
+
+
+class ServeConfig(JobConfig):
+    reward: RewardConfig
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on. The default is reached from this machine alone."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """0 takes any free one."""
+    api_key_env: str = Field(default=KEY_VARIABLE, pattern=VARIABLE_NAME)
+    """The environment variable with the bearer token that requests must have. The default may be unset."""
+    max_request_bytes: int = Field(default=16 * 2**20, ge=1)
+    """A larger request is refused."""
+    max_responses: int = Field(default=1024, ge=1)
+    """A request with more responses is refused."""
+    max_requests: int = Field(default=256, ge=1)
+    """While this many are at work, another is asked to come again."""
+    policy: OptionalModelName = None
+    """For /get_reward: the model whose chat template wrote the requests; by default the reward's own."""
+
+    @model_validator(mode="after")
+    def _keeps_nothing(self) -> Self:
+        if self.out or self.wandb.mode != "disabled":
+            raise ValueError("`serve` writes no run, so `out` and `wandb` have no effect")
+        return self
+
+
+def serve(config: ServeConfig) -> dict[str, Any]:
+    token = os.environ.get(config.api_key_env, "").strip()
+    if not token and config.api_key_env != KEY_VARIABLE:
+        raise UserError(f"api_key_env: {config.api_key_env} is not set")
+    fingerprint, template = digest(config.reward.identity()), _template(config)
+    config.reward.check([])
+    with _bound(config.host, config.port) as listener:  # Before the weights load, since the port may be taken.
+        limits = config.max_request_bytes, config.max_responses, config.max_requests
+        service = Service(Batcher(config.reward.load()), fingerprint, token, *limits, template, bool(config.policy))
+        host, port = listener.getsockname()[:2]
+        if not token and not ip_address(host).is_loopback:
+            log.warning("Anyone who can reach this machine can use the reward. Set %s.", config.api_key_env)
+        settings = uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=SECONDS_TO_FINISH)
+        listener.listen(settings.backlog)
+        with suppress(KeyboardInterrupt):
+            log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            uvicorn.Server(settings).run([listener])
+    return {"requests": service.answered, "batches": service.batcher.batches}
+
+
+def _template(config: ServeConfig) -> Template | None:
+    if config.policy:
+        return Template(Chat(config.policy))
+    with suppress(UserError):  # The reward may have none, or one that cannot be read back.
+        return Template(Chat(path)) if (path := getattr(config.reward, "path", None)) else None
+    return None
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise UserError(f"port: cannot listen on {host}, port {port}: {error.strerror}") from error
+    return listener

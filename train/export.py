@@ -1,0 +1,35 @@
+"""The `export` job: a trained model as one plain Hugging Face folder, with any adapter merged in."""
+
+import shutil
+from typing import Any, Literal
+
+import torch
+
+from ..data.config import JobConfig
+from ..data.files import replacing
+from ..data.run_folder import RunFolder
+from ..models.chat import Chat
+from ..models.loading import is_scorer, load_merged
+from ..models.locations import ModelName, adapter_base, model_file, read_notes
+
+
+class ExportConfig(JobConfig):
+    model: ModelName
+    """A reward model or a policy: a run's folder, one of its checkpoints, or a model's folder."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 halves the size, and rounds away updates that are small beside their weights."""
+
+
+def export(config: ExportConfig, run: RunFolder) -> dict[str, Any]:
+    scorer = is_scorer(config.model)
+    chat = Chat(config.model, scorer=scorer)
+    model = load_merged(chat, getattr(torch, config.dtype), scorer)
+    if not scorer:
+        model.generation_config.eos_token_id = sorted(chat.stop_ids)
+    with replacing(run.path / "model") as folder:
+        model.save_pretrained(folder)
+        chat.save(folder, read_notes(config.model))
+        card = model_file(config.model, "README.md")
+        if card and "\n- prefloop\n" in card.read_text(encoding="utf-8"):  # Any other describes an adapter or a base.
+            shutil.copyfile(card, folder / "README.md")
+    return {"parameters": model.num_parameters(), "merged_adapters": int(bool(adapter_base(config.model)))}
