@@ -27,7 +27,7 @@ def near(a: str, b: str) -> bool:
     return a == b or fuzz.ratio(folded(a), folded(b), score_cutoff=NEAR) > 0
 
 
-def signatures(texts: Iterable[str]) -> NDArray[np.uint16]:
+def signatures(texts: Iterable[str]) -> NDArray:
     """[texts, hashes]. Two texts agree in about the share of hashes that they have of their shingles in common."""
     return np.fromiter(map(_signature, texts), np.dtype((np.uint16, BANDS * BAND_SIZE)))
 

@@ -49,7 +49,7 @@ class RunTrainer(Trainer):
         if config.mlp_tile_tokens and not tiled:
             raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
         with _as_trainer_mistake():
-            super().__init__(model, args, **parts)
+            super().__init__(model, args=args, **parts)
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         self.network, self.chat, self.run = model, chat, run

@@ -1,8 +1,10 @@
 """The routes, and what they refuse."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,8 @@ from . import openrlhf
 from .batcher import Batcher
 
 log = logging.getLogger(__name__)
+
+SECONDS_TO_DISCARD = 2
 
 
 @dataclass
@@ -132,5 +136,10 @@ def _group(row: Any, index: int) -> Group:
 
 
 async def _refusal(request: Request, error: Any) -> JSONResponse:
+    # A client that is still sending would see a broken connection, and never the reason.
+    with suppress(TimeoutError, ClientDisconnect, RuntimeError):  # The last is for a body that has been read.
+        async with asyncio.timeout(SECONDS_TO_DISCARD):
+            async for _ in request.stream():
+                pass
     routes = ". The routes are POST /score, POST /get_reward and GET /health" if error.status_code in (404, 405) else ""
     return JSONResponse({"error": error.detail + routes}, error.status_code, error.headers)

@@ -154,6 +154,28 @@ def test_truncation_then_takes_the_oldest_turns(short):
     ]
 
 
+@pytest.mark.parametrize("bulk", ["document", "tool result"])
+def test_a_scorer_keeps_the_system_prompt_the_tools_the_question_and_the_responses(policy, bulk):
+    chat = Chat(policy, ChatConfig(chat_template="plain"), max_length=400, scorer=True)
+    question, long, responses = "Why " + "q" * 110 + "?", "x " * 900, ["a" * 90 + " yes", "a" * 90 + " no"]
+    prompt = messages(("system", "Rules"), ("user", "Old " * 50), ("assistant", "Ok"))
+    if bulk == "document":
+        prompt += messages(("user", f"{long}\n\n{question}"))
+    else:
+        prompt += messages(("user", question), ("assistant", "Looking"), ("tool", long))
+    tokens = chat.for_scorer(group(*responses, prompt=prompt, tools=TOOLS, meta={"query": question}))
+    assert tokens.truncated and tokens.longest() <= 400
+    for ids, response in zip(whole(tokens), responses, strict=True):
+        assert all(part in chat.tokenizer.decode(ids) for part in ("Rules", "Forecast", question, response))
+
+
+@given(st.integers(0, 400), st.integers(0, 400), st.integers(1, 400))
+def test_truncation_never_leaves_two_responses_identical_for_a_scorer(short, prompt, common, rest):
+    tokens = short.for_scorer(group("z" * common + "1" * rest, "z" * common + "2", prompt="Why?" + "x" * prompt))
+    assert tokens.longest() <= 160 and not torch.equal(*tokens.responses)
+    assert tokens.truncated or prompt + common + rest < 160
+
+
 @given(st.text(min_size=1), st.lists(st.text(), min_size=1, max_size=3), st.integers(1, 60), st.booleans())
 def test_whatever_the_text_a_group_fits_and_each_response_ends_its_turn(short, prompt, responses, repeats, document):
     own = group(*(text * repeats for text in responses), prompt=f"{prompt * repeats}\n\nWhy?")

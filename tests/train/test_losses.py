@@ -1,5 +1,6 @@
 """Expected values are worked out by hand."""
 
+from functools import partial
 from math import log
 
 import torch
@@ -51,3 +52,12 @@ def test_an_epoch_has_every_group_once(size, batch_size, seed, epoch):
 
 def test_a_long_document_gets_a_rank_to_itself():
     assert balance([10, 64_000, 30, 20], 2) == [[1], [2, 3, 0]]
+
+
+def test_margin_soft_labels_ties_and_centring():
+    r, zero = tensor([log(3)]), tensor([0.0])
+    assert_close(losses.margin_bradley_terry(r + 2, zero, tensor([2.0])), tensor([log(4 / 3)]))
+    plain = partial(losses.bradley_terry, m=tensor([1.0]))
+    assert_close(losses.softened(plain, r, zero, 0.75), tensor([0.75 * log(4 / 3) + 0.25 * log(4)]))
+    assert_close(losses.tie(tensor([log(3), 7.0]), tensor([0.0, 7.0])), tensor([log(16 / 3) / 2, log(2)]))
+    assert_close(losses.centring(tensor([3.0, 2.0]), tensor([-3.0, 1.0])), tensor([0.0, 9.0]))
