@@ -55,7 +55,10 @@ class HelpSteer3(Schema):
         return Content(self.context, pair[::-1] if self.overall_preference > 0 else pair, abs(self.overall_preference))
 
     def kept_columns(self) -> dict[str, Any]:
-        return {"overall_preference": self.overall_preference}  # Other columns speak of response 1 and 2.
+        """Its sign tells which response was the first, where other columns speak of that."""
+        filled = {name.strip().lower() for name, value in (self.model_extra or {}).items() if value}
+        numbered = filled & {"individual_preference", "helpfulness1"}
+        return {"overall_preference": self.overall_preference} if numbered else {}
 
 
 class LongRewardPrompt(Schema):

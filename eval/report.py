@@ -146,7 +146,8 @@ def _tables(job: str, node: dict[str, Any], path: tuple[str, ...] = ()) -> Itera
 def _mark(job: str, path: tuple[str, ...], rows: dict[str, Estimate]) -> float | None:
     if path[-1:] == ("style",) or (job == "style" and len(path) == 1):
         return 0
-    shares = job in ("bench", "inspect") or ("validation" in path and job != "sft")
+    sft = job == "sft" or "warm_start" in path
+    shares = job in ("bench", "inspect") or ({"validation", "calibration"} & set(path) and not sft)
     return 0.5 if shares and not rows.keys() & NOT_SHARES else None
 
 

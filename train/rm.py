@@ -94,6 +94,7 @@ class RewardTrainer(PreferenceTrainer):
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         if self.data.held_out:
+            summary["calibration"] = summary["validation"].pop("calibration")
             summary["validation"]["style"] = self.validation.style(self.margins())
         if best := self.state.best_model_checkpoint:
             summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
