@@ -5,6 +5,7 @@ Each function maps the place of a row that has the problem to the place of the r
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -45,10 +46,19 @@ def near_duplicates(groups: Sequence[Group], exact: Found) -> Found:
 
 
 def leaks(groups: Sequence[Group], held_out: Sequence[Group]) -> Found:
-    first: dict[str, int] = {}
+    """A system prompt counts only where both rows have one: it may be a team's greeting, or the task itself."""
+    whole: dict[str, int] = {}
+    bare: dict[str, int] = {}
     for index, group in enumerate(held_out):
-        first.setdefault(leak_key(group), index)
-    return {index: first[key] for index, key in enumerate(map(leak_key, groups)) if key in first}
+        whole.setdefault(leak_key(group), index)
+        bare.setdefault(leak_key(_without_system(group)), index)
+    found = {}
+    for index, group in enumerate(groups):
+        key, plain = leak_key(group), _without_system(group)
+        other = whole.get(key, bare.get(key) if plain is group else whole.get(leak_key(plain)))
+        if other is not None:
+            found[index] = other
+    return found
 
 
 def near_leaks(groups: Sequence[Group], held_out: Sequence[Group], exact: Found) -> Found:
@@ -99,8 +109,16 @@ def _near_rows(a: Group, b: Group) -> bool:
 
 def _near_prompts(a: Group, b: Group) -> bool:
     """Two questions on one document, or after one conversation, are two prompts."""
+    if _without_system(a) is a or _without_system(b) is b:
+        a, b = _without_system(a), _without_system(b)
     questions = [(group.document_and_query() or [group.prompt[-1]["content"]])[-1] for group in (a, b)]
     return near(*questions) and near(_prompt_text(a), _prompt_text(b))
+
+
+def _without_system(group: Group) -> Group:
+    """The group itself if it has no system prompt."""
+    prompt = [message for message in group.prompt if message["role"] not in ("system", "developer")]
+    return group if len(prompt) == len(group.prompt) else replace(group, prompt=prompt)
 
 
 def _prompt_text(group: Group) -> str:
@@ -108,7 +126,7 @@ def _prompt_text(group: Group) -> str:
 
 
 def _prompt_end(group: Group) -> str:
-    return as_text([message for message in group.prompt if message["role"] != "system"])[-PROMPT_END:]
+    return _prompt_text(_without_system(group))[-PROMPT_END:]
 
 
 def _responses_text(group: Group) -> str:

@@ -21,12 +21,12 @@ from .store import Lazy, subset
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 LEFT_OUT_FILE = "left_out.jsonl"
-WARM_START_FILE = "warm_start.jsonl"
+WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
 VALIDATIONS_FILE = "validations.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
-BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE}
+BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last is a run, which guards itself.
 
 Item = TypeVar("Item")
 

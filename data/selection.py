@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,7 +14,7 @@ from .errors import UserError
 from .labels import labelled_comparisons, support
 from .records import Group, clusters
 from .sources import DataConfig, Rows, repeated
-from .store import subset
+from .store import Lazy, subset
 
 log = logging.getLogger(__name__)
 
@@ -137,18 +137,29 @@ def _check_labels(key: str, groups: Iterable[Group]) -> None:
 
 
 def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
-    """Within and across sources. One that is listed again, as with another filter and weight, repeats on purpose."""
+    """Within and across sources. A source that is listed again, or has another weight, repeats rows on purpose."""
     names = [(source.path, source.config, source.split) for source in data.sources]
-    return hygiene.repeats(
-        f"{names[:place].count(names[place])} {hygiene.duplicate_key(rows.groups[index])}"
-        for place, span in enumerate(rows.spans)
+    found = hygiene.repeats(
+        f"{names[:place].count(names[place])} {source.weight} {hygiene.duplicate_key(rows.groups[index])}"
+        for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True))
         for index in span
     )
+    # Where a row is one person's vote, a single copy of four would be cancelled by the one vote against.
+    if votes := found and found.keys() & hygiene.contradictions(rows.groups).keys():
+        log.warning("%d duplicates are kept as votes, since other rows contradict them.", len(votes))
+    return {index: earlier for index, earlier in found.items() if index not in votes}
 
 
 def _split(groups: Sequence[Group], share: float) -> list[int]:
     """The rows to hold out. They depend on the prompts alone, so that runs with other seeds can be compared."""
-    cluster = clusters(groups, hygiene.leak_key)
+    # An id stands for translations of one item only across languages: files also number their rows alike.
+    ids = Counter(name for name, _ in {(str(group.id), group.language) for group in groups})
+
+    def linked(index: int) -> Group:
+        group = groups[index]
+        return group if ids[str(group.id)] > 1 else replace(group, id=f"row {index}")
+
+    cluster = clusters(Lazy(linked, range(len(groups))), hygiene.leak_key)
     lots: dict[int, str] = {}
     for own, key in zip(cluster, map(hygiene.leak_key, groups), strict=True):
         lots[own] = min(lots.get(own, key), key)

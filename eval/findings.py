@@ -62,7 +62,7 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
     parts = [f"{summary[key]} {wording}" for key, wording in TROUBLES.items() if summary.get(key)]
     problems = [f"{summary[key]} {wording}" for key, wording in PROBLEMS.items() if summary.get(key)]
     if problems and job in ("inspect", "rm", "genrm", "dpo"):
-        parts.append(", ".join(problems) + (" (see problems.jsonl)" if job == "inspect" else " left out"))
+        parts.append(", ".join(problems) + ("" if job == "inspect" else " left out"))
     if job == "pairs" and (equal := summary["ties"] + summary.get("identical", 0)):
         parts.append(f"{equal} prompts unpaired for equal scores or responses")
     for fault, own in summary.get("faults", {}).items():

@@ -20,6 +20,7 @@ from ..data.records import Group, as_text, clusters, one_spelling
 from ..data.run_folder import RunFolder
 from ..data.segmentation import words
 from ..data.sources import DataConfig
+from ..data.store import subset
 from ..models.locations import OptionalModelName
 from ..stats.intervals import mean, rate
 
@@ -46,7 +47,8 @@ class InspectConfig(JobConfig):
 
 
 def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
-    groups = config.data.read()
+    loaded = config.data.load()
+    groups = subset(loaded.groups, config.data.mixture(loaded))
     unseen = {key: data.read() for key in ("eval_data", "benchmark_data") if (data := getattr(config, key))}
     cluster = np.array(clusters(groups))
     tokens = {"tokens": _token_lengths(config, groups, cluster)} if config.model else {}
@@ -77,7 +79,8 @@ def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
     rows: dict[str, set[int]] = {}
     for name, *_, found in problems:
         rows.setdefault(name, set()).update(found)
-    return {"rows": len(groups)} | {name: len(own) for name, own in rows.items()} | summary
+    filtered = {"filtered": loaded.filtered} if loaded.filtered else {}
+    return {"rows": len(groups)} | filtered | {name: len(own) for name, own in rows.items()} | summary
 
 
 def _profile(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:

@@ -17,13 +17,13 @@ from .pairs_view import EXAMPLES, PairsView, read_pairs
 from .plots import distributions, training_curves
 
 INTRODUCTIONS = {
-    "inspect": "What the data set holds.",
+    "inspect": "What the data set holds. Each duplicate, contradiction and leak is a line of problems.jsonl.",
     "questions": "Questions and answers that an LLM wrote on each document.",
     "sft": "Supervised fine-tuning. The loss is the cross-entropy of a response token.",
     "rm": "A scalar reward model. Accuracy is the share of pairs whose chosen response scores strictly higher.",
     "genrm": (
         "A generative reward model. Its format reward is 1 for a finished reply with a verdict, and its accuracy "
-        "reward falls from 1 with the verdict's distance from the label. Validation asks greedily in both orders."
+        "reward is half for the right side and half for nearness to the label. Validation asks in both orders."
     ),
     "export": "The model is in the folder model/, whole.",
     "score": "A reward applied to each response.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import ceil
 from os.path import commonprefix
 from typing import Any
 
@@ -16,14 +17,20 @@ Cut = Callable[[Group, int], Group]
 
 
 def fit(
-    group: Group, encode: Callable[[Group], TokenGroup], tokenizer: Any, limit: int, scorer: bool = False
+    group: Group,
+    encode: Callable[[Group], TokenGroup],
+    tokenizer: Any,
+    limit: int,
+    scorer: bool = False,
+    together: int = 1,
 ) -> tuple[Group, TokenGroup]:
     """The group and its tokens, such that its prompt with any one response has at most `limit` of them.
 
     What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
     result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system
     prompt. For a `scorer`, the document and the tool results go below a quarter if that leaves all else whole, and a
-    long start that the responses share goes before their ends, where they differ.
+    long start that the responses share goes before their ends, where they differ. `encode` puts `together`
+    responses into one row.
     """
 
     def after(group: Group, tokens: TokenGroup, *cuts: Cut) -> tuple[Group, TokenGroup]:
@@ -32,7 +39,7 @@ def fit(
                 group, tokens = shorter, replace(encode(shorter), truncated=True)
         return group, tokens
 
-    cutter, squeezer = _Cutter(tokenizer, floor=limit // 4), _Cutter(tokenizer, floor=0)
+    cutter, squeezer = _Cutter(tokenizer, limit // (4 * together), together), _Cutter(tokenizer, floor=0)
     group, tokens = after(group, encode(group), cutter.document, cutter.old_turn)
     if scorer:
         squeezed = after(group, tokens, cutter.tool_results, squeezer.tool_results, squeezer.document)
@@ -51,9 +58,10 @@ def fit(
 class _Cutter:
     """Each method returns the group with about `excess` tokens fewer, or unchanged when it has no more to cut."""
 
-    def __init__(self, tokenizer: Any, floor: int) -> None:
+    def __init__(self, tokenizer: Any, floor: int, together: int = 1) -> None:
         self._tokenizer = tokenizer
         self._floor = floor
+        self._together = together
 
     def document(self, group: Group, excess: int) -> Group:
         if not (parts := group.document_and_query()):
@@ -80,6 +88,7 @@ class _Cutter:
         texts = [text for text in group.responses if isinstance(text, str)]
         if len(texts) < len(group.responses) or len(set(texts)) < 2:
             return group
+        excess = ceil(excess / self._together)
         start = commonprefix(texts)  # noqa: RUF071
         keep = max(self._floor, max(len(self._starts(text)) for text in texts) - excess)
         if 4 * len(self._starts(start)) <= 3 * keep:
@@ -92,7 +101,7 @@ class _Cutter:
 
     def responses(self, group: Group, excess: int) -> Group:
         starts = [self._starts(text) if isinstance(text, str) else [] for text in group.responses]
-        keep = max(self._floor, max(map(len, starts), default=0) - excess)
+        keep = max(self._floor, max(map(len, starts), default=0) - ceil(excess / self._together))
         cut = [
             text[: own[keep]] if len(own) > keep else text for text, own in zip(group.responses, starts, strict=True)
         ]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from torch import distributed
 
 from ..data.errors import UserError, explain
 from ..data.records import Group
@@ -34,8 +35,8 @@ def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]
             _group(index, prompt, completion, {name: own[index] for name, own in columns.items()})
             for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
-        groups, scattered = gathered(singles)
-        scores = scattered(reward.score(groups))
+        groups, scattered = gathered(singles + (_on_other_ranks(singles) if config.compares else []))
+        scores = scattered(reward.score(groups))[: len(singles)]
         if errors := [score.error for score in scores if score.error]:
             log.warning("The reward failed on %d of %d completions: %s", len(errors), len(scores), errors[0])
         return [score.value for score in scores]
@@ -46,8 +47,17 @@ def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]
 
 def _group(index: int, prompt: Any, completion: Any, meta: dict[str, Any]) -> Group:
     try:
-        group = replace(to_group({"prompt": prompt, "response": completion}, index), meta=meta)
+        return replace(to_group({"prompt": prompt, "response": completion}, index), meta=meta)
     except ValueError as error:
         raise UserError(f"completion {index}: {error}") from error
-    has_document = all(isinstance(meta.get(name), str) for name in ("context", "query"))
-    return group.with_document(meta["context"], meta["query"]) if has_document else group
+
+
+def _on_other_ranks(singles: list[Group]) -> list[Group]:
+    """The other completions of these prompts. TRL deals those of one prompt to several ranks."""
+    if not distributed.is_initialized():
+        return []
+    shares: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(shares, singles)
+    del shares[distributed.get_rank()]
+    prompts = {group.prompt_key() for group in singles}
+    return [group for share in shares for group in share if group.prompt_key() in prompts]

@@ -52,6 +52,10 @@ class GenrmRewardConfig(JudgedRewardConfig):
             raise ValueError("set `path` or `judge.model`, which are the same key")
         return {key: value for key, value in keys.items() if key != "path"} | {"judge": judge | {"model": keys["path"]}}
 
+    @property
+    def compares(self) -> bool:
+        return True
+
     def load(self) -> JudgedReward:
         settled, chat = self._as_trained(), None if self.judge.url else Chat(self.judge.model)
         return JudgedReward(settled.judge.load(), partial(settled.score_group, chat=chat))

@@ -84,6 +84,11 @@ class Reward(Protocol):
 class RewardKind(Config):
     """The base of each kind's config."""
 
+    @property
+    def compares(self) -> bool:
+        """Whether a response's score depends on the others of its group."""
+        return False
+
     def check(self, groups: Sequence[Group]) -> None:
         """Refuse what can be seen to be wrong, in the settings or the prompts, before any weights load."""
 

@@ -57,6 +57,10 @@ class MixRewardConfig(RewardKind):
     def used(self) -> dict[str, Part]:
         return {name: part for name, part in self.parts.items() if self.weights.get(name, 1)}
 
+    @property
+    def compares(self) -> bool:
+        return self.normalise == "group" or any(part.compares for part in self.used.values())
+
     def check(self, groups: Sequence[Group]) -> None:
         for name, part in self.used.items():
             with _in_part(name):

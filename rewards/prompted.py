@@ -33,6 +33,10 @@ class JudgeRewardConfig(JudgedRewardConfig):
     criteria: str = Field(default=CRITERIA, min_length=1)
     """What follows "Judge that reply by"."""
 
+    @property
+    def compares(self) -> bool:
+        return self.mode == "pairwise"
+
     async def score_group(self, judge: Judge, group: Group) -> list[Score]:
         def question(template: str, verdicts: dict[str, float], material: str) -> Question:
             text = template.format(criteria=self.criteria.strip(" ."), material=material)

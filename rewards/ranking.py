@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from ..data.records import Group, Message
+from ..data.records import Group, Message, final_answer
 from ..models.branch_cache import common_prefix
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
@@ -47,10 +47,11 @@ class Verdict:
         ratings = "\\boxed{{{}, {}}}\n".format(*self.helpfulness) if self.helpfulness else ""
         return f"{ratings}\\boxed{{{self.ranking}}}"
 
-    def closeness(self, label: "Verdict") -> float:
-        """1 less the summed absolute errors, as a share of the largest possible sum."""
+    def accuracy(self, label: "Verdict") -> float:
+        """Half for the right side, and half for small errors. By errors alone, 4 would beat 1 where the label is 3."""
         errors = [abs(a - b) for a, b in zip(self.helpfulness or (), label.helpfulness or (), strict=False)]
-        return 1 - (abs(self.ranking - label.ranking) + sum(errors)) / (5 + 4 * len(errors))
+        closeness = 1 - (abs(self.ranking - label.ranking) + sum(errors)) / (5 + 4 * len(errors))
+        return (((self.ranking <= 3) == (label.ranking <= 3)) + closeness) / 2
 
 
 def requests(pair: Group, helpfulness: bool) -> list[list[Message]]:
@@ -69,4 +70,5 @@ def shortened(pair: Group, helpfulness: bool, chat: Chat, limit: int) -> tuple[G
         shared = common_prefix(first[:-1], second[:-1])
         return TokenGroup(first[:shared], [first[shared:], second[shared:]])
 
-    return fit(replace(pair, responses=list(pair.responses)), encode, chat.tokenizer, limit, scorer=True)
+    answers = replace(pair, responses=[final_answer(response) for response in pair.responses])
+    return fit(answers, encode, chat.tokenizer, limit, scorer=True, together=2)

@@ -40,7 +40,10 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
 
     def identity(self) -> dict[str, Any]:
         """Another reward behind the same URL makes another run."""
-        return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
+        try:
+            return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
+        except UserError as error:  # The caller says whose key it is.
+            raise UserError(str(error).removeprefix("reward.")) from error
 
     def check(self, groups: Sequence[Group]) -> None:
         if self.api == "vllm":

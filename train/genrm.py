@@ -12,7 +12,7 @@ from ..data.errors import UserError
 from ..data.files import write_jsonl
 from ..data.labels import annotations, as_pairs, swapped, value_of
 from ..data.records import Group, without_ties
-from ..data.run_folder import WARM_START_FILE, RunFolder
+from ..data.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
 from ..data.selection import Selection, select
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig
@@ -26,7 +26,6 @@ from .pair_data import PairData
 from .preferences import PreferenceConfig
 from .sft import SftConfig
 
-WARM_START_FOLDER = "warm_start"
 HELPFULNESS_COLUMNS = ("helpfulness1", "helpfulness2")
 
 
@@ -63,9 +62,11 @@ class GenrmConfig(PreferenceConfig):
     warm_start: WarmStartConfig = WarmStartConfig()
 
     @model_validator(mode="after")
-    def _divides(self) -> Self:
+    def _before_the_warm_start(self) -> Self:
         if self.batch_size % self.launch.processes:
             raise ValueError("`batch_size` must be a multiple of `launch.processes`")
+        if self.trainer.get("eval_strategy", "no") != "no" and not (self.eval_data or self.validation_share):
+            raise ValueError("trainer.eval_strategy needs `eval_data`")
         return self
 
 

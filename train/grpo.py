@@ -125,7 +125,7 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
     def _graded(self, ids: Tensor, label: Verdict) -> dict[str, Any]:
         """Any verdict in the format earns more than none."""
         (text, finished), verdict = self.chat.decode(ids), self._verdict(ids)
-        rewards = {"format": float(bool(verdict)), "accuracy": verdict.closeness(label) if verdict else 0.0}
+        rewards = {"format": float(bool(verdict)), "accuracy": verdict.accuracy(label) if verdict else 0.0}
         return {"reply": text, "finished": finished, "label": label.ranking} | rewards
 
     def _record(self, rows: list[dict[str, Any]]) -> None:

@@ -54,9 +54,10 @@ def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool)
     counts = Counter(kinds[used[index]] for index in kept)
     if not counts["pairs"] + counts["lists"]:
         raise UserError("data: in every pair, both responses have the same tokens")
+    ranked = counts["lists"] if lists else sum(group.strength is None for group in selection.train)
     summary = (
-        {"rows": len(rows) + sum(selection.counts.values()), "pairs": counts["pairs"]}
-        | ({"lists": counts["lists"]} if counts["lists"] else {})
+        {"rows": len(selection.train) + sum(selection.counts.values()), "pairs": counts["pairs"]}
+        | ({"lists": ranked} if ranked else {})
         | {"ties": counts["ties"] if ties else kinds.count("ties"), "identical": len(used) - len(kept)}
         | selection.counts
         | {"truncated": sum(pairs[index].tokens.truncated for index in kept)}
@@ -72,7 +73,7 @@ def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
     if not (groups := without_ties(rows)):
         raise UserError("eval_data: every pair is a tie")
     pairs = tokenise("eval_data", groups, encode)
-    counts = {"rows": len(rows), "pairs": len(pairs), "ties": len(rows) - len(pairs)}
+    counts = {"rows": len(selected), "pairs": len(pairs), "ties": len(rows) - len(pairs)}
     counts |= {"identical": sum(map(_identical, pairs)), "truncated": sum(pair.tokens.truncated for pair in pairs)}
     log.info("eval_data: %s", describe(counts))
     return PairSet(groups, pairs, counts)

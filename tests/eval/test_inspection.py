@@ -122,6 +122,39 @@ def test_filters_weights_and_agreement_choose_the_rows(annotated):
         ids({"path": annotated, "domains": "stem", "languages": "python"})
 
 
+def test_a_system_prompt_hides_no_leak_unless_both_rows_have_one(run, tmp_path):
+    def row(question, system=None):
+        return {"prompt": question, "system": system, "chosen": "a", "rejected": "b"}
+
+    data = [row("One?", "Be kind."), row("Two?"), row("Go", "Write a poem."), row("What is three and three?", "Hi.")]
+    held_out = [row("One?"), row("Two?", "Be kind."), row("Go", "Prove it."), row("What is three and three")]
+    files = {
+        key: tiny.write_rows(tmp_path / f"{key}.jsonl", own) for key, own in (("data", data), ("eval_data", held_out))
+    }
+    problems = tiny.read_rows(run("inspect", **files).folder / "problems.jsonl")
+    assert [(own["problem"], own["row"]) for own in problems] == [("leaks", 0), ("leaks", 1), ("near_leaks", 3)]
+
+
+def test_votes_and_weighted_subsets_are_not_removed_as_duplicates(tmp_path):
+    vote, other = {"prompt": "Q", "chosen": "a", "rejected": "b"}, {"prompt": "R", "chosen": "a", "rejected": "b"}
+    whole = tiny.write_rows(tmp_path / "all.jsonl", [vote, vote, vote | {"chosen": "b", "rejected": "a"}, other, other])
+    hard = {"path": tiny.write_rows(tmp_path / "hard.jsonl", [other]), "weight": 2}
+    assert [group.id for group in select(SelectionConfig(data=[whole, hard])).train] == [0, 1, 2, 3, 5, 5]
+
+
+@pytest.mark.parametrize(("languages", "prompts"), [(("en", "en"), 2), (("en", "de"), 1)])
+def test_a_split_keeps_translations_together_and_no_other_rows_that_share_an_id(tmp_path, languages, prompts):
+    rows = [
+        {"id": index, "language": language, "prompt": f"{side} {index}", "chosen": "a", "rejected": "b"}
+        for side, language in enumerate(languages)
+        for index in range(40)
+    ]
+    held_out = select(
+        SelectionConfig(data=tiny.write_rows(tmp_path / "rows.jsonl", rows), validation_share=0.1)
+    ).held_out
+    assert (len(held_out), len({group.id for group in held_out})) == (8, 4 * prompts)
+
+
 def test_a_local_copy_keeps_the_recipes_domains(annotated):
     config = load_recipe("helpsteer3/multilingual", f"data={annotated}", f"benchmark_data={annotated}")
     assert [(own.path, own.split, own.domains) for own in config.data.sources] == [(annotated, None, ["multilingual"])]

@@ -1,3 +1,4 @@
+import multiprocessing
 from statistics import pstdev
 
 import pytest
@@ -99,6 +100,21 @@ def test_a_judge_in_a_mix_has_its_usage_recorded_and_forecast(run, mix, preferen
 def test_a_mistake_in_a_mix_is_named_by_its_key(scores, mix, key, message):
     with pytest.raises(UserError, match=message):
         scores(*mix, key)
+
+
+def test_a_reward_that_compares_sees_a_prompts_completions_on_all_ranks(mix, tmp_path):
+    parts = {"length": {"kind": "function", "target": "parts.py:length"}}
+    function, context = reward_function("mix", parts=parts, normalise="group"), multiprocessing.get_context("fork")
+    results = context.Queue()
+
+    def rank(number):
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=number, world_size=2)
+        results.put((number, function(["Q", "Q"], ["a" * (1 + 6 * number)] * 2)))
+        torch.distributed.barrier()
+
+    for process in (ranks := [context.Process(target=rank, args=(number,), daemon=True) for number in range(2)]):
+        process.start()
+    assert dict(results.get(timeout=60) for _ in ranks) == {0: [-1, -1], 1: [1, 1]}
 
 
 def test_trls_own_trainer_takes_any_reward(policy, scorer, function_reward, tmp_path):

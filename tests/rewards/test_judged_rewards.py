@@ -12,7 +12,8 @@ from server import chat_server
 
 from prefloop.data.errors import RunError
 from prefloop.data.records import Group
-from prefloop.rewards.ranking import Verdict, requests
+from prefloop.models.chat import Chat
+from prefloop.rewards.ranking import Verdict, requests, shortened
 
 
 @pytest.fixture
@@ -104,12 +105,20 @@ def test_a_response_can_neither_close_its_tag_nor_offer_a_verdict(pieces):
 def test_verdicts_are_read_from_the_last_boxes_and_graded_by_their_distance():
     verdict = Verdict.read("Perhaps \\boxed{1}. No: \\boxed{2, 4} and \\boxed{ 5 }")
     assert verdict == Verdict(5, (2, 4)) == Verdict(2, (4, 2)).swapped()
-    assert verdict.closeness(Verdict(6)) == pytest.approx(1 - 1 / 5)
-    assert verdict.closeness(Verdict(3, (1, 4))) == pytest.approx(1 - 3 / 13)
+    assert [Verdict(z).accuracy(Verdict(3)) for z in range(1, 7)] == pytest.approx([0.8, 0.9, 1, 0.4, 0.3, 0.2])
+    assert verdict.accuracy(Verdict(3, (1, 4))) == pytest.approx((1 - 3 / 13) / 2)
     assert [Verdict.of(strength).ranking for strength in (0.2, 1, 2, 3, 9)] == [3, 3, 2, 1, 1]
     for text in ("", "\\boxed{2} \\boxed{0}", "\\boxed{1, 2}", "\\boxed{2.5}"):
         with pytest.raises(ValueError, match="ranking"):
             Verdict.read(text)
+
+
+@pytest.mark.parametrize("limit", [700, 1000, 1400])
+def test_a_long_request_is_cut_no_more_than_it_must_be_and_thoughts_take_no_room(policy, limit):
+    prompt = [{"role": role, "content": "x" * 600} for role in ("system", "user")]
+    pair = Group(0, prompt, ["<think>" + "hmm " * 900 + "</think>ANSWER " + "y" * 900, "z" * 900])
+    short, tokens = shortened(pair, False, Chat(policy), limit)
+    assert limit - 10 < tokens.longest() <= limit and short.responses[0].startswith("ANSWER y")
 
 
 def test_a_dry_run_counts_both_orders_of_every_vote(run, preferences):

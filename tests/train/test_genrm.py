@@ -106,6 +106,12 @@ def test_the_warm_start_keeps_the_files_order_and_only_annotators_who_agree(run,
     assert "<response_1>one</response_1>\n<response_2>two</response_2>" in example["prompt"][0]["content"]
     assert "helpfulness" in example["prompt"][0]["content"]
     assert example["response"] == "Response 2 has boxed{4}.\n\\boxed{1, 5}\n\\boxed{5}"
+    warmed = (tmp_path / "run/warm_start/run.json").read_text()
+    with pytest.raises(RunError, match="No reply"):  # Other settings of GRPO take the folder and its warm start over.
+        run(
+            "genrm", *QUICK, "warm_start.enabled=true", "sampling.n=2", model=policy, data=data, batch_size=1, out="run"
+        )
+    assert (tmp_path / "run/warm_start/run.json").read_text() == warmed
 
 
 @pytest.mark.parametrize(
