@@ -53,7 +53,8 @@ def print_result(job: str, summary: dict[str, Any], report: str) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     for stage, measure, estimate in findings(job, job, summary):
         table.add_row(stage, measure, number(estimate["value"]), interval(estimate), number(estimate["n"]))
-    if counts := [f"{key} {number(summary[key])}" for key in COUNTS_SHOWN if key in summary]:
+    shown = [key for key in COUNTS_SHOWN if key in summary and (summary[key] or key != "lists")]
+    if counts := [f"{key} {number(summary[key])}" for key in shown]:
         print(", ".join(counts))
     if table.row_count:
         _print(table)

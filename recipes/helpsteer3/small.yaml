@@ -5,7 +5,6 @@
 defaults: [/rm, _self_]
 
 model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
-loss: plain
 freeze_embeddings: true
 batch_size: 8
 max_length: 512
