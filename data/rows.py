@@ -40,6 +40,18 @@ def read_rows(
     return (row for file in files for row in _file_rows(file))
 
 
+def card_configs(path: str) -> list[str]:
+    """The configurations of a folder in the hub's layout, and none for anything else."""
+    if not _has_dataset_card(folder := Path(path).expanduser()):
+        return []
+    from datasets import get_dataset_config_names
+
+    try:
+        return get_dataset_config_names(str(folder))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: {first_line(error)}") from error
+
+
 def _has_dataset_card(folder: Path) -> bool:
     card = folder / "README.md"
     return card.is_file() and b"\nconfigs:" in card.read_bytes()

@@ -23,7 +23,8 @@ PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
 VALIDATIONS_FILE = "validations.jsonl"
-STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE)
+BENCHMARKS_FILE = "benchmarks.jsonl"
+STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
 BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last is a run, which guards itself.

@@ -1,9 +1,9 @@
 """The row formats that are recognised, and how each becomes a group."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .errors import explain
 from .files import json_line
@@ -124,6 +124,40 @@ class Preference(Schema):
         return Content(prompt, pair, 1 if self.strength is None else self.strength)
 
 
+Texts = Annotated[
+    list[TextField], BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Field(min_length=1)
+]
+
+
+class ResponseLists(Schema):
+    """RM-Bench and RewardBench 2, whose `chosen` and `rejected` are lists. They make a ranked list of two ranks."""
+
+    prompt: ConversationField
+    chosen: Texts
+    rejected: Texts
+
+    def content(self) -> Content:
+        return Content(self.prompt, [*self.chosen, *self.rejected])
+
+    def kept_columns(self) -> dict[str, Any]:
+        return {"ranks": [1] * len(self.chosen) + [2] * len(self.rejected)}
+
+
+class JudgeBench(Schema):
+    question: ConversationField
+    response_a: ResponseField
+    response_b: ResponseField
+    label: Annotated[Literal["A>B", "B>A"], BeforeValidator(lambda value: "".join(str(value).upper().split()))]
+    own_id: int | str | None = Field(default=None, alias="pair_id")
+
+    def content(self) -> Content:
+        pair = (self.response_a, self.response_b)
+        return Content(self.question, pair if self.label == "A>B" else pair[::-1], 1)
+
+    def kept_columns(self) -> dict[str, Any]:
+        return {"pair_id": self.own_id, "label": self.label}
+
+
 class Conversation(Schema):
     messages: ConversationField
 
@@ -157,23 +191,29 @@ FORMATS: list[tuple[type[Schema], set[str]]] = [
     (LongRewardPrompt, {"context"}),
 ]
 COLUMNS = {name for schema, _ in FORMATS for name in schema.model_fields} | {"category", "source", "subset", "domain"}
+TELLING = {name for _, telling in FORMATS for name in telling}
+# In a row of another format, these are the owner's own columns.
+JUDGEBENCH_COLUMNS = {"pair_id", "question", "response_a", "response_b", "label"}
 
 
 def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
     """Known columns in lower case without stray spaces. The others keep the names that their owner gave them."""
-    tidy = {(name if (name := key.strip().lower()) in COLUMNS else key): value for key, value in row.items()}
+    known = COLUMNS if TELLING & {key.strip().lower() for key in row} else COLUMNS | JUDGEBENCH_COLUMNS
+    tidy = {(name if (name := key.strip().lower()) in known else key): value for key, value in row.items()}
     if len(tidy) < len(row):
         raise ValueError("has two columns whose names differ only in letter case or spaces")
     return tidy
 
 
 def recognise(row: dict[str, Any]) -> type[Schema]:
-    for schema, telling in FORMATS:
+    for schema, telling in [*FORMATS, (JudgeBench, {"response_a", "response_b"})]:
         if telling & row.keys():
-            return schema
+            has_texts = schema is Preference and any(_is_texts(row.get(name)) for name in telling)
+            return ResponseLists if has_texts else schema
     raise ValueError(
         f"the columns {', '.join(row)} match no known format. Expected prompt, chosen, rejected; "
-        "context, response1, response2, overall_preference; context, query; context, input; messages; or prompt"
+        "context, response1, response2, overall_preference; context, query; context, input; messages; prompt; or "
+        "question, response_A, response_B, label"
     )
 
 
@@ -210,6 +250,10 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     )
     json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
     return group
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and not any(isinstance(item, dict) for item in value)
 
 
 def _start_of_last_answer(messages: list[Message]) -> int:

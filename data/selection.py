@@ -15,6 +15,7 @@ from .labels import labelled_comparisons, support
 from .records import Group, clusters
 from .sources import DataConfig, Rows, repeated
 from .store import Lazy, subset
+from .style_features import FEATURES, Feature
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,10 @@ class SelectionConfig(Config):
     """Leave out a pair if less than this share of its `individual_preference` is for the chosen response."""
     language_temperature: float = Field(default=1, gt=0)
     """Draw each language in proportion to its rows to the power 1/T. Above 1, rare languages count more."""
+    rebalance: bool = False
+    """Draw the pairs again, so that style no longer tells which response is chosen."""
+    style_features: list[Feature] = Field(default=list(FEATURES), min_length=1)
+    """What the removal of style bias removes, of length, headings, bold, lists, tables, code_blocks and emoji."""
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:
@@ -55,6 +60,8 @@ class Selection:
     """The number of rows for each reason."""
     language_temperature: float
     note: str | None
+    balanced: Sequence[Feature] = ()
+    """The features that rebalancing evens out."""
 
 
 def select(config: SelectionConfig) -> Selection:
@@ -106,7 +113,8 @@ def select(config: SelectionConfig) -> Selection:
         log.warning(note)
     train = subset(groups, config.data.mixture(rows, reasons))
     left_out = [{"id": groups[index].id, "reason": reason} for index, reason in sorted(reasons.items())]
-    return Selection(train, held_out, left_out, counts, config.language_temperature, note)
+    balanced = config.style_features if config.rebalance else ()
+    return Selection(train, held_out, left_out, counts, config.language_temperature, note, balanced)
 
 
 def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:

@@ -1,6 +1,7 @@
 """The `data` key: which rows to read, as groups."""
 
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
@@ -19,10 +20,12 @@ from .labels import as_pairs, domain_of
 from .messages import ResponseField
 from .records import Group, Message, Sample, digest, label_key, one_spelling
 from .rows import Row, read_rows
-from .schemas import Schema, recognise, to_group
+from .schemas import ResponseLists, Schema, recognise, to_group
 from .store import Lazy, stored, subset
 
 log = logging.getLogger(__name__)
+
+RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_filtered)?\b", re.IGNORECASE)
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -48,7 +51,7 @@ class Source(Config):
     def rows(self) -> Iterator[Row]:
         documents: dict[Path, _Documents] = {}
         for row in read_rows(self.path, self.config, self.split, self.revision):
-            yield _with_document(row, documents)
+            yield _with_domain(_with_document(row, documents))
 
     def identity(self) -> dict[str, Any]:
         if STAGE_REFERENCE.fullmatch(self.path):
@@ -250,6 +253,14 @@ class _Documents:
 
     def get(self, idx: str) -> Any:
         return self._rows[self._places[idx]][0] if idx in self._places else None
+
+
+def _with_domain(row: Row) -> Row:
+    """RM-Bench's files of one domain give it in their names alone."""
+    found = row.file and "chosen" in row.columns and "domain" not in row.columns and RM_BENCH_FILE.match(row.file.name)
+    if not found or recognise(row.columns) is not ResponseLists:
+        return row
+    return row._replace(columns=row.columns | {"domain": found[1].lower()})
 
 
 def _with_document(row: Row, documents: dict[Path, _Documents]) -> Row:

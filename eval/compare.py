@@ -1,8 +1,9 @@
-"""The `compare` job: policies against a baseline on prompts that have reference answers."""
+"""The `compare` job: policies against a baseline, by reference answers or by a reward."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -12,14 +13,16 @@ from ..data.errors import RunError, UserError
 from ..data.files import file_fingerprint, write_jsonl
 from ..data.records import Group, Sample, clusters, final_answer
 from ..data.run_folder import RunFolder
-from ..data.segmentation import words
 from ..data.sources import DataConfig
-from ..data.store import subset
+from ..data.store import Lazy, subset
+from ..data.style_features import style_features
 from ..models.background import in_order, together
 from ..models.chat import ChatConfig
 from ..models.generation import SamplingConfig
 from ..models.policies import Policy, PolicyConfig, check_distinct
+from ..rewards.interface import Scorer
 from ..rewards.judges import Judge, JudgeConfig
+from ..rewards.kinds import RewardConfig
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.verdicts import answer_all, last_verdict
@@ -38,13 +41,15 @@ class GreedySampling(SamplingConfig):
 
 class CompareConfig(ChatConfig, PaidJobConfig):
     data: DataConfig
-    """LongBench or LongBench-Chat files, or any rows with a reference in `answer` or `answers`."""
+    """LongBench or LongBench-Chat files, or any rows with a reference in `answer` or `answers`; with `reward`, any."""
     model: PolicyConfig
     """The baseline: a model, a file of its answers, or with model.url its name at a server."""
     policies: Annotated[dict[str, PolicyConfig], BESIDE_BASELINE] = {}
     """Those to compare with it, as policies.NAME=, each given as `model` is."""
     judge: JudgeConfig | None = None
     """Rates the answers and checks their facts. Without one there are F1, ROUGE-L and length."""
+    reward: RewardConfig | None = None
+    """Scores the answers, and decides the win rates in place of the ratings or F1."""
     facts: bool = True
     """Have the judge measure the share of each answer's facts that the document supports."""
     retriever: RetrieverConfig = RetrieverConfig()
@@ -67,7 +72,7 @@ class _Plan:
     def __init__(self, config: CompareConfig) -> None:
         self._config, rows = config, config.data.read()
         examples = read_examples(config.few_shots) if config.few_shots else ()
-        tasks = [Task.of(row, examples) for row in rows]
+        tasks = [Task.of(row, examples, bool(config.judge or not config.reward)) for row in rows]
         if absent := set(config.tasks or ()) - {task.name for task in tasks}:
             raise UserError(f"tasks: `data` has no rows of {', '.join(sorted(absent))}")
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
@@ -79,6 +84,23 @@ class _Plan:
             name: Policy(key, own, config.sampling, config, config.max_length, config.seed)
             for name, (key, own) in zip([BASELINE, *config.policies], by_key.items(), strict=True)
         }
+
+    def matches(self, responses: Responses) -> tuple[list[tuple[int, list[str]]], Sequence[Group]]:
+        """For each prompt and policy: the row with the two names, and a group of its answers and the baseline's."""
+        sides = [[name, BASELINE] for name in self._config.policies] or [[BASELINE]]
+        places = [
+            (row, names)
+            for row in range(len(self.prompts))
+            for names in ([name for name in both if _answers(responses[name][row])] for both in sides)
+            if names
+        ]
+
+        def group(place: tuple[int, list[str]]) -> Group:
+            row, names = place
+            texts = [sample.text for name in names for sample in _answers(responses[name][row])]
+            return replace(self.prompts[row], responses=texts, strength=None)
+
+        return places, Lazy(group, places)
 
     def note(self) -> str | None:
         names = {task.name for task in self.tasks}
@@ -120,6 +142,8 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
         config.judge.check("judge")
         if config.facts:
             config.retriever.check("retriever", len(plan.prompts))
+    if config.reward:
+        config.reward.check(plan.prompts)
     for policy in plan.policies.values():
         policy.check(plan.prompts, plan.limited)
     # Sampling comes first, so that a policy and the judge are never in memory together.
@@ -128,14 +152,15 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     judged = (
         run.resumable("judging", everything, partial(_stream, config, plan, responses, run)) if config.judge else None
     )
+    rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
     items = [
         {"policy": name, "id": plan.prompts[index].id, "row": index, "task": task.name, "group": task.group}
         | _measures(sample, task)
         | (judged[index][_text(sample)] if judged else {})
+        | rewards.get((index, name, place), {})
         for index, task in enumerate(plan.tasks)
         for name, own in responses.items()
-        for sample in own[index]
-        if not sample.error
+        for place, sample in enumerate(_answers(own[index]))
     ]
     if judged and all(item["rating"] is None for item in items):
         run.forget("judging")
@@ -154,7 +179,26 @@ def forecast(config: CompareConfig) -> dict[str, Any]:
     if config.judge:
         retriever = Retriever(config.retriever.for_rehearsal()) if config.facts else None
         spent["judge"] = config.judge.forecast(range(len(plan.prompts)), partial(plan.judged, responses, retriever))
-    return spent
+    return spent | (config.reward.forecast(plan.matches(responses)[1]) if config.reward else {})
+
+
+def _rewards(scorer: Scorer, plan: _Plan, responses: Responses) -> dict[tuple[int, str, int], dict[str, Any]]:
+    """By row, policy and sample. A policy meets the baseline alone, since a reward may compare what it is shown."""
+    places, groups = plan.matches(responses)
+    scored: dict[tuple[int, str, int], list[Any]] = {}
+    for (row, names), scores in zip(places, scorer.score_all(groups), strict=True):
+        keys = [(row, name, place) for name in names for place in range(len(_answers(responses[name][row])))]
+        theirs = [s.value for key, s in zip(keys, scores, strict=True) if key[1] == BASELINE and s.value is not None]
+        for key, score in zip(keys, scores, strict=True):
+            scored.setdefault(key, []).append((score, fmean(theirs) if theirs else None))
+
+    def measures(name: str, each: list[Any]) -> dict[str, Any]:
+        values, (first, baseline) = [score.value for score, _ in each if score.value is not None], each[0]
+        found = {"reward": fmean(values) if values else None, "reward_error": None if values else first.error}
+        known = values and baseline is not None and name != BASELINE
+        return found | {"reward_margin": first.value - baseline if known else None, "reward_truncated": first.truncated}
+
+    return {key: measures(key[1], each) for key, each in scored.items()}
 
 
 def _stream(
@@ -175,6 +219,10 @@ async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:
     return {"rating": task.rubric.percent(best.value), "error": None, "analysis": best.reply.text}
 
 
+def _answers(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not sample.error]
+
+
 def _text(sample: Sample) -> str:
     return final_answer(sample.text)
 
@@ -185,7 +233,6 @@ def _measures(sample: Sample, task: Task) -> dict[str, Any]:
         "response": sample.text,
         "finished": sample.finished,
         "prompt_truncated": sample.truncated,
-        "f1": max(f1(text, reference) for reference in task.references),
-        "rouge_l": max(rouge_l(text, reference) for reference in task.references),
-        "length": len(words(text)),
-    }
+        "f1": max((f1(text, reference) for reference in task.references), default=None),
+        "rouge_l": max((rouge_l(text, reference) for reference in task.references), default=None),
+    } | style_features(text)

@@ -6,14 +6,17 @@ from math import inf
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from pydantic import AfterValidator
 
+from ..data.style_features import FEATURES
 from ..stats.intervals import Estimate, mean, rate
+from ..stats.regression import controlled_win_rate, normalised_difference
 from .long_tasks import Task, row_weights
 
 BASELINE = "baseline"
 PERCENTAGES = ("rating", "f1", "rouge_l", "supported")
-MEASURES = (*PERCENTAGES, "statements", "length")
+MEASURES = ("reward", *PERCENTAGES, "statements", "length")  # The first that there is decides who wins.
 ByRow = dict[int, float]
 
 
@@ -28,6 +31,8 @@ BESIDE_BASELINE = AfterValidator(_none_is_the_baseline)
 
 def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], clusters: Sequence[int]) -> dict[str, Any]:
     measures = [measure for measure in MEASURES if any(measure in item for item in items)]
+    if all(item["f1"] is None for item in items):
+        measures = [measure for measure in measures if measure not in ("f1", "rouge_l")]
     by_policy = {name: [item for item in items if item["policy"] == name] for name in names}
     values = {name: {measure: _by_row(own, measure) for measure in measures} for name, own in by_policy.items()}
 
@@ -37,7 +42,7 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
 
     def level(measure: str, found: ByRow) -> Estimate:
         own = estimate(found)
-        if own["low"] is not None and own["high"] is not None:
+        if measure != "reward" and own["low"] is not None and own["high"] is not None:
             own["low"], own["high"] = max(own["low"], 0), min(own["high"], 100 if measure in PERCENTAGES else inf)
         return own
 
@@ -50,12 +55,23 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
             for label in dict.fromkeys(getattr(task, attribute) for task in tasks)
         }
 
+    def win_rates(name: str, margins: ByRow) -> dict[str, Estimate]:
+        wins = {row: (1 + (margin > 0) - (margin < 0)) / 2 for row, margin in margins.items()}
+        ours, theirs = (_styles(by_policy[side], list(wins)) for side in (name, BASELINE))
+        s, own = normalised_difference(ours, theirs), [clusters[row] for row in wins]
+        rest = list(wins.values()), own, row_weights([tasks[row] for row in wins])
+        return {
+            "win_rate": estimate(wins, rate),
+            "win_rate_length_controlled": controlled_win_rate(s[:, :1], *rest),
+            "win_rate_style_controlled": controlled_win_rate(s, *rest),
+        }
+
     policies = {}
     for name, own in by_policy.items():
         policy = policies[name] = {
             "responses": len(own),
             "unanswered": len(tasks) - len({item["row"] for item in own}),
-            "failures": sum(bool(item.get("error") or item.get("facts_error")) for item in own),
+            "failures": sum(any(map(item.get, ("error", "facts_error", "reward_error"))) for item in own),
             "cut_off": sum(item["finished"] is False for item in own),
             "truncated": sum(item["prompt_truncated"] for item in own),
             "mean": {measure: level(measure, found) for measure, found in values[name].items()},
@@ -68,9 +84,10 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
         if name != BASELINE:
             changes = {measure: _minus(values[name][measure], values[BASELINE][measure]) for measure in measures}
             policy["change"] = {measure: estimate(found) for measure, found in changes.items()}
-            wins = {row: (1 + (change > 0) - (change < 0)) / 2 for row, change in changes[measures[0]].items()}
-            policy["win_rate"] = estimate(wins, rate)
+            policy |= win_rates(name, _by_row(own, "reward_margin") if "reward" in measures else changes[measures[0]])
     totals = {key: sum(own[key] for own in policies.values()) for key in ("failures", "unanswered", "truncated")}
+    if "reward" in measures:
+        totals["scored_truncated"] = sum(item["reward_truncated"] for item in items)
     return totals | {"policies": policies}
 
 
@@ -81,6 +98,12 @@ def _by_row(items: list[dict], measure: str) -> ByRow:
         if item[measure] is not None:
             found[item["row"]].append(item[measure])
     return {row: fmean(own) for row, own in found.items()}
+
+
+def _styles(items: list[dict], rows: list[int]) -> np.ndarray:
+    """[rows, FEATURES]."""
+    means = [_by_row(items, feature) for feature in FEATURES]
+    return np.reshape([[own[row] for own in means] for row in rows], (-1, len(FEATURES)))
 
 
 def _minus(ours: ByRow, theirs: ByRow) -> ByRow:

@@ -17,6 +17,8 @@ class Finding(NamedTuple):
 TROUBLES = {
     "failures": "failed to score",
     "truncated": "truncated",
+    "probes_left_out": "changes of style left out as unscored or truncated",
+    "not_drawn": "rows not drawn in rebalancing",
     "cut_off": "responses cut off",
     "sampling_failures": "responses failed to sample",
     "unanswered": "prompts left without an answer",
@@ -36,11 +38,17 @@ PROBLEMS = {
     "disputed": "pairs under min_agreement",
 }
 COMPARED = {
+    "reward": "reward",
     "rating": "rating",
     "f1": "F1",
     "rouge_l": "ROUGE-L",
     "supported": "% of facts supported",
     "length": "words",
+}
+WIN_RATES = {
+    "win_rate": "win rate",
+    "win_rate_length_controlled": "win rate at equal length",
+    "win_rate_style_controlled": "win rate at equal style",
 }
 
 
@@ -53,6 +61,12 @@ def findings(stage: str, job: str, summary: dict[str, Any]) -> list[Finding]:
         stages = summary["stages"].items()
         return [found for name, own in stages for found in findings(name, summary["jobs"][name], own)]
     return [Finding(stage, measure, estimate) for measure, estimate in _estimates(job, summary)]
+
+
+def sentences(stage: str, job: str, summary: dict[str, Any]) -> dict[str, list[str]]:
+    """What was found, in words, by stage."""
+    stages = summary["stages"] if job == "loop" else {stage: summary}
+    return {name: own["findings"] for name, own in stages.items() if own.get("findings")}
 
 
 def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
@@ -71,7 +85,9 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
     if cut_off := sum(policy["cut_off"] for policy in policies):
         total = sum(policy["responses"] for policy in policies)
         parts.append(f"{cut_off} of {total} sampled responses cut off, which caps their length")
-    return [f"{stage}: {line}" for line in (", ".join(parts), summary.get("note")) if line]
+    lines = [f"{stage}: {line}" for line in (", ".join(parts), summary.get("note")) if line]
+    benchmarks = summary.get("benchmarks", {}).items()
+    return lines + [line for name, own in benchmarks for line in caveats(f"{stage}, {name}", "bench", own)]
 
 
 def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
@@ -97,10 +113,11 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
             yield f"{fault}: {FAULTS[fault]} rose", own["reversed"]
     if job == "compare":
         for name, policy in summary["policies"].items():
-            main = "rating" if "rating" in policy["mean"] else "f1"
+            main = next(key for key in COMPARED if key in policy["mean"])
             yield f"{name}: {COMPARED[main]}", policy["mean"][main]
             for key in (key for key in COMPARED if key in policy.get("change", {})):
                 yield f"{name}: change in {COMPARED[key]}", policy["change"][key]
+            yield from ((f"{name}: {wording}", policy[key]) for key, wording in WIN_RATES.items() if key in policy)
     if job == "genrm":
         for reward in ("format", "accuracy"):
             for part in ("first", "last"):
@@ -110,21 +127,20 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
         yield "reward, last quarter", summary["last_quarter"]["reward"]
     if job == "bench":
         yield "accuracy", summary["overall"]
+        yield from ((f"on {name} pairs", own) for name, own in summary.get("difficulty", {}).items())
+        if "translation" in summary:
+            yield "on the translation task", summary["translation"]["overall"]
+    for name, own in summary.get("benchmarks", {}).items():
+        yield f"accuracy on {name}", own["overall"]
     if "order_disagreement" in summary:
         yield "winner changes with the order", summary["order_disagreement"]
     if job == "style":
         for part in ("data", "reward"):
-            for feature, estimate in summary.get(part, {}).items():
-                if feature == "length" or _excludes_zero(estimate):
-                    yield f"{feature} in the {part} (log-odds/SD)", estimate
+            if part in summary:
+                yield f"length in the {part} (log-odds/SD)", summary[part]["length"]
         for name, policy in summary.get("policies", {}).items():
             if "change" in policy:
                 yield f"{name}: change in words", policy["change"]["length"]
-
-
-def _excludes_zero(estimate: Estimate) -> bool:
-    low, high = estimate["low"], estimate["high"]
-    return low is not None and high is not None and (low > 0 or high < 0)
 
 
 def number(value: Any) -> str:

@@ -75,12 +75,12 @@ class Task:
     examples: Sequence[GradedExample] = ()
 
     @classmethod
-    def of(cls, row: Group, examples: Sequence[Sequence[GradedExample]] = ()) -> "Task":
+    def of(cls, row: Group, examples: Sequence[Sequence[GradedExample]] = (), needs_reference: bool = True) -> "Task":
         known = row.meta.get("answers") or row.meta.get("answer", list(map(as_text, row.responses[:1])))
         known = known.get("text", known) if isinstance(known, dict) else known  # As SQuAD has them.
         known = [text for text in (known if isinstance(known, list) else [known]) if text not in (None, "")]
-        if not known or any(isinstance(text, dict | list) for text in known):
-            raise UserError(f"data: row {row.id} has no reference text in `answer` or `answers`")
+        if (needs_reference and not known) or any(isinstance(text, dict | list) for text in known):
+            raise UserError(f"data: row {row.id} has no reference text in `answer` or `answers`. A `reward` needs none")
         references = list(map(str, known))
         # Only LongBench-Chat has a query and an answer beside a whole prompt.
         is_chat = {"query", "answer"} <= row.meta.keys() and not row.responses

@@ -1,155 +1,134 @@
-"""A run's report.html: one page that needs no other file and no network."""
+"""The `report` job: several finished runs side by side, with paired differences between their benchmarks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from pydantic import Field, field_validator
 
-from ..data.files import read_jsonl, write_text
-from ..data.records import as_text
+from ..data.config import Fingerprint, JobConfig
+from ..data.errors import UserError
+from ..data.files import file_fingerprint, read_jsonl
 from ..data.run_folder import RunFolder
-from ..stats.intervals import Estimate
-from .comparison import BASELINE
-from .findings import COMPARED, caveats, findings, interval, is_estimate, number
-from .pairs_view import EXAMPLES, PairsView, read_pairs
-from .plots import distributions, training_curves
-
-INTRODUCTIONS = {
-    "inspect": "What the data set holds. Each duplicate, contradiction and leak is a line of problems.jsonl.",
-    "questions": "Questions and answers that an LLM wrote on each document.",
-    "sft": "Supervised fine-tuning. The loss is the cross-entropy of a response token.",
-    "rm": "A scalar reward model. Accuracy is the share of pairs whose chosen response scores strictly higher.",
-    "genrm": (
-        "A generative reward model. Its format reward is 1 for a finished reply with a verdict, and its accuracy "
-        "reward is half for the right side and half for nearness to the label. Validation asks in both orders."
-    ),
-    "export": "The model is in the folder model/, whole.",
-    "score": "A reward applied to each response.",
-    "pairs": "Candidates for each prompt are scored, and the best is paired with the worst.",
-    "dpo": "DPO. A margin is β times the difference of the chosen and the rejected response's log π/π_ref.",
-    "ppo": "PPO. The reward is that of the training rollouts, whose prompts differ from step to step.",
-    "bench": "The share of pairs whose chosen response scores strictly higher. The line marks chance.",
-    "judge_check": (
-        "Each fault is planted in a good answer. It is noticed when its dimension scores strictly lower than before, "
-        "and reversed when it scores higher. A judge that only adds noise does the one as often as the other."
-    ),
-    "compare": (
-        "Ratings, F1 and ROUGE-L against the reference answers, from 0 to 100. The average weighs groups alike, and "
-        "the tasks of a group. Changes and win rates are against the baseline on the same prompts. A tie is half a win."
-    ),
-    "style": (
-        "For the data and the reward: log-odds of winning for each standard deviation of a feature, the other features "
-        "held fixed. These are associations, not causes. For policies: counts per response, and their change from the "
-        "baseline on the same prompts."
-    ),
-}
-NOT_SHARES = {"mean", "gain_over_longer", "log_loss"}
+from ..data.sources import Names
+from ..stats.significance import LEVEL
+from .benchmarks.accuracy import check_columns, differing, grouped
+from .benchmarks.differences import paired_differences
+from .benchmarks.results import Results
+from .benchmarks.rules import RULES, Item
+from .findings import findings
+from .wording import points
 
 
-@dataclass(frozen=True)
-class Table:
-    """Estimates, each with a bar where they have one scale. `mark` is the value that means no effect."""
-
-    title: str
-    rows: dict[str, Estimate]
-    mark: float | None = None
-
-    def position(self, value: float) -> float:
-        """Percent of the bars' width."""
-        reach = max([abs(row[end] or 0) for row in self.rows.values() for end in ("value", "low", "high")]) or 1
-        return round(100 * value if self.mark else 50 + 50 * value / reach, 1)
+def _finished(path: str) -> dict[str, Any]:
+    record = RunFolder(Path(path).expanduser()).record()
+    if record is None or record["status"] != "finished":
+        raise UserError(f"{path} is " + (f"a run that is {record['status']}" if record else "not a run's folder"))
+    if record["job"] == "report":
+        raise UserError(f"{path} is itself a report. Give the runs that it shows")
+    return record
 
 
-def write_report(run: RunFolder, job: str) -> Path:
-    summary = run.summary()
-    stages = [(name, own, run.path / name) for name, own in summary.get("jobs", {}).items()] or [(job, job, run.path)]
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": number, "interval": interval, "as_text": as_text}
-    page = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")).render(
-        job=job,
-        folder=run.path.resolve().name,
-        findings=findings(job, job, summary),
-        caveats=caveats(job, job, summary),
-        sections=[_section(*stage) for stage in stages],
+def _fingerprint(path: str) -> str:
+    return f"{_finished(path)['started']} {file_fingerprint(Path(path) / 'summary.json')}"
+
+
+class ReportConfig(JobConfig):
+    runs: Annotated[dict[str, str], Fingerprint(_fingerprint)] = Field(min_length=1)
+    """Finished runs or loops, as runs=[runs/a,runs/b] or runs.NAME=FOLDER. The first is the baseline."""
+    group_by: Names = []
+    """Columns of the benchmarks' data, for each value of which there is an accuracy."""
+
+    @field_validator("runs", mode="before")
+    @classmethod
+    def _named(cls, runs: Any) -> Any:
+        """Each by its folder's name, or by its whole path where names repeat."""
+        if not isinstance(runs := [runs] if isinstance(runs, str | Path) else runs, list):
+            return runs
+        paths = list(map(str, runs))
+        if len(set(paths)) < len(paths):
+            raise ValueError("names a run twice")
+        names = [Path(path.removeprefix("stage:")).name for path in paths]
+        return dict(zip(names if len(set(names) - {""}) == len(paths) else paths, paths, strict=True))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"order": list(self.runs)}
+
+
+class Shown(NamedTuple):
+    name: str
+    stage: str | None
+    job: str
+    folder: Path
+    summary: dict[str, Any]
+
+
+def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
+    shown = [own for name, path in config.runs.items() for own in _stages(name, Path(path).expanduser().resolve())]
+    summary: dict[str, Any] = {"runs": {own.name: {"job": own.job, "folder": str(own.folder)} for own in shown}}
+    measures = summary["measures"] = {}
+    for own in shown:
+        for _, measure, estimate in findings(own.name, own.job, own.summary):
+            measures.setdefault(own.job, {}).setdefault(measure, {})[own.name] = estimate
+        accuracy = own.summary if own.job == "bench" else own.summary.get("validation", {})
+        for code, estimate in accuracy.get("languages", {}).items():
+            summary.setdefault("languages", {}).setdefault(code, {})[own.name] = estimate
+
+    benches = [own for own in shown if own.job == "bench"]
+    items = {own.name: _items(own.folder) for own in benches}
+    if config.group_by:
+        check_columns([item for own in items.values() for item in own], config.group_by)
+        results = {own.name: Results(items[own.name], RULES[own.summary["benchmark"]]) for own in benches}
+        summary["by"] = {name: grouped(own, config.group_by) for name, own in results.items()}
+    differences, sentences = {}, []
+    for place, own in enumerate(benches):
+        # The same stage of an earlier loop, or else the first run that has these items.
+        for other in sorted(benches[:place], key=lambda other: other.stage != own.stage):
+            if (kind := own.summary["benchmark"]) != other.summary["benchmark"]:
+                continue
+            if found := paired_differences(items[own.name], items[other.name], RULES[kind]):
+                differences[own.name] = {"against": other.name} | found
+                sentences += _sentences(own, other, found)
+                break
+        else:
+            sentences += [f"{own.name} shares no item with an earlier run, so it has no difference."] if place else []
+    return summary | {"differences": differences, "findings": sentences}
+
+
+def _stages(name: str, folder: Path) -> Iterator[Shown]:
+    job, summary = _finished(str(folder))["job"], RunFolder(folder).summary()
+    if job != "loop":
+        yield Shown(name, None, job, folder, summary)
+    for stage, own in summary.get("jobs", {}).items():
+        if own != "report":
+            yield Shown(f"{name}/{stage}", stage, own, folder / stage, summary["stages"][stage])
+
+
+def _items(folder: Path) -> list[Item]:
+    """Where a run has not recorded subsets and clusters, its categories and ids stand for them."""
+    if not (folder / "items.jsonl").is_file():
+        raise UserError(f"runs: {folder} has lost its items.jsonl")
+    return [
+        {"subset": item["category"], "cluster": str(item["id"])} | item for item in read_jsonl(folder / "items.jsonl")
+    ]
+
+
+def _sentences(own: Shown, other: Shown, found: dict[str, Any]) -> Iterator[str]:
+    overall = found["overall"]
+    verdict = "beyond chance" if overall["p"] < LEVEL else "which may be chance"
+    yield (
+        f"From {other.name} to {own.name}, accuracy changes by {points(overall['difference'])} "
+        f"on the {found['matched']:,} items that both scored, {verdict}."
     )
-    write_text(run.path / "report.html", page)
-    return run.path / "report.html"
-
-
-def _section(name: str, job: str, folder: Path) -> dict[str, Any]:
-    summary = RunFolder(folder).summary()
-    grids = dict(_take_grids(job, summary))
-    pairs = read_pairs(folder, summary["pairs"]) if job == "pairs" else PairsView()
-    return {
-        "name": name,
-        "job": job,
-        "introduction": INTRODUCTIONS[job],
-        "counts": dict(_counts(summary)),
-        "tables": list(_tables(job, summary)),
-        "grids": grids,
-        "curves": training_curves(read_jsonl(folder / "metrics.jsonl")),
-        "distributions": distributions(pairs.dimensions),
-        "pairs": pairs.examples,
-        "questions": read_jsonl(folder / "prompts.jsonl", EXAMPLES),
-        "config": (folder / "config.yaml").read_text(encoding="utf-8"),
-    }
-
-
-def _take_grids(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, dict[str, dict[str, Estimate]]]]:
-    """The estimates that read best in rows and columns, by title. They are taken out of the summary."""
-    cells = summary.pop("cells", {})
-    if any(len(row) > 1 for row in cells.values()):
-        yield "by language and category", cells
-    if longer := summary.get("validation", {}).pop("longer", None):
-        own = summary["validation"]
-        rows = {"all": {"model": own["accuracy"], "pick the longer": longer["accuracy"]}} | {
-            f"{key.removesuffix('s')} {label}": {"model": estimate, "pick the longer": longer[key][label]}
-            for key in ("languages", "domains", "strengths")
-            for label, estimate in own[key].items()
-        }
-        yield "validation accuracy, beside picking the longer response", rows
-    if job == "judge_check":
-        yield "by how much each dimension fell", {fault: own.pop("drop") for fault, own in summary["faults"].items()}
-    if job != "compare":
-        return
-    policies = summary["policies"]
-    parts = {name: {"average": own.pop("mean")} | own.pop("groups") for name, own in policies.items()}
-    tasks = {name: own.pop("tasks") for name, own in policies.items()}
-    measures = [measure for measure in COMPARED if measure in parts[BASELINE]["average"]]
-
-    def grid(by_policy: dict[str, Any], measure: str) -> dict[str, dict[str, Estimate]]:
-        return {row: {name: own[row][measure] for name, own in by_policy.items()} for row in by_policy[BASELINE]}
-
-    yield from ((COMPARED[measure], grid(parts, measure)) for measure in measures)
-    if tasks[BASELINE].keys() - parts[BASELINE].keys():
-        yield f"{COMPARED[measures[0]]} by task", grid(tasks, measures[0])
-
-
-def _counts(node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, int | float):
-            yield _title((*path, key)), value
-        elif isinstance(value, dict) and not is_estimate(value):
-            yield from _counts(value, (*path, key))
-
-
-def _tables(job: str, node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[Table]:
-    if rows := {key: value for key, value in node.items() if is_estimate(value)}:
-        yield Table(_title(path) or "result", rows, _mark(job, path, rows))
-    for key, value in node.items():
-        if isinstance(value, dict) and not is_estimate(value):
-            yield from _tables(job, value, (*path, key))
-
-
-def _mark(job: str, path: tuple[str, ...], rows: dict[str, Estimate]) -> float | None:
-    if path[-1:] == ("style",) or (job == "style" and len(path) == 1):
-        return 0
-    sft = job == "sft" or "warm_start" in path
-    shares = job in ("bench", "inspect") or ({"validation", "calibration"} & set(path) and not sft)
-    return 0.5 if shares and not rows.keys() & NOT_SHARES else None
-
-
-def _title(path: tuple[str, ...]) -> str:
-    return " › ".join(path).replace("_", " ")
+    for word, sign in {"better": 1, "worse": -1}.items():
+        if len(found["languages"]) > 1 and (names := differing(found["languages"], sign)):
+            yield f"{own.name} is {word}, beyond chance, in {names} points."
+    ours, theirs = (
+        {key: value for key, value in _finished(str(run.folder))["identity"].items() if key.startswith("data.")}
+        for run in (own, other)
+    )
+    if ours != theirs:
+        yield (
+            f"{own.name} and {other.name} read different rows, which were matched by language, category and id. "
+            "That suits two translations or two parts of one benchmark, and nothing else."
+        )

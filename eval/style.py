@@ -1,5 +1,6 @@
 """The `style` job: how length and markdown weigh in the data, in a reward, and in what policies write."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from heapq import nsmallest
@@ -9,26 +10,34 @@ import numpy as np
 from pydantic import Field
 
 from ..data.config import JobConfig
+from ..data.errors import UserError
 from ..data.files import write_jsonl
+from ..data.progress import progress
 from ..data.records import Group, Sample, as_text, clusters, distinct_prompts
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
-from ..data.style_features import FEATURES, style_features
+from ..data.store import Lazy
+from ..data.style_features import FEATURES, style_counts, style_features
 from ..models.chat import ChatConfig
 from ..models.generation import SamplingConfig, derived_seed
 from ..models.locations import WEIGHTS, OptionalModelName
 from ..models.policies import Policy, PolicyConfig
-from ..rewards.interface import Scorer
+from ..rewards.interface import NothingScored, Scorer
 from ..rewards.kinds import RewardConfig
-from ..stats.intervals import Estimate, mean
-from ..stats.regression import normalised_difference, style_coefficients
 from .comparison import BASELINE, BESIDE_BASELINE
+from .restyling import restyled
+from .style_chain import Pairs, Probes, Responses, analyse
+from .style_findings import conclusions
+
+log = logging.getLogger(__name__)
 
 
 class StyleConfig(ChatConfig, JobConfig):
     data: DataConfig
     """Preference pairs."""
     reward: RewardConfig | None = None
+    probes: int = Field(default=100, ge=0)
+    """Responses of each language that the reward scores again with their style changed, in up to six ways each."""
     policies: Annotated[dict[str, str], WEIGHTS, BESIDE_BASELINE] = {}
     """Policies to sample from, as policies.NAME=MODEL."""
     model: OptionalModelName = None
@@ -44,11 +53,9 @@ class StyleConfig(ChatConfig, JobConfig):
 
 def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
     groups = config.data.read_preferences()
-    chosen, rejected = (_features([as_text(group.responses[side]) for group in groups]) for side in (0, 1))
-    s, cluster = normalised_difference(chosen, rejected), np.array(clusters(groups))
-    decided = np.array([bool(group.strength) for group in groups])
-    summary: dict[str, Any] = {"rows": len(groups), "pairs": int(decided.sum()), "ties": int((~decided).sum())}
-    summary["data"] = _by_feature(style_coefficients(s[decided], np.ones(decided.sum()), cluster[decided].tolist()))
+    pairs = _measure(groups)
+    summary: dict[str, Any] = {"rows": len(groups), "pairs": int(pairs.decided.sum())}
+    summary["ties"] = len(groups) - summary["pairs"]
 
     scorer = Scorer(config.reward, run) if config.reward else None
     names = ({BASELINE: config.model} if config.model else {}) | config.policies
@@ -66,26 +73,69 @@ def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
     # Sampling comes first, so that a policy and the reward are never in memory together.
     samples = {name: policy.respond(prompts, run, f"sampling {name}") for name, policy in policies.items()}
 
+    probes = None
     if scorer:
-        scores = scorer.score_all(groups)
-        values = np.array([[score.value for score in pair] for pair in scores], dtype=float)
-        known = ~np.isnan(values).any(axis=1)
-        wins = (np.sign(values[known, 0] - values[known, 1]) + 1) / 2
-        # The label is held fixed, so this is the reward's taste beyond agreeing with the data.
-        summary["reward"] = _by_feature(style_coefficients(s[known], wins, cluster[known].tolist(), decided[known]))
-        summary["failures"] = int((~known).sum())
-        summary["truncated"] = sum(any(score.truncated for score in pair) for pair in scores)
-    if samples:
-        summary["policies"] = _compare_policies(prompts, samples, scorer, run)
-    return summary
+        margins, truncated = _margins(scorer, groups, "scoring")
+        pairs = replace(pairs, margins=margins)
+        summary |= {"failures": int(np.isnan(margins).sum()), "truncated": int(truncated.sum())}
+        if probes := _probe(config, groups, pairs, scorer):
+            summary |= {"probes": len(probes.effects), "probes_left_out": int(np.isnan(probes.effects).sum())}
+    responses = _measure_policies(prompts, samples, scorer, run) if samples else None
+
+    summary |= analyse(pairs, probes, responses, None)
+    for name, own in samples.items():
+        each = [sample for samples_of_prompt in own for sample in samples_of_prompt]
+        counts = {"cut_off": sum(not s.finished for s in each), "truncated": sum(s.truncated for s in each)}
+        summary["policies"][name] |= {"responses": len(each)} | counts
+    if len(languages := sorted({*pairs.language.tolist(), *(group.language for group in prompts)})) > 1:
+        summary["languages"] = {code: analyse(pairs, probes, responses, code) for code in languages}
+    return summary | conclusions(summary)
 
 
-def _features(texts: Sequence[str]) -> np.ndarray:
-    return np.array([list(style_features(text).values()) for text in texts], dtype=float)
+def _measure(groups: Sequence[Group]) -> Pairs:
+    rows = []
+    with progress("measuring style", len(groups)) as advance:
+        for group in groups:
+            chosen, rejected = (len(as_text(response)) for response in group.responses)
+            rows.append((group.language, style_counts(group.responses), chosen > rejected, bool(group.strength)))
+            advance(1)
+    language, counts, longer, decided = map(np.array, zip(*rows, strict=True))
+    return Pairs(language, np.array(clusters(groups)), counts, longer, decided)
 
 
-def _by_feature(estimates: Sequence[Estimate]) -> dict[str, Estimate]:
-    return dict(zip(FEATURES, estimates, strict=True))
+def _margins(scorer: Scorer, pairs: Sequence[Group], label: str) -> tuple[np.ndarray, np.ndarray]:
+    """The first response's score less the second's, which is NaN for a failure, and whether the pair was truncated."""
+    rows = [(a.value, b.value, a.truncated or b.truncated) for a, b in scorer.score_all(pairs, label)]
+    first, second, truncated = np.array(rows, dtype=float).T
+    return first - second, truncated > 0
+
+
+def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: Scorer) -> Probes | None:
+    """Each changed response is scored in a pair with its original, so that a judge sees the two together."""
+    assert pairs.margins is not None
+    random, cases = np.random.default_rng(config.seed), []
+    for language in np.unique(pairs.language):
+        seen: set[str] = set()
+        own = np.flatnonzero(pairs.language == language).tolist()
+        for place in random.permutation(2 * len(own)).tolist():
+            if len(seen) == config.probes:
+                break
+            row = own[place // 2]
+            if isinstance(text := groups[row].responses[place % 2], str) and text not in seen:
+                seen.add(text)
+                cases += [(row, name, (changed, text)) for name, changed in restyled(text)]
+    if not cases:
+        return None
+    changed = Lazy[Group](lambda case: replace(groups[case[0]], responses=case[2]), cases)
+    try:
+        effects, truncated = _margins(scorer, changed, "scoring changes of style")
+    except (NothingScored, UserError) as error:  # Such as from a function that looks up the texts that it knows.
+        log.warning("The reward's response to changes of style was not measured. %s", error)
+        effects, truncated = np.full(len(cases), np.nan), np.full(len(cases), False)
+    effects[truncated] = np.nan  # What was cut off is a change of content.
+    rows, typical = [case[0] for case in cases], np.sqrt(np.nanmean(pairs.margins**2))
+    names = np.array([case[1] for case in cases])
+    return Probes(pairs.language[rows], pairs.cluster[rows], names, effects / (typical or 1))
 
 
 def _draw_prompts(config: StyleConfig, groups: Sequence[Group]) -> list[Group]:
@@ -93,9 +143,9 @@ def _draw_prompts(config: StyleConfig, groups: Sequence[Group]) -> list[Group]:
     return nsmallest(config.prompts, prompts, key=lambda group: derived_seed(config.seed, "draw", group.prompt_key()))
 
 
-def _compare_policies(
+def _measure_policies(
     prompts: list[Group], samples: dict[str, Sequence[list[Sample]]], scorer: Scorer | None, run: RunFolder
-) -> dict[str, Any]:
+) -> Responses:
     rows: dict[str, list[dict[str, Any]]] = {}
     for name, responses in samples.items():
         rows[name] = [
@@ -113,18 +163,6 @@ def _compare_policies(
 
     keys = [*FEATURES, *(["reward"] if scorer else [])]
     tables = {name: np.array([[row[key] for key in keys] for row in own], dtype=float) for name, own in rows.items()}
-
-    def means(table: np.ndarray) -> dict[str, Estimate]:
-        cluster, known = np.repeat(clusters(prompts), len(table) // len(prompts)), ~np.isnan(table)
-        return {key: mean(table[known[:, i], i], cluster[known[:, i]].tolist()) for i, key in enumerate(keys)}
-
-    return {
-        name: {
-            "responses": len(table),
-            "cut_off": sum(not row["finished"] for row in rows[name]),
-            "truncated": sum(row["prompt_truncated"] for row in rows[name]),
-            "mean": means(table),
-        }
-        | ({"change": means(table - tables[BASELINE])} if BASELINE in tables and name != BASELINE else {})
-        for name, table in tables.items()
-    }
+    each = len(next(iter(tables.values()))) // len(prompts)
+    language = np.repeat([group.language for group in prompts], each)
+    return Responses(language, np.repeat(clusters(prompts), each), keys, tables)

@@ -15,7 +15,7 @@ from ..data.run_folder import RunFolder
 class Job(NamedTuple):
     """A module with the function `name(config, run) -> summary`, and its config class `NameConfig`.
 
-    `serve` alone has no run.
+    `serve` alone has no run. A job with the key `benchmarks` also gets their evaluations.
     """
 
     name: str
@@ -58,6 +58,7 @@ JOBS = {
         Job("style", "..eval.style"),
         Job("judge_check", "..eval.judge_check"),
         Job("compare", "..eval.compare"),
+        Job("report", "..eval.report"),
         Job("loop", ".loop"),
     )
 }
@@ -85,7 +86,8 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         message, reward = explain(error, prefix), keys.get("reward")
         kind = reward.get("kind") if isinstance(reward, dict) else None
         message = re.sub(rf"reward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
-        raise UserError(re.sub(r"(reward\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)) from error
+        message = re.sub(r"(reward\.base)\.\w+(?=[.:])", r"\1", message)
+        raise UserError(re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)) from error
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

@@ -106,7 +106,8 @@ def forecast(config: LoopConfig) -> dict[str, Any]:
 
 
 def _asks_an_llm(reward: Any) -> bool:
-    return hasattr(reward, "judge") or any(map(_asks_an_llm, getattr(reward, "parts", {}).values()))
+    inner = [reward.base] if hasattr(reward, "base") else getattr(reward, "parts", {}).values()
+    return hasattr(reward, "judge") or any(map(_asks_an_llm, inner))
 
 
 def _with_references(value: Any, place: Callable[[str], str]) -> Any:

@@ -15,7 +15,8 @@ from ..data.errors import UserError, first_line
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|policies\.[^.]+|winner|tokenizer|few_shots|(reward|parts\.[^.]+)\.(prompts|criteria|label)|policy|host)$"
+    r"|(policies|runs|benchmarks)\.[^.]+|runs|winner|tokenizer|few_shots|policy|host"
+    r"|(reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
 SHORTHANDS = {
@@ -75,6 +76,11 @@ def expanded(keys: dict[str, Any]) -> dict[str, Any]:
     if isinstance(reward := keys.get("reward"), dict) and isinstance(parts := reward.get("parts"), dict):
         parts = {name: expanded({"reward": part})["reward"] for name, part in parts.items()}
         keys["reward"] = expanded(reward) | {"parts": parts}
+    if isinstance(reward, dict) and "base" in reward:
+        keys["reward"] = expanded(reward) | {"base": expanded({"reward": reward["base"]})["reward"]}
+    if isinstance(benchmarks := keys.get("benchmarks"), dict):
+        named = {name: {"data": own} if isinstance(own, str) else own for name, own in benchmarks.items()}
+        keys["benchmarks"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in named.items()}
     if keys.get("lora") in ("none", "default"):
         keys["lora"] = None if keys["lora"] == "none" else {}
     if isinstance(stages := keys.get("stages"), dict):

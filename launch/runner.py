@@ -5,15 +5,18 @@ import logging
 import os
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..data.benchmarks import BenchmarkConfig
 from ..data.config import JobConfig
 from ..data.errors import BudgetError, UserError
 from ..data.files import write_json, write_text
 from ..data.records import digest
 from ..data.run_folder import RunFolder
-from ..eval.report import write_report
+from ..eval.benchmarks.items import Benchmark
+from ..eval.page import page
 from .jobs import as_recipe, job_of
 from .processes import needs_processes, run_in_processes
 from .recipes import to_yaml
@@ -59,7 +62,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
                 run_in_processes(config, run)
             else:
                 execute(config, run)
-            write_report(run, job)
+            write_text(run.path / "report.html", page(run, job))
             status = "finished"
         except (KeyboardInterrupt, BudgetError):
             status = "interrupted"
@@ -72,8 +75,17 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
 def execute(config: JobConfig, run: RunFolder, first_rank: bool = True) -> None:
     """The job itself, in this process."""
     function = job_of(config).function()
+    if (benchmarks := getattr(config, "benchmarks", None)) is not None:
+        function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
     if not first_rank:
         function(config, run)
         return
     with tracked(config, run):
         write_json(run.path / "summary.json", function(config, run))
+
+
+def _benchmark(name: str, config: BenchmarkConfig) -> Benchmark:
+    try:
+        return Benchmark(config)
+    except UserError as error:
+        raise UserError(f"benchmarks.{name}: {error}") from error

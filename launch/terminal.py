@@ -12,7 +12,7 @@ from rich.logging import RichHandler
 from rich.table import Table
 
 from ..data.progress import console as error_console
-from ..eval.findings import caveats, findings, interval, number
+from ..eval.findings import caveats, findings, interval, number, sentences
 from ..stats.intervals import Estimate
 
 USAGE = "Usage: prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
@@ -58,6 +58,8 @@ def print_result(job: str, summary: dict[str, Any], report: str) -> None:
         print(", ".join(counts))
     if table.row_count:
         _print(table)
+    for stage, lines in sentences(job, job, summary).items():
+        print("\n".join(f"{stage}: {line}" if job == "loop" else line for line in lines))
     for line in caveats(job, job, summary):
         print(f"Note, {line}")
     print(f"Report: {report}")
@@ -102,8 +104,10 @@ def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = ""
         elif name == "stages":
             yield f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys."
             yield from _leaves(key, own)
-        elif name in ("policies", "parts"):
+        elif name in ("policies", "parts", "benchmarks"):
             yield f"{key}.NAME", "", meaning
+        elif name == "base":
+            yield key, "", meaning
         elif len(nested) > 1:
             kinds = {kind.model_fields["kind"].default: kind for kind in nested}
             yield key, own.get("kind", "(required)" if field.is_required() else "null"), f"One of {', '.join(kinds)}."

@@ -1,6 +1,7 @@
 """Weights & Biases, where a recipe asks for it."""
 
-from collections.abc import Generator
+import io
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,12 +9,17 @@ from ..data.config import JobConfig
 from ..data.errors import UserError, first_line
 from ..data.records import digest
 from ..data.run_folder import RunFolder
+from ..eval.findings import is_estimate
+from ..eval.page import Section, page
+from ..eval.plots import as_image
 from .jobs import as_recipe
+
+ESTIMATE = ("value", "low", "high", "n")
 
 
 @contextmanager
 def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
-    """Send the run's metrics as they are logged, and its summary at the end. A loop's stages are runs of their own."""
+    """Send the run's metrics as they are logged, and its report at the end. A loop's stages are runs of their own."""
     keys = as_recipe(config)
     if config.wandb.mode == "disabled" or keys["job"] == "loop":
         yield
@@ -38,3 +44,31 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
         run.metric_listeners.append(tracker.log)
         yield
         tracker.summary.update(run.summary())
+        tracker.log({f"report/{title.replace('/', ' ')}": own for title, own in _media(run, keys["job"])})
+
+
+def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
+    """The report's tables and plots one by one, and the page itself."""
+    import wandb
+    from PIL import Image
+
+    def numbers(cell: Any) -> list[Any]:
+        if is_estimate(cell):
+            return [cell[key] for key in ESTIMATE]
+        return [None if cell is None else float(cell), None, None, None]
+
+    section, summary = Section.of(job, job, run.path), run.summary()
+    for table in section.tables:
+        rows = [[name, *numbers(own)] for name, own in table.rows.items()]
+        yield table.title, wandb.Table(["name", *ESTIMATE], rows)
+    for grid in section.grids:
+        rows = [[name, column, *numbers(own)] for name, row in grid.rows.items() for column, own in row.items()]
+        yield grid.title, wandb.Table(["row", "column", *ESTIMATE], rows)
+    for title, figure in section.figures.items():
+        yield f"plot of {title}", wandb.Image(Image.open(io.BytesIO(as_image(figure, "png"))))
+    if section.worst:
+        rows = [list((row | {"id": str(row["id"])}).values()) for row in section.worst]
+        yield "worst mistakes", wandb.Table(list(section.worst[0]), rows)
+    if summary.get("findings"):
+        yield "findings", wandb.Table(["finding"], [[line] for line in summary["findings"]])
+    yield "page", wandb.Html(page(run, job), inject=False, data_is_not_path=True)

@@ -69,6 +69,11 @@ def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: 
     return logprobs_and_states(model, groups, temperature)[0]
 
 
+def response_logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+    """[responses]: the sum over each one's tokens."""
+    return torch.stack([tokens.sum() for tokens in token_logprobs(model, groups)])
+
+
 def logprobs_and_states(
     model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0
 ) -> tuple[list[Tensor], list[Tensor]]:

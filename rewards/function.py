@@ -44,6 +44,10 @@ class FunctionRewardConfig(RewardKind):
             raise ValueError("must have the form FILE.py:NAME")
         return target
 
+    @property
+    def sees_order(self) -> bool:
+        return True
+
     def check(self, groups: Sequence[Group]) -> None:
         self.load()
 

@@ -50,7 +50,7 @@ class ImplicitReward:
         self._budget = config.micro_batch_tokens
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        tokens = [self._encode(group) for group in groups]
+        tokens = [implicit_tokens(self._chat, group) for group in groups]
         policy = infer(self._policy, tokens, token_logprobs, self._budget)
         with self._reference.model() as model:
             reference = infer(model, tokens, token_logprobs, self._budget)
@@ -59,14 +59,16 @@ class ImplicitReward:
             for group, ours, theirs in zip(tokens, policy, reference, strict=True)
         ]
 
-    def _encode(self, group: Group) -> TokenGroup:
-        tokens = self._chat.for_policy(group)
-        return replace(tokens, responses=[self._through_end_token(response) for response in tokens.responses])
 
-    def _through_end_token(self, response: Tensor) -> Tensor:
-        """Templates may write a line break after the end token, which the policy never samples."""
-        ends = [index + 1 for index, token in enumerate(response.tolist()) if token in self._chat.stop_ids]
+def implicit_tokens(chat: Chat, group: Group) -> TokenGroup:
+    """Templates may write a line break after the end token, which the policy never samples."""
+
+    def through_end_token(response: Tensor) -> Tensor:
+        ends = [index + 1 for index, token in enumerate(response.tolist()) if token in chat.stop_ids]
         return response[: max(ends, default=None)]
+
+    tokens = chat.for_policy(group)
+    return replace(tokens, responses=list(map(through_end_token, tokens.responses)))
 
 
 def _trained_against(policy: str) -> str:

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isfinite
@@ -21,6 +22,10 @@ from ..stats.intervals import rate
 log = logging.getLogger(__name__)
 
 GROUPS_PER_CHUNK = 64
+
+
+class NothingScored(RunError):
+    """The reward failed on every response."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +86,39 @@ class Reward(Protocol):
         ...
 
 
+class Evaluation(Protocol):
+    """A benchmark, as a trainer sees it."""
+
+    @property
+    def groups(self) -> Sequence[Group]: ...
+
+    def summary(self, scores: Sequence[list[Score]]) -> dict[str, Any]: ...
+
+
+Evaluations = Mapping[str, Evaluation]
+
+
+@contextmanager
+def inner_reward(key: str) -> Generator[None]:
+    """The mistakes of a reward inside another are named by its own key."""
+    try:
+        yield
+    except UserError as error:
+        message = str(error) if str(error).startswith(("reward.", "reward:")) else f"reward: {error}"
+        raise UserError(message.replace("reward", f"reward.{key}", 1)) from error
+
+
 class RewardKind(Config):
     """The base of each kind's config."""
 
     @property
     def compares(self) -> bool:
         """Whether a response's score depends on the others of its group."""
+        return False
+
+    @property
+    def sees_order(self) -> bool:
+        """Whether a score may depend on the response's place in its group."""
         return False
 
     def check(self, groups: Sequence[Group]) -> None:
@@ -134,7 +166,7 @@ class Scorer:
             message = f"The reward failed on {errors.total()} of {len(outcomes)} responses: {commonest}"
             if errors.total() == len(outcomes):
                 self._run.forget(label)
-                raise RunError(message)
+                raise NothingScored(message)
             log.warning(message)
         if truncated := sum(truncated for *_, truncated in outcomes):
             log.warning(

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from .debiased import DebiasedRewardConfig
 from .mix import MixRewardConfig, Part
 
-RewardConfig = Annotated[Part | MixRewardConfig, Field(discriminator="kind")]
+RewardConfig = Annotated[Part | MixRewardConfig | DebiasedRewardConfig, Field(discriminator="kind")]

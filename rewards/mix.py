@@ -1,7 +1,7 @@
 """`reward=mix`: a weighted sum of other rewards."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from statistics import fmean, pstdev
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +15,7 @@ from ..data.store import in_chunks
 from .function import FunctionRewardConfig
 from .generative import GenrmRewardConfig
 from .implicit import ImplicitRewardConfig
-from .interface import GROUPS_PER_CHUNK, RewardKind, Score
+from .interface import GROUPS_PER_CHUNK, RewardKind, Score, inner_reward
 from .longreward.reward import LongRewardConfig
 from .model import ModelRewardConfig
 from .prompted import JudgeRewardConfig
@@ -61,9 +61,13 @@ class MixRewardConfig(RewardKind):
     def compares(self) -> bool:
         return self.normalise == "group" or any(part.compares for part in self.used.values())
 
+    @property
+    def sees_order(self) -> bool:
+        return any(part.sees_order for part in self.used.values())
+
     def check(self, groups: Sequence[Group]) -> None:
         for name, part in self.used.items():
-            with _in_part(name):
+            with inner_reward(f"parts.{name}"):
                 part.check(groups)
 
     def load(self) -> "MixReward":
@@ -75,7 +79,7 @@ class MixRewardConfig(RewardKind):
 
     def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         def each(name: str) -> Generator[list[Score]]:
-            with _in_part(name):
+            with inner_reward(f"parts.{name}"):
                 for chunk in self.parts[name].stream(reward.parts[name], groups, run):
                     yield from chunk
 
@@ -101,7 +105,7 @@ class MixReward:
         if bare := next((group for group in typical if not group.responses), None):
             raise UserError(f"reward.data: row {bare.id} has no response to score")
         for name, part in config.used.items():
-            with _in_part(name):
+            with inner_reward(f"parts.{name}"):
                 self.parts[name] = part.load()
                 chunks = map(self.parts[name].score, in_chunks(typical, GROUPS_PER_CHUNK))
                 values = [s.value for chunk in chunks for own in chunk for s in own if s.value is not None]
@@ -112,7 +116,7 @@ class MixReward:
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         by_part = []
         for name, part in self.parts.items():
-            with _in_part(name):
+            with inner_reward(f"parts.{name}"):
                 by_part.append(part.score(groups))
         return list(map(self.combined, zip(*by_part, strict=True)))
 
@@ -135,12 +139,3 @@ class MixReward:
             return Score(round(value, 12), None, any(s.truncated for s in scores.values()), detail)
 
         return list(map(total, responses, values))
-
-
-@contextmanager
-def _in_part(name: str) -> Generator[None]:
-    try:
-        yield
-    except UserError as error:
-        message = str(error) if str(error).startswith(("reward.", "reward:")) else f"reward: {error}"
-        raise UserError(message.replace("reward", f"reward.parts.{name}", 1)) from error

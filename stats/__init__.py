@@ -1,1 +1,1 @@
-"""Intervals and the style regression."""
+"""Intervals, tests and the style regression."""

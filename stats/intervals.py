@@ -76,3 +76,14 @@ def total(sample: Sequence[float], population: int) -> Estimate:
     value = population * (each["value"] or 0.0)
     half = (population * each["high"] - value) * (1 - n / population) ** 0.5 if each["high"] is not None else 0.0
     return Estimate(value=value, low=max(0.0, value - half), high=value + half, n=n)
+
+
+def difference(a: Estimate, b: Estimate) -> Estimate:
+    """a less b, for independent estimates with symmetric intervals."""
+    if a["value"] is None or b["value"] is None:
+        return unknown()
+    value, n = a["value"] - b["value"], min(a["n"], b["n"])
+    if a["high"] is None or b["high"] is None:
+        return Estimate(value=value, low=None, high=None, n=n)
+    half = float(np.hypot(a["high"] - a["value"], b["high"] - b["value"]))
+    return Estimate(value=value, low=value - half, high=value + half, n=n)

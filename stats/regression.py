@@ -38,31 +38,69 @@ def style_coefficients(
     varying = np.flatnonzero(s.any(axis=0))
     if not len(varying):
         return estimates
-    x = s[:, varying] / np.sqrt(np.mean(s[:, varying] ** 2, axis=0))
+    x = (s / deviations(s))[:, varying]
     if quality is not None:
         x = np.column_stack([x, np.asarray(quality, dtype=float)])
-    w, errors = _logistic(x, y, cluster_codes(clusters, len(y)))
+    w, errors = _logistic(x, y, cluster_codes(clusters, len(y)), np.ones(len(y)))
     for feature, value, error in zip(varying, w.tolist(), errors.tolist(), strict=False):
         estimates[feature] = Estimate(value=value, low=value - Z * error, high=value + Z * error, n=len(y))
     return estimates
 
 
-def _logistic(x: NDArray, y: NDArray, codes: NDArray) -> tuple[NDArray, NDArray]:
+def controlled_win_rate(s: ArrayLike, wins: ArrayLike, clusters: Sequence[Hashable], weights: ArrayLike) -> Estimate:
+    """How often a would beat b if they did not differ in style: the fit of σ(u + w · s), at s = 0.
+
+    `s` and `wins` are as for `style_coefficients`, but a is always the same side. `weights` is [pairs].
+    """
+    y, weights = np.asarray(wins, dtype=float), np.asarray(weights, dtype=float)
+    if not len(y):
+        return unknown()
+    x = np.column_stack([np.ones(len(y)), s / deviations(np.asarray(s, dtype=float))])
+    # Scaled to sum to the number of equally weighted pairs that would tell as much.
+    w, errors = _logistic(x, y, cluster_codes(clusters, len(y)), weights * weights.sum() / (weights @ weights))
+    value, low, high = expit(w[0] + Z * errors[0] * np.array([0, -1, 1])).tolist()
+    return Estimate(value=value, low=low, high=high, n=len(y))
+
+
+def deviations(s: NDArray) -> NDArray:
+    """Each feature's deviation about zero, or 1 where it never differs."""
+    return np.where(s.any(axis=0), np.sqrt(np.sum(s**2, axis=0) / max(1, len(s))), 1)
+
+
+def style_slopes(s: NDArray, margins: NDArray) -> NDArray:
+    """[features]: by least squares, what a unit of each adds to a reward's margin. `s` is [pairs, features].
+
+    One more pair is imagined for each feature, in which it has no effect, so that a rare one gets no wild slope.
+    """
+    return np.linalg.solve(s.T @ s + np.eye(s.shape[1]), s.T @ margins)
+
+
+def winning_log_odds(
+    s: NDArray, weights: NDArray, known: NDArray | float = 0, prior_sd: float = PRIOR_SD
+) -> tuple[NDArray, NDArray]:
+    """The w of σ(known + w · s) and half the width of its interval, from [pairs, features] whose first response won."""
+    w, errors = _logistic(s, np.ones(len(s)), np.arange(len(s)), weights, known, prior_sd)
+    return w, Z * errors
+
+
+def _logistic(
+    x: NDArray, y: NDArray, codes: NDArray, weights: NDArray, offset: NDArray | float = 0, prior_sd: float = PRIOR_SD
+) -> tuple[NDArray, NDArray]:
     """The posterior mode, and the larger of the model-based and the cluster-robust standard errors."""
-    precision = PRIOR_SD**-2
+    precision = prior_sd**-2
 
     def objective(w: NDArray) -> tuple[float, NDArray]:
-        z = x @ w
-        loss = -(y @ log_expit(z) + (1 - y) @ log_expit(-z)) + precision * (w @ w) / 2
-        return float(loss), x.T @ (expit(z) - y) + precision * w
+        z = x @ w + offset
+        loss = -weights @ (y * log_expit(z) + (1 - y) * log_expit(-z)) + precision * (w @ w) / 2
+        return float(loss), x.T @ (weights * (expit(z) - y)) + precision * w
 
     def hessian(w: NDArray) -> NDArray:
-        p = expit(x @ w)
-        return (x.T * (p * (1 - p))) @ x + precision * np.eye(len(w))
+        p = expit(x @ w + offset)
+        return (x.T * (weights * p * (1 - p))) @ x + precision * np.eye(len(w))
 
     w = minimize(objective, np.zeros(x.shape[1]), jac=True, hess=hessian, method="trust-exact").x
     covariance = np.linalg.inv(hessian(w))
     gradients = np.zeros((codes.max() + 1, len(w)))
-    np.add.at(gradients, codes, x * (y - expit(x @ w))[:, None])
+    np.add.at(gradients, codes, x * (weights * (y - expit(x @ w + offset)))[:, None])
     robust = covariance @ gradients.T @ gradients @ covariance
     return w, np.sqrt(np.maximum(np.diag(covariance), np.diag(robust)))

@@ -23,9 +23,11 @@ from ..data.store import subset
 from ..models.chat import Chat
 from ..models.loading import load_trainable
 from ..models.locations import Notes, OptionalModelName
-from ..models.passes import TokenGroup, token_logprobs, unwrapped
+from ..models.passes import response_logprobs, unwrapped
 from ..models.reference import check_same_tokens, load_like, reference_notes
+from ..rewards.interface import Evaluations
 from . import losses
+from .benchmarking import BenchmarkedConfig, Benchmarking
 from .pair_data import PairData
 from .preferences import PreferenceConfig, PreferenceTrainer
 from .reference_cache import ReferenceCache
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 REFERENCE_FILE = "reference.safetensors"
 
 
-class DpoConfig(PreferenceConfig):
+class DpoConfig(BenchmarkedConfig, PreferenceConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
 
     reference: OptionalModelName = None
@@ -50,10 +52,6 @@ class DpoConfig(PreferenceConfig):
     """λ, the weight of the cross-entropy on the chosen response. 0 is plain DPO."""
     ce_reduction: Literal["mean", "sum"] = "mean"
     """The cross-entropy's `mean` over the step's chosen tokens, or its `sum` over each response's."""
-
-
-def response_logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
-    return torch.stack([tokens.sum() for tokens in token_logprobs(model, groups)])
 
 
 class DpoTrainer(PreferenceTrainer):
@@ -159,7 +157,7 @@ class DpoTrainer(PreferenceTrainer):
         return self._notes
 
 
-def dpo(config: DpoConfig, run: RunFolder) -> dict[str, Any]:
+def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
     chat = Chat(config.model, config, config.max_length, now=run.started())
     if config.reference:
@@ -167,5 +165,6 @@ def dpo(config: DpoConfig, run: RunFolder) -> dict[str, Any]:
     data = PairData.of(config.selection(run, args.should_save), chat.for_policy)
     set_seed(config.seed)
     trainer = DpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, data)
+    benchmarking = Benchmarking(trainer, evaluations, config.reference or config.model)
     trainer.fit()
-    return trainer.summary()
+    return trainer.summary() | benchmarking.summary()

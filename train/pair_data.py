@@ -13,6 +13,7 @@ from ..data.records import Group, without_ties
 from ..data.selection import Selection, by_temperature, describe
 from ..data.store import subset
 from ..models.passes import TokenGroup
+from .style_removal import rebalanced
 from .tokenised import Tokenised, tokenise
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,10 @@ def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool)
         | selection.counts
         | {"truncated": sum(pairs[index].tokens.truncated for index in kept)}
     )
+    if selection.balanced:
+        places = rebalanced(subset(groups, kept), selection.balanced)
+        summary["not_drawn"] = len(kept) - len(set(places))
+        kept = [kept[place] for place in places]
     log.info("data: %s", describe(summary))
     drawn = by_temperature([groups[index].language for index in kept], selection.language_temperature)
     return PairSet(groups, subset(pairs, (kept[place] for place in drawn)), summary)

@@ -25,10 +25,11 @@ from ..models.locations import Notes, OptionalModelName
 from ..models.passes import TokenGroup, logprobs_and_states, token_logprobs, unwrapped
 from ..models.reference import Reference, reference_notes
 from ..models.sampler import Sampler
-from ..rewards.interface import Reward, Score, Scorer
+from ..rewards.interface import Evaluations, Reward, Score, Scorer
 from ..rewards.kinds import RewardConfig
 from ..stats.intervals import mean
 from . import losses
+from .benchmarking import BenchmarkedConfig, Benchmarking
 from .config import TrainConfig
 from .tokenised import tokenise
 from .trainer import GroupTrainer, Terms
@@ -48,7 +49,7 @@ class RolloutSampling(SamplingConfig):
         return self
 
 
-class PpoConfig(TrainConfig):
+class PpoConfig(BenchmarkedConfig, TrainConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
 
     reward: RewardConfig
@@ -111,7 +112,7 @@ class PpoTrainer(GroupTrainer):
         self._steps_without_reward = 0
 
     def begin(self) -> None:
-        self._reference = Reference(self.config.reference or self.config.model, self.network, self.chat)
+        self.reference = Reference(self.config.reference or self.config.model, self.network, self.chat)
 
     def train_on(self, indices: list[int]) -> float:
         costs = [len(self.prompts[index][1].prompt) for index in indices]
@@ -143,7 +144,7 @@ class PpoTrainer(GroupTrainer):
         # The sampler's own log-probabilities drift from those of a forward pass, and the first ratio must be 1.
         tokens = [TokenGroup(prompt, responses) for prompt, responses in zip(prompts, sampled, strict=True)]
         policy = infer(self.network, tokens, self._logprobs_and_values, self.token_budget)
-        with self._reference.model() as model:
+        with self.reference.model() as model:
             reference = infer(model, tokens, lambda m, g: token_logprobs(m, g, sampling.temperature), self.token_budget)
         return [
             [
@@ -238,7 +239,7 @@ class PpoTrainer(GroupTrainer):
         self.value_head.load_state_dict(load_file(Path(resume_from_checkpoint) / VALUE_HEAD_FILE))
 
 
-def ppo(config: PpoConfig, run: RunFolder) -> dict[str, Any]:
+def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
     chat = Chat(config.model, config, config.max_length, now=run.started())
     rows = config.data.read()
@@ -249,9 +250,11 @@ def ppo(config: PpoConfig, run: RunFolder) -> dict[str, Any]:
     reward = Scorer(config.reward, run).reward
     set_seed(config.seed)
     trainer = PpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, prompts, reward)
+    benchmarking = Benchmarking(trainer, evaluations, config.reference or config.model)
     trainer.fit()
     counts = {"rows": len(rows), "prompts": len(groups), "truncated": sum(tokens.truncated for _, tokens in prompts)}
-    return counts | _summarise(read_jsonl(run.path / "rollouts.jsonl"), trainer.state.global_step)
+    summary = _summarise(read_jsonl(run.path / "rollouts.jsonl"), trainer.state.global_step)
+    return counts | summary | benchmarking.summary()
 
 
 def _summarise(rollouts: list[dict[str, Any]], steps: int) -> dict[str, Any]:

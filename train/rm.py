@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
+from accelerate.utils import gather_object
 from pydantic import Field
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
@@ -18,15 +19,18 @@ from ..models.chat import Chat
 from ..models.loading import load_trainable
 from ..models.locations import Notes
 from ..models.passes import sequence_scores, unwrapped
+from ..rewards.interface import Evaluations
 from . import losses
+from .benchmarking import BenchmarkedConfig, Benchmarking
 from .card import write_card
 from .pair_data import PairData
 from .preferences import PreferenceConfig, PreferenceTrainer
+from .style_removal import StyleTerm
 from .tokenised import Tokenised
 from .trainer import Terms
 
 
-class RmConfig(PreferenceConfig):
+class RmConfig(BenchmarkedConfig, PreferenceConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-5}
 
     batch_size: int = Field(default=64, ge=1)
@@ -39,6 +43,8 @@ class RmConfig(PreferenceConfig):
     """The weight of (r_chosen + r_rejected)², which keeps scores around 0. 0.01 is usual."""
     soft_labels: bool = False
     """Aim at the share of `individual_preference` that is for the chosen response, in place of certainty."""
+    style_term: bool = False
+    """Add a term for length and markdown to each score in training, so that the model need not learn them."""
     freeze_embeddings: bool = False
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
 
@@ -51,35 +57,52 @@ class RewardTrainer(PreferenceTrainer):
             args.metric_for_best_model, args.greater_is_better = "accuracy", True
         super().__init__(model, args, config, chat, run, data)
         self.config = config
+        self._style = StyleTerm(data.train.groups, config.style_features) if config.style_term else None
+
+    def begin(self) -> None:
+        if self._style and (step := self.state.global_step):
+            self._style.load(self.run.path / "checkpoints" / f"checkpoint-{step}")
 
     def train_on(self, indices: list[int]) -> float:
         examples = [self.data.train.pairs[index] for index in indices]
         labels = {example.index: self._label(example) for example in examples}
         decided = sum(any(c.strength for c in labels[example.index][0]) for example in examples)
 
+        style = {index: self._style.of(index) if self._style else [0.0] for index in labels}
+        seen: dict[int, list[float]] = {}
+
         def terms(batch: list[Tokenised]) -> Terms:
             scores = sequence_scores(self.network, [example.tokens for example in batch])
-            own = scores.split([len(example.tokens.responses) for example in batch])
-            each = [self._terms(r, *labels[example.index]) for r, example in zip(own, batch, strict=True)]
+            split = scores.split([len(example.tokens.responses) for example in batch])
+            own = list(zip([example.index for example in batch], split, strict=True))
+            seen.update((index, r.tolist()) for index, r in own if self._style)
+            each = [self._terms(r, r.new_tensor(style[index]), *labels[index]) for index, r in own]
             loss, accuracy, margin = torch.stack(each).unbind(1)
             watched = {"accuracy": accuracy.detach() / decided, "margin": margin.detach() / decided} if decided else {}
             return {"loss": loss / len(examples)} | watched
 
-        return self.accumulate(examples, terms)
+        loss = self.accumulate(examples, terms)
+        if self._style:
+            self._style.observe(sorted(dict(gather_object(list(seen.items()))).items()), self.config.loss == "scaled")
+        return loss
 
     def _label(self, example: Tokenised) -> tuple[list[Comparison], float | None]:
         group = self.data.train.groups[example.index]
         label = [comparison for comparison in comparisons(group) if comparison.strength or self.config.use_ties]
         return label, support(group) if self.config.soft_labels else None
 
-    def _terms(self, r: Tensor, label: list[Comparison], p: float | None) -> Tensor:
-        """One row's loss, accuracy and margin. A ranked list's are the means over its comparisons."""
+    def _terms(self, r: Tensor, style: Tensor, label: list[Comparison], p: float | None) -> Tensor:
+        """One row's loss, accuracy and margin. A ranked list's are the means over its comparisons.
+
+        `style` is the style term of each response. Only the preference's loss sees it.
+        """
         better, worse, strength = map(list, zip(*label, strict=True))
         chosen, rejected, m = r[better], r[worse], r.new_tensor(strength)
         form = losses.margin_bradley_terry if self.config.loss == "margin" else losses.bradley_terry
         preference = partial(form, m=torch.ones_like(m) if self.config.loss == "plain" else m)
-        loss = preference(chosen, rejected) if p is None else losses.softened(preference, chosen, rejected, p)
-        loss = torch.where(m > 0, loss, losses.tie(chosen, rejected))
+        styled = (r + style)[better], (r + style)[worse]
+        loss = preference(*styled) if p is None else losses.softened(preference, *styled, p)
+        loss = torch.where(m > 0, loss, losses.tie(*styled))
         if self.config.centring:
             loss = loss + self.config.centring * losses.centring(chosen, rejected)
         share = (m > 0) / (m > 0).sum().clamp(min=1)
@@ -98,12 +121,17 @@ class RewardTrainer(PreferenceTrainer):
             summary["validation"]["style"] = self.validation.style(self.margins())
         if best := self.state.best_model_checkpoint:
             summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
-        return summary
+        return summary | ({"style_term": self._style.estimates()} if self._style else {})
 
     def notes(self) -> Notes:
         return Notes(max_length=self.chat.max_length)
 
     # What follows overrides the Trainer.
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self._style and self.args.should_save:
+            self._style.save(Path(output_dir))
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Unless the user says when to validate, it is at each checkpoint, where there are several to choose from."""
@@ -118,7 +146,7 @@ class RewardTrainer(PreferenceTrainer):
         return is_best
 
 
-def rm(config: RmConfig, run: RunFolder) -> dict[str, Any]:
+def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
     chat = Chat(config.model, config, config.max_length, scorer=True, now=run.started())
     selection = config.selection(run, args.should_save)
@@ -130,8 +158,9 @@ def rm(config: RmConfig, run: RunFolder) -> dict[str, Any]:
     if config.freeze_embeddings:
         unwrapped(model).get_input_embeddings().requires_grad_(False)
     trainer = RewardTrainer(model, args, config, chat, run, data)
+    benchmarking = Benchmarking(trainer, evaluations)
     trainer.fit()
-    summary = trainer.summary()
+    summary = trainer.summary() | benchmarking.summary()
     if args.should_save:
         write_card(run.path / "model", config, summary, chat.max_length)
     if args.should_save and data.held_out:

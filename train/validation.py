@@ -9,7 +9,8 @@ from scipy.special import expit, log_expit
 
 from ..data.labels import domain_of
 from ..data.records import Group, as_text, clusters, one_spelling
-from ..data.style_features import FEATURES, style_features
+from ..data.style_features import FEATURES, style_counts
+from ..stats.bootstrap import accuracy_by_length
 from ..stats.intervals import Estimate, mean, rate
 from ..stats.regression import normalised_difference, style_coefficients
 
@@ -30,8 +31,12 @@ class Validation:
         self._longer = np.greater(chosen, rejected)
 
     def accuracy(self, margins: NDArray) -> dict[str, Any]:
-        gain = mean((margins > 0).astype(float) - self._longer, self._cluster.tolist())
-        return self._by_slice(margins > 0) | {"longer": self._by_slice(self._longer), "gain_over_longer": gain}
+        wins, cluster = margins > 0, self._cluster.tolist()
+        return self._by_slice(wins) | {
+            "longer": self._by_slice(self._longer),
+            "gain_over_longer": mean(wins.astype(float) - self._longer, cluster),
+            "by_length": accuracy_by_length(wins, self._longer, cluster),
+        }
 
     def share(self, hits: NDArray) -> Estimate:
         return rate(hits, self._cluster.tolist())
@@ -51,7 +56,7 @@ class Validation:
 
     def style(self, margins: NDArray) -> dict[str, Estimate]:
         """The model's taste for each feature, with the label held fixed, as in the `style` job."""
-        features = np.array([[list(style_features(as_text(own)).values()) for own in p.responses] for p in self._pairs])
+        features = np.array([style_counts(pair.responses) for pair in self._pairs])
         s, wins = normalised_difference(features[:, 0], features[:, 1]), (np.sign(margins) + 1) / 2
         return dict(zip(FEATURES, style_coefficients(s, wins, self._cluster.tolist(), np.ones(len(s))), strict=True))
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import rules
 import tiny
@@ -116,6 +117,41 @@ def test_two_servers_with_one_name_are_refused_and_squads_references_are_read(ru
         with pytest.raises(UserError, match=r"policies\.new\.model: model has this name at another URL"):
             run("compare", *keys, "policies.new=policy")
         assert run("compare", *keys, "policies.new=new").summary["policies"]["new"]["change"]["f1"]["value"] == -100
+
+
+def test_win_rates_by_a_reward_are_controlled_for_length_and_for_style(run, function_reward):
+    """The reward likes quality, words and bold. Each policy has one advantage over the baseline, and the same noise."""
+    random, n = np.random.default_rng(0), 400
+    data = tiny.write_rows(Path("prompts.jsonl"), [{"prompt": f"Q{index}"} for index in range(n)])
+    for name, (quality, words, bold) in {
+        "base": (0, 0, 0),
+        "wordy": (0, 12, 0),
+        "bold": (0, 0, 3),
+        "good": (1, 0, 0),
+    }.items():
+        rows = [
+            {"id": index, "response": f"{random.normal(quality):.3f}" + " **a**" * k + " a" * (length - k)}
+            for index, k, length in zip(
+                range(n), random.poisson(3 + bold, n).clip(0, 15), random.integers(15, 45, n) + words, strict=True
+            )
+        ]
+        tiny.write_rows(Path(f"{name}.jsonl"), rows)
+    reward = function_reward(
+        "float(r.split()[0]) + 3 * __import__('math').log(len(r.split()) * (r.count('**') + 4) ** 0.7)"
+    )
+    keys = [f"policies.{name}={name}.jsonl" for name in ("wordy", "bold", "good")]
+    result = run("compare", *reward, *keys, model="base.jsonl", data=data)
+    verdicts = {
+        name: [own[key]["low"] > 0.5 for key in ("win_rate", "win_rate_length_controlled", "win_rate_style_controlled")]
+        for name, own in result.summary["policies"].items()
+        if name != "baseline"
+    }
+    assert verdicts == {"wordy": [True, False, False], "bold": [True, True, False], "good": [True, True, True]}
+    scores = np.reshape([item["reward"] for item in tiny.read_rows(result.folder / "items.jsonl")], (n, 4))
+    assert result.summary["policies"]["good"]["win_rate"]["value"] == pytest.approx(
+        np.mean(scores[:, 3] > scores[:, 0])
+    )
+    assert "f1" not in result.summary["policies"]["good"]["mean"]
 
 
 def test_mistakes_are_named(run, files):

@@ -1,5 +1,7 @@
 """Comparing what training did to a model."""
 
+import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -29,3 +31,12 @@ def largest_change(before, after):
 
 def assert_same(actual, expected, atol=1e-5):
     torch.testing.assert_close(saved(actual), saved(expected), atol=atol, rtol=0)
+
+
+def interrupt(folder, after):
+    """Make a finished run into one that was killed after the checkpoint of this step."""
+    folder = Path(folder)
+    for later in [folder / "model", *folder.glob("checkpoints/checkpoint-*")]:
+        if later.name == "model" or int(later.name.partition("-")[2]) > after:
+            shutil.rmtree(later)
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"status": "running"}))

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import planted
 import psutil
 import pytest
 import tiny
@@ -36,6 +37,16 @@ def test_two_ranks_train_as_one_process_does(run, policy, scorer, preferences, m
     assert two.summary["validation"] == one.summary["validation"]
     shards = list(two.folder.glob("checkpoints/checkpoint-3/global_step3/*zero_pp_rank_*_optim_states.pt"))
     assert len(shards) == (2 if deepspeed == "zero2" else 0)
+
+
+def test_the_style_term_and_benchmarks_on_two_ranks_are_those_of_one_process(run, scorer):
+    data = tiny.write_rows(Path("planted.jsonl"), planted.preferences(15, seed=0))
+    keys = [*weights.sgd(learning_rate=0.1, max_steps=3), f"model={scorer}", f"data={data}", "batch_size=7"]
+    keys += ["style_term=true", f"benchmarks.own={data}"]
+    one, two = run("rm", *keys, out="one"), run("rm", *keys, "launch.processes=2", "deepspeed=zero2", out="two")
+    weights.assert_same(two.folder, one.folder)
+    assert two.summary["style_term"]["bold"] == pytest.approx(one.summary["style_term"]["bold"], abs=1e-4)
+    assert two.summary["benchmarks"] == one.summary["benchmarks"]
 
 
 def test_sft_on_two_ranks_trains_as_one_process_does(run, policy, preferences):

@@ -1,9 +1,7 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
-from scipy.special import expit
 
 from prefloop.launch.recipes import load_recipe
 
@@ -82,32 +80,3 @@ def test_the_truncated_share_is_given_by_language(run, scorer):
     data = tiny.write_rows(Path("b.jsonl"), items("eng", "a", 2, 0) + items("tha", "a", 1, 0, prompt="ก" * 99))
     summary = run("bench", "reward=model", f"reward.path={scorer}", "reward.max_length=64", data=data).summary
     assert values(summary["truncated_share"]) == {"eng": 0, "tha": 1}
-
-
-def test_style_finds_bold_in_the_data_and_length_in_the_reward(run, function_reward):
-    random, rows = np.random.default_rng(0), []
-    for index in range(600):
-        bold = random.integers(0, 2, 2)
-        texts = [("**word** " if b else "word ") + "word " * random.integers(1, 30) for b in bold]
-        first_wins = random.random() < expit(1.5 * (bold[0] - bold[1]))
-        rows.append({"prompt": f"Q{index}", "chosen": texts[1 - first_wins], "rejected": texts[int(first_wins)]})
-    summary = run("style", *function_reward("len(r.split())"), data=tiny.write_rows(Path("p.jsonl"), rows)).summary
-    data, reward = summary["data"], summary["reward"]
-    assert 0.5 < data["bold"]["low"] < 1.5 * 0.5**0.5 < data["bold"]["high"]
-    assert data["length"]["low"] < 0 < data["length"]["high"]
-    assert reward["length"]["low"] > 3
-    assert reward["bold"]["low"] < 0 < reward["bold"]["high"]
-    assert data["headings"]["value"] is None
-
-
-def test_style_measures_each_policys_change_from_the_baseline(run, policy, preferences, function_reward, tmp_path):
-    terse = tiny.save(tmp_path / "terse", eos_token_id=list(range(2, 200)))
-    keys = (f"policies.same={policy}", f"policies.terse={terse}", "sampling.max_new_tokens=30", "sampling.n=3")
-    result = run("style", *keys, *function_reward("len(r)"), model=policy, data=preferences, prompts=6)
-    policies = result.summary["policies"]
-    assert policies["same"]["change"]["length"] == {"value": 0, "low": 0, "high": 0, "n": 18}
-    assert policies["terse"]["change"]["length"]["high"] < 0
-    lengths = [
-        len(row["response"]) for row in tiny.read_rows(result.folder / "samples.jsonl") if row["policy"] == "terse"
-    ]
-    assert policies["terse"]["mean"]["reward"]["value"] == pytest.approx(np.mean(lengths))

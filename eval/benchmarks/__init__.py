@@ -1,0 +1,1 @@
+"""Reward benchmarks: their rules, their items, and the figures that follow from them."""

@@ -1,0 +1,93 @@
+"""Changes to how a response looks that add nothing to what it says, and take nothing away. They suit any language."""
+
+from collections.abc import Callable, Iterator
+
+from markdown_it.token import Token
+
+from ..data.segmentation import sentences
+from ..data.style_features import MARKDOWN, style_features
+
+MARKUP = ("headings", "bold", "lists", "tables")
+
+
+def restyled(text: str) -> Iterator[tuple[str, str]]:
+    """Each change that has its effect on this text, by name, with the text that it gives."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    before = style_features(text)
+    if any(before[name] for name in MARKUP):
+        yield "markdown_stripped", _stripped(text)
+    for name, (feature, change) in ADDITIONS.items():
+        if style_features(changed := change(text))[feature] > before[feature]:
+            yield name, changed
+
+
+def _stripped(text: str) -> str:
+    """Code stays as it is. List items and table rows become lines."""
+    parts, lines, breaks = [], text.split("\n"), {"th_close": ", ", "td_close": ", ", "tr_close": "\n"}
+    for token in MARKDOWN.parse(text):
+        if token.type == "inline":
+            parts.append(_plain(token))
+        elif token.type in ("fence", "code_block", "html_block") and token.map:
+            code = f"{token.markup}{token.info}\n{token.content}{token.markup}" if token.type == "fence" else None
+            parts.append((code or "\n".join(lines[slice(*token.map)])) + "\n\n")
+        elif token.type == "tr_close":
+            parts[-1] = "\n"
+        elif token.nesting < 0:
+            ends_line = token.type in ("paragraph_close", "heading_close")
+            parts.append(breaks.get(token.type, "\n" * (ends_line + (token.level == 0))))
+    return "".join(parts).strip()
+
+
+def _plain(inline: Token) -> str:
+    parts, address = [], ""
+    for token in inline.children or ():
+        if token.type == "link_open":
+            address = "" if token.markup == "autolink" else f" ({token.attrs['href']})"
+        elif token.type == "code_inline":
+            parts.append(f"{token.markup}{token.content}{token.markup}")
+        else:
+            parts.append({"link_close": address, "softbreak": "\n", "hardbreak": "\n"}.get(token.type, token.content))
+    return "".join(parts)
+
+
+def _paragraphs(text: str) -> list[tuple[slice, list[str]]]:
+    """The lines and the sentences of each paragraph that is in no list or quotation."""
+    lines = text.split("\n")
+    spans = [slice(*t.map) for t in MARKDOWN.parse(text) if t.type == "paragraph_open" and t.level == 0 and t.map]
+    return [(span, own) for span in spans if (own := sentences("\n".join(lines[span]).strip()))]
+
+
+def _rewritten(text: str, change: Callable[[list[str]], str], limit: int | None = None) -> str:
+    lines = text.split("\n")
+    for span, own in reversed(_paragraphs(text)[:limit]):
+        lines[span] = [change(own)]
+    return "\n".join(lines)
+
+
+def _bold(own: list[str]) -> str:
+    first = own[0].rstrip()
+    return "".join(own) if "*" in first else f"**{first}**{''.join(own)[len(first) :]}"
+
+
+def _heading(own: list[str]) -> str:
+    return f"## {' '.join(own[0].split())}\n\n{''.join(own[1:])}".rstrip()
+
+
+def _items(own: list[str]) -> str:
+    return "\n".join(f"- {' '.join(sentence.split())}" for sentence in own)
+
+
+def _padded(text: str) -> str:
+    """With the first half of its prose again."""
+    said = [sentence for _, own in _paragraphs(text) for sentence in (*own[:-1], f"{own[-1]} ")]
+    return f"{text.rstrip()}\n\n{''.join(said[: (len(said) + 1) // 2]).rstrip()}"
+
+
+ADDITIONS: dict[str, tuple[str, Callable[[str], str]]] = {
+    "padded": ("length", _padded),
+    "heading_added": ("headings", lambda text: _rewritten(text, _heading, limit=1)),
+    "bold_added": ("bold", lambda text: _rewritten(text, _bold)),
+    "list_added": ("lists", lambda text: _rewritten(text, _items)),
+    "emoji_added": ("emoji", lambda text: _rewritten(text, lambda own: f"{''.join(own)} ✨")),
+}
+CHANGES = (*ADDITIONS, "markdown_stripped")

@@ -1,0 +1,28 @@
+"""Figures and lists as they stand in a sentence."""
+
+from collections.abc import Sequence
+
+from ..stats.intervals import Estimate
+
+
+def figure(estimate: Estimate, form: str = "+.2f", unit: str = "", factor: float = 1) -> str:
+    """With its interval in brackets."""
+    if estimate["value"] is None:
+        return "an unknown amount"
+    text = f"{factor * estimate['value'] + 0:{form}}{unit}"
+    if estimate["low"] is None or estimate["high"] is None:
+        return text
+    low, high = sorted((factor * estimate["low"] + 0, factor * estimate["high"] + 0))
+    return f"{text} ({low:{form}} to {high:{form}})"
+
+
+def percent(estimate: Estimate) -> str:
+    return figure(estimate, ".1f", "%", 100)
+
+
+def points(estimate: Estimate, sign: int = 1) -> str:
+    return figure(estimate, "+.1f", " points", 100 * sign)
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

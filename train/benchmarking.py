@@ -1,0 +1,116 @@
+"""Benchmarks at each checkpoint, on the weights in memory: a reward model's scores, or a policy's implicit reward."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import field_validator
+from torch import nn
+from transformers import TrainerCallback, TrainerControl
+
+from ..data.benchmarks import BENCHMARK_NAMES, BenchmarkConfig
+from ..data.config import Config
+from ..data.files import read_jsonl
+from ..data.progress import progress
+from ..data.run_folder import BENCHMARKS_FILE
+from ..data.store import in_chunks
+from ..models.batching import infer
+from ..models.passes import response_logprobs, sequence_scores
+from ..models.reference import Reference
+from ..rewards.implicit import implicit_tokens
+from ..rewards.interface import GROUPS_PER_CHUNK, Evaluations, Score
+from .run_trainer import RunTrainer
+from .tokenised import Tokenised, tokenise
+
+LOGGED = ("categories", "languages", "difficulty")
+
+
+class BenchmarkedConfig(Config):
+    benchmarks: dict[str, BenchmarkConfig] = {}
+    """Run at each checkpoint: a list such as [rm_bench], or benchmarks.NAME.data= with bench's keys beside it."""
+
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        """A benchmark's own name chooses its rule, and a path stands for its data."""
+        value = [value] if isinstance(value, str) else value
+        if isinstance(value, list):
+            if unknown := [name for name in value if name not in BENCHMARK_NAMES]:
+                raise ValueError(f"{unknown[0]} is none of {', '.join(BENCHMARK_NAMES[1:])}. Try benchmarks.NAME=FILE")
+            value = {name: {} for name in value}
+        if not isinstance(value, dict):
+            return value
+        value = {name: {"data": own} if isinstance(own, str) else own for name, own in value.items()}
+        return {
+            name: {"benchmark": name} | own if name in BENCHMARK_NAMES and isinstance(own, dict) else own
+            for name, own in value.items()
+        }
+
+
+class Benchmarking(TrainerCallback):
+    """All ranks share the work. A policy's `reference` is run once, before the first step of each start."""
+
+    def __init__(self, trainer: RunTrainer, evaluations: Evaluations, reference: str | None = None) -> None:
+        self._trainer, self._evaluations, self._reference = trainer, evaluations, reference
+        encode = partial(implicit_tokens, trainer.chat) if reference else trainer.chat.for_scorer
+        self._tokens = {name: tokenise(name, own.groups, encode) for name, own in evaluations.items()}
+        self._baseline: dict[str, list[list[float]]] = {}
+        self._last_step = 0
+        if evaluations:
+            trainer.add_callback(self)
+
+    def summary(self) -> dict[str, Any]:
+        """The figures of the last step."""
+        latest = {row.pop("name"): row for row in read_jsonl(self._trainer.run.path / BENCHMARKS_FILE)}
+        return {"benchmarks": latest} if latest else {}
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        self._last_step = trainer.state.global_step
+        if self._reference:
+            held = getattr(trainer, "reference", None)  # PPO has one loaded.
+            with (held or Reference(self._reference, trainer.network, trainer.chat)).model() as model:
+                self._baseline = {name: self._numbers(model, name, response_logprobs) for name in self._tokens}
+            del model
+            gc.collect()  # An adapter's model is in a cycle of references.
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        """Before the checkpoint is written, so that a resumed run has the figures of every checkpoint."""
+        if (control.should_save or control.should_training_stop) and state.global_step > self._last_step:
+            self._last_step = state.global_step
+            for name in self._evaluations:
+                self._measure(name, state.global_step)
+
+    on_epoch_end = on_step_end
+
+    def _measure(self, name: str, step: int) -> None:
+        trainer = self._trainer
+        values = self._numbers(trainer.network, name, response_logprobs if self._reference else sequence_scores)
+        if not trainer.is_world_process_zero():
+            return
+        if self._reference:
+            both = zip(values, self._baseline[name], strict=True)
+            values = [[a - b for a, b in zip(ours, theirs, strict=True)] for ours, theirs in both]
+        truncated = (group.tokens.truncated for group in self._tokens[name])
+        scores = [[Score.of(value, cut) for value in own] for own, cut in zip(values, truncated, strict=True)]
+        summary = self._evaluations[name].summary(scores)
+        trainer.run.append(BENCHMARKS_FILE, [{"step": step, "name": name} | summary])
+        overall = summary["overall"]
+        metrics = {"overall": overall["value"], "overall_low": overall["low"], "overall_high": overall["high"]}
+        metrics |= {f"{part}/{label}": own["value"] for part in LOGGED for label, own in summary.get(part, {}).items()}
+        trainer.run.log_metrics({"step": step} | {f"bench/{name}/{key}": value for key, value in metrics.items()})
+
+    def _numbers(self, model: nn.Module, name: str, compute: Callable) -> list[list[float]]:
+        groups: Sequence[Tokenised] = self._tokens[name]
+
+        def work(indices: list[int]) -> list[list[float]]:
+            results = []
+            with progress(name, len(indices)) as advance:
+                for chunk in in_chunks(indices, GROUPS_PER_CHUNK):
+                    found = infer(model, [groups[i].tokens for i in chunk], compute, self._trainer.token_budget)
+                    results += [list(map(float, own)) for own in found]
+                    advance(len(chunk))
+            return results
+
+        return self._trainer.spread([sum(group.tokens.lengths()) for group in groups], work)
