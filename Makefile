@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install browser demo test lint bench gpu-check
 
 install: .venv/installed
 
@@ -13,8 +13,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/prefloop demo
 
-test: install
-	$(BIN)/pytest
+test: install browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Installs Chromium for root on Debian. Where there is none, the test that opens a report is skipped.
+browser:
+	-@which chromium >/dev/null || [ "$$(id -u)" != 0 ] || \
+		{ apt-get -qq update && apt-get -qq install --no-install-recommends chromium; } >/dev/null
 
 lint: install
 	$(BIN)/ruff check .

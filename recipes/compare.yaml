@@ -1,2 +1,2 @@
-# Compare policies with a baseline on long tasks.
+# Compare policies with a baseline, with win rates controlled for length and style.
 job: compare

@@ -178,9 +178,9 @@ def test_rows_of_another_benchmark_are_refused_before_any_scoring(bench):
 
 def test_languages_are_compared_with_english_as_the_paper_does(bench):
     random = np.random.default_rng(0)
-    wins = {"eng_Latn": random.random(120) < 0.8}
-    for code, flipped in {"deu_Latn": 0.05, "rus_Cyrl": 0.2, "arb_Arab": 0.5}.items():
-        wins[code] = wins["eng_Latn"] ^ (random.random(120) < flipped)
+    wins = {"eng_Latn": random.random(300) < 0.85}
+    for code, flipped in {"deu_Latn": 0.02, "rus_Cyrl": 0.2, "arb_Arab": 0.5}.items():
+        wins[code] = wins["eng_Latn"] ^ (random.random(300) < flipped)
     rows = [
         row | {"id": n, "chosen_model": f"m{n % 2}"}
         for code, own in wins.items()

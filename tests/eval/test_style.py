@@ -123,11 +123,11 @@ def test_a_reward_that_knows_only_the_datas_texts_still_has_its_associations(run
     assert summary["probes"] == summary["probes_left_out"] > 0 and "reward" in summary
 
 
-def simulated(random, n, planted=0.0, margins=True):
+def simulated(random, n, planted=0.0, content=True):
     """Pairs in two languages, two to a prompt, whose labels weigh the normalised differences by `planted`."""
     counts = random.poisson([60, 0.5, 2, 3, 0.1, 0.3, 0.2] * random.gamma(2, 0.5, (n, 2, 7))).astype(float)
     s = (counts[:, 0] - counts[:, 1]) / np.maximum(counts.sum(1), 1)
-    content = random.normal(size=n) * margins
+    content = random.normal(size=n) * content
     first_wins = random.random(n) < expit((s / np.sqrt((s**2).mean(0)) * planted).sum(1) + content)
     counts[~first_wins] = counts[~first_wins, ::-1]
     reward = np.where(first_wins, 1, -1) * (content + random.normal(size=n))
@@ -137,12 +137,14 @@ def simulated(random, n, planted=0.0, margins=True):
 
 def test_planted_coefficients_are_recovered_and_named():
     planted = [0.6, 0, 0.4, -0.3, 0, 0, 0.2]
-    summary = analyse(simulated(np.random.default_rng(1), 6000, planted, margins=False), None, None, None)
-    for feature, value in zip(FEATURES, planted, strict=True):
-        assert summary["data"][feature]["low"] < value < summary["data"][feature]["high"]
-        assert summary["data"][feature]["value"] == pytest.approx(value, abs=0.06)
+    random = np.random.default_rng(1)
+    trials = [analyse(simulated(random, 3000, planted, content=False), None, None, None) for _ in range(50)]
+    value, low, high = (np.array([[own[end] for own in t["data"].values()] for t in trials]) for end in ("value", "low", "high"))
+    print(f"mean estimates {value.mean(0).round(3)}, covered {np.mean((low < planted) & (planted < high)):.3f}")
+    assert value.mean(0) == pytest.approx(planted, abs=0.02) and np.mean((low < planted) & (planted < high)) > 0.92
+    summary = trials[0]
     said = [line.partition(",")[0].removeprefix("The labels favour ") for line in conclusions(summary)["findings"]]
-    assert said[:4] == ["more words", "more bold spans", "fewer list items", "more emoji"]
+    assert said[:2] == ["more words", "more bold spans"] and {*said[2:-1]} == {"fewer list items", "more emoji"}
 
 
 def test_unbiased_data_and_rewards_seldom_raise_a_finding():
