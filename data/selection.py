@@ -43,9 +43,11 @@ class SelectionConfig(Config):
     """What the removal of style bias removes, of length, headings, bold, lists, tables, code_blocks and emoji."""
 
     @model_validator(mode="after")
-    def _one_validation_set(self) -> Self:
+    def _consistent(self) -> Self:
         if self.eval_data and self.validation_share:
             raise ValueError("set `eval_data` or `validation_share`, and not both")
+        if set(self.style_features) != set(FEATURES) and not (self.rebalance or getattr(self, "style_term", False)):
+            raise ValueError("`style_features` has no effect without `rebalance`, or `style_term` in `rm`")
         return self
 
 

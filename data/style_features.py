@@ -33,8 +33,13 @@ def _emphasis_without_spaces(state: StateInline, silent: bool) -> bool:
     return True
 
 
-MARKDOWN = MarkdownIt("commonmark").enable("table")
-MARKDOWN.inline.ruler.at("emphasis", _emphasis_without_spaces)
+def markdown_parser() -> MarkdownIt:
+    parser = MarkdownIt("commonmark").enable("table")
+    parser.inline.ruler.at("emphasis", _emphasis_without_spaces)
+    return parser
+
+
+MARKDOWN = markdown_parser()
 
 
 def style_features(text: str) -> dict[str, int]:

@@ -7,7 +7,7 @@ from ..data.config import PaidJobConfig
 from ..data.files import write_jsonl
 from ..data.run_folder import RunFolder
 from ..data.store import Lazy, subset
-from ..rewards.interface import Scorer
+from ..rewards.interface import Score, Scorer
 from ..rewards.kinds import RewardConfig
 from .benchmarks.items import Benchmark
 
@@ -23,8 +23,8 @@ def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
     # Saved apart, so that the progress on `data` does not depend on what is read beside it.
     first = scorer.score_all(subset(groups, range(own)))
     rest = subset(groups, range(own, len(groups)))
-    others = scorer.score_all(rest, "scoring English and the translation task") if rest else ()
-    scores = Lazy(lambda index: first[index] if index < own else others[index - own], range(len(groups)))
+    others = scorer.score_all(rest, "scoring English and the translation task") if rest else []
+    scores = Lazy[list[Score]](lambda index: first[index] if index < own else others[index - own], range(len(groups)))
     items = benchmark.items(scores)
     write_jsonl(run.path / "items.jsonl", items)
     write_jsonl(run.path / "worst.jsonl", benchmark.worst(scores))

@@ -76,23 +76,33 @@ def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
 
     benches = [own for own in shown if own.job == "bench"]
     items = {own.name: _items(own.folder) for own in benches}
-    if config.group_by:
-        check_columns([item for own in items.values() for item in own], config.group_by)
-        results = {own.name: Results(items[own.name], RULES[own.summary["benchmark"]]) for own in benches}
-        summary["by"] = {name: grouped(own, config.group_by) for name, own in results.items()}
     differences, sentences = {}, []
+    if config.group_by:
+        recorded = [own for own in benches if "columns" in items[own.name][0]]
+        if not recorded:
+            raise UserError("group_by: none of the runs is a `bench` run that has recorded its rows' columns")
+        check_columns([item for own in recorded for item in items[own.name]], config.group_by)
+        results = {own.name: Results(items[own.name], RULES[own.summary["benchmark"]]) for own in recorded}
+        summary["by"] = {name: grouped(own, config.group_by) for name, own in results.items()}
+        sentences += [
+            f"{name} has not recorded its columns, and is not grouped." for name in items if name not in results
+        ]
     for place, own in enumerate(benches):
-        # The same stage of an earlier loop, or else the first run that has these items.
-        for other in sorted(benches[:place], key=lambda other: other.stage != own.stage):
-            if (kind := own.summary["benchmark"]) != other.summary["benchmark"]:
-                continue
-            if found := paired_differences(items[own.name], items[other.name], RULES[kind]):
+        earlier = [other for other in benches[:place] if other.summary["benchmark"] == own.summary["benchmark"]]
+        for other in sorted(earlier, key=lambda other: (other.stage != own.stage, _rows(other) != _rows(own))):
+            can_match = _rows(other) == _rows(own) or all(run.summary.get("has_ids", True) for run in (own, other))
+            rule = RULES[own.summary["benchmark"]]
+            if can_match and (found := paired_differences(items[own.name], items[other.name], rule)):
                 differences[own.name] = {"against": other.name} | found
                 sentences += _sentences(own, other, found)
                 break
-        else:
-            sentences += [f"{own.name} shares no item with an earlier run, so it has no difference."] if place else []
+        if earlier and own.name not in differences:
+            sentences.append(f"{own.name} has no difference, since no earlier run has its rows or their `id`s.")
     return summary | {"differences": differences, "findings": sentences}
+
+
+def _rows(run: Shown) -> dict[str, Any]:
+    return {key: value for key, value in _finished(str(run.folder))["identity"].items() if key.startswith("data.")}
 
 
 def _stages(name: str, folder: Path) -> Iterator[Shown]:
@@ -123,11 +133,9 @@ def _sentences(own: Shown, other: Shown, found: dict[str, Any]) -> Iterator[str]
     for word, sign in {"better": 1, "worse": -1}.items():
         if len(found["languages"]) > 1 and (names := differing(found["languages"], sign)):
             yield f"{own.name} is {word}, beyond chance, in {names} points."
-    ours, theirs = (
-        {key: value for key, value in _finished(str(run.folder))["identity"].items() if key.startswith("data.")}
-        for run in (own, other)
-    )
-    if ours != theirs:
+    if not found["weighted"]:
+        yield f"Neither {own.name} nor {other.name} recorded its subsets, so these differences lack their weights."
+    if _rows(own) != _rows(other):
         yield (
             f"{own.name} and {other.name} read different rows, which were matched by language, category and id. "
             "That suits two translations or two parts of one benchmark, and nothing else."

@@ -5,28 +5,33 @@ from collections.abc import Callable, Iterator
 from markdown_it.token import Token
 
 from ..data.segmentation import sentences
-from ..data.style_features import MARKDOWN, style_features
+from ..data.style_features import MARKDOWN, markdown_parser, style_features
 
 MARKUP = ("headings", "bold", "lists", "tables")
+# Links and the backslashes of LaTeX stay as they were written.
+LITERAL = markdown_parser().disable(["escape", "entity", "link", "image", "autolink", "reference"])
 
 
 def restyled(text: str) -> Iterator[tuple[str, str]]:
     """Each change that has its effect on this text, by name, with the text that it gives."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     before = style_features(text)
-    if any(before[name] for name in MARKUP):
-        yield "markdown_stripped", _stripped(text)
+    after = style_features(stripped := _stripped(text))
+    if any(after[name] < before[name] for name in MARKUP):
+        yield "markdown_stripped", stripped
     for name, (feature, change) in ADDITIONS.items():
         if style_features(changed := change(text))[feature] > before[feature]:
             yield name, changed
 
 
 def _stripped(text: str) -> str:
-    """Code stays as it is. List items and table rows become lines."""
+    """Without headings, bold, lists and tables. Items and rows become lines, and an item keeps its number."""
     parts, lines, breaks = [], text.split("\n"), {"th_close": ", ", "td_close": ", ", "tr_close": "\n"}
-    for token in MARKDOWN.parse(text):
+    for token in LITERAL.parse(text):
         if token.type == "inline":
             parts.append(_plain(token))
+        elif token.type == "list_item_open" and token.info:
+            parts.append(f"({token.info}) ")
         elif token.type in ("fence", "code_block", "html_block") and token.map:
             code = f"{token.markup}{token.info}\n{token.content}{token.markup}" if token.type == "fence" else None
             parts.append((code or "\n".join(lines[slice(*token.map)])) + "\n\n")
@@ -39,15 +44,19 @@ def _stripped(text: str) -> str:
 
 
 def _plain(inline: Token) -> str:
-    parts, address = [], ""
+    """What only parses as emphasis stays, as in 2**3 + 4**2 and __init__."""
+    text, kept = "", []
     for token in inline.children or ():
-        if token.type == "link_open":
-            address = "" if token.markup == "autolink" else f" ({token.attrs['href']})"
+        if token.type == "strong_open":
+            kept.append(token.markup != "**" or (text[-1:].isascii() and text[-1:].isalnum()))
+            text += token.markup * kept[-1]
+        elif token.type == "strong_close":
+            text += token.markup * kept.pop()
         elif token.type == "code_inline":
-            parts.append(f"{token.markup}{token.content}{token.markup}")
+            text += f"{token.markup}{token.content}{token.markup}"
         else:
-            parts.append({"link_close": address, "softbreak": "\n", "hardbreak": "\n"}.get(token.type, token.content))
-    return "".join(parts)
+            text += "\n" if token.type.endswith("break") else token.content or token.markup
+    return text
 
 
 def _paragraphs(text: str) -> list[tuple[slice, list[str]]]:

@@ -72,6 +72,7 @@ def analyse(pairs: Pairs, probes: Probes | None, responses: Responses | None, la
         found["changes"] = {name: mean(*part) for name, part in parts.items()}
         found["changes_preferred"] = {name: rate((np.sign(x) + 1) / 2, c) for name, (x, c) in parts.items()}
     if responses and responses.of(language).any():
+        found["prompts"] = len(set(responses.cluster[responses.of(language)].tolist()))
         found["policies"] = {name: _policy(responses, name, language, found["skew"]) for name in responses.tables}
     return found
 

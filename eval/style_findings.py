@@ -1,6 +1,7 @@
 """What a style analysis found, in plain sentences. It makes hundreds of estimates, so each must survive Holm's test."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from ..data.style_features import FEATURES
@@ -26,6 +27,7 @@ ACTIONS = {
 
 Path = tuple[str, ...]
 Found = dict[Path, Estimate]
+Tested = tuple[Estimate, float | None]  # With its p-value.
 
 
 def conclusions(summary: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def conclusions(summary: dict[str, Any]) -> dict[str, Any]:
                 alike = listed([code for code, own in found.items() if _sign(own) == sign])
                 lines.append(_claim(path, overall[path], summary) + (f" This shows in {alike}." if alike else ""))
             lines += [
-                f"In {code} alone: {_claim(path, own, summary['languages'][code])}"
+                f"In {code}: {_claim(path, own, summary['languages'][code])}"
                 for code, own in found.items()
                 if _sign(own) != sign
             ]
@@ -65,21 +67,21 @@ def conclusions(summary: dict[str, Any]) -> dict[str, Any]:
     return result | {"findings": lines}
 
 
-def _tested(part: dict[str, Any]) -> Iterator[tuple[Path, Estimate]]:
-    for name in ("data", "reward", "changes"):
-        yield from (((name, key), own) for key, own in part.get(name, {}).items())
-    if "reward_accuracy" in part:
-        yield ("reward_accuracy", "gap"), part["reward_accuracy"]["gap"]
+def _tested(part: dict[str, Any]) -> Iterator[tuple[Path, Tested]]:
+    for name in ("data", "reward"):
+        yield from (((name, key), (own, p_value(own))) for key, own in part.get(name, {}).items())
+    if gap := part.get("reward_accuracy", {}).get("gap"):
+        yield ("reward_accuracy", "gap"), (gap, p_value(gap))
+    for key, own in part.get("changes", {}).items():
+        yield ("changes", key), (own, p_value(own, own["n"]) if _size(own) >= SMALLEST_EFFECT else 1)
     for name, policy in part.get("policies", {}).items():
-        for kind in policy.keys() & {"change", "excess"}:
-            yield from ((("policies", name, kind, feature), policy[kind][feature]) for feature in FEATURES)
+        for kind, feature in product(("change", "excess") if "change" in policy else (), FEATURES):
+            yield ("policies", name, kind, feature), (own := policy[kind][feature], p_value(own, part["prompts"]))
 
 
-def _beyond_chance(estimates: Found, level: float) -> Found:
-    varying = {path: own for path, own in estimates.items() if own["low"] != own["high"] or own["value"]}
-    adjusted = holm({path: p for path, own in varying.items() if (p := p_value(own)) is not None})
-    found = {path: estimates[path] for path, p in adjusted.items() if p < level}
-    return {path: own for path, own in found.items() if "changes" not in path or _size(own) >= SMALLEST_EFFECT}
+def _beyond_chance(tests: dict[Path, Tested], level: float) -> Found:
+    adjusted = holm({path: p for path, (_, p) in tests.items() if p is not None})
+    return {path: tests[path][0] for path, p in adjusted.items() if p < level}
 
 
 def _overshoots(path: Path, name: str, found: Found) -> bool:
@@ -91,18 +93,24 @@ def _claim(path: Path, estimate: Estimate, part: dict[str, Any]) -> str:
     kind, key, more = path[0], path[-1], "more" if _sign(estimate) > 0 else "fewer"
     if kind in ("data", "reward"):
         subject = "The labels favour" if kind == "data" else "Beyond the labels, the reward favours"
-        return f"{subject} {more} {NOUNS[key]}, by {figure(estimate)} log-odds per deviation. That is an association."
+        return (
+            f"{subject} {more} {NOUNS[key]}, by {_magnitude(estimate)} log-odds per deviation. That is an association."
+        )
     if kind == "reward_accuracy":
         longer, others = (percent(part[kind][name]) for name in ("winner_longer", "others"))
         return f"The reward is right on {longer} of the pairs whose winner is longer, and on {others} of the rest."
     if kind == "changes":
         verb = "raises" if _sign(estimate) > 0 else "lowers"
-        size = figure(estimate, ".2f", factor=_sign(estimate))
+        size = _magnitude(estimate)
         return f"{ACTIONS[key]} {verb} the score by {size} of a typical margin, though the content is the same."
-    size, skew = figure(estimate, ".1f", factor=_sign(estimate)), figure(part["skew"][key], "+.1f")
+    size, skew = _magnitude(estimate, ".1f"), figure(part["skew"][key], "+.1f")
     if path[2] == "change":
         return f"{path[1]} writes {size} {more} {NOUNS[key]} a response than the baseline. The data's skew is {skew}."
     return f"{path[1]} drifts {size} {NOUNS[key]} further than the chosen responses differ from the rejected ones."
+
+
+def _magnitude(estimate: Estimate, form: str = ".2f") -> str:
+    return figure(estimate, form, factor=_sign(estimate))
 
 
 def _strongest_first(found: Found) -> list[Path]:

@@ -59,7 +59,7 @@ def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
 
     section, summary = Section.of(job, job, run.path), run.summary()
     for table in section.tables:
-        rows = [[name, *numbers(own)] for name, own in table.rows.items()]
+        rows: list[Any] = [[name, *numbers(own)] for name, own in table.rows.items()]
         yield table.title, wandb.Table(["name", *ESTIMATE], rows)
     for grid in section.grids:
         rows = [[name, column, *numbers(own)] for name, row in grid.rows.items() for column, own in row.items()]

@@ -61,24 +61,31 @@ class Bootstrap:
         return Estimate(value=p, low=min(p, wilson["low"] or 0), high=max(p, wilson["high"] or 0), n=wilson["n"])
 
     def difference(self, a: Outcomes, b: Outcomes) -> Estimate:
-        """a less b. Where few clusters differ, the interval is normal and widened as Wilson's is."""
+        """a less b. Where few clusters differ, or few do not, the interval is normal and widened as Wilson's is."""
         if not (n := min(len(a.values), len(b.values))):
             return unknown()
         value, parts, size = a.mean - b.mean, _by_cluster(a, b), min(a.size, b.size)
-        if size >= FEW_CLUSTERS and _count(parts) >= FEW_OUTCOMES:
+        if size >= FEW_CLUSTERS and min(_count(parts), (1 - abs(value)) * size) >= FEW_OUTCOMES:
             return percentiles(value, self.draws(a) - self.draws(b), n)
-        half = Z * float(np.hypot(np.sqrt(parts @ parts), Z / size))
+        half = Z * float(np.sqrt(max(0, parts @ parts - value**2 / size) + (Z / size) ** 2))
         return Estimate(value=value, low=max(-1.0, value - half), high=min(1.0, value + half), n=n)
 
     def kappa(self, a: NDArray, b: NDArray, clusters: NDArray) -> Estimate:
-        """Cohen's κ between two lists of yes-or-no decisions on the same items."""
+        """Cohen's κ between two lists of yes-or-no decisions on the same items.
+
+        Where they seldom disagree, the interval follows from Wilson's for their agreement.
+        """
         if len({*a, *b}) < 2:
             return unknown(len(a))
         parts = [Outcomes.alike(values, clusters) for values in (a == b, a, b)]
         agreed, p, q = (np.r_[part.mean, self.draws(part)] for part in parts)
         by_chance = p * q + (1 - p) * (1 - q)
         kappas = np.divide(agreed - by_chance, 1 - by_chance, out=np.full(len(p), np.nan), where=by_chance < 1 - 1e-9)
-        return percentiles(float(kappas[0]), kappas[1:], len(a))
+        if min(agreed[0], 1 - agreed[0]) * parts[0].size >= FEW_OUTCOMES:
+            return percentiles(float(kappas[0]), kappas[1:], len(a))
+        share = self.rate(parts[0])
+        low, high = ((np.array([share["low"], share["high"]]) - by_chance[0]) / (1 - by_chance[0])).clip(-1, 1).tolist()
+        return Estimate(value=float(kappas[0]), low=low, high=high, n=len(a))
 
 
 def percentiles(value: float, draws: NDArray, n: int) -> Estimate:

@@ -20,9 +20,16 @@ def holm(p_values: Mapping[Key, float]) -> dict[Key, float]:
     return {key: adjusted[key] for key in p_values}
 
 
-def p_value(estimate: Estimate) -> float | None:
-    """Two-sided, from an interval that is about normal."""
+def p_value(estimate: Estimate, clusters: int | None = None) -> float | None:
+    """Two-sided, from a normal interval, or from Student's interval for a mean over this many clusters.
+
+    Student's test overrates a few small counts that happen to agree. So a mean is tested by Σx / √Σx² over its
+    clusters, which follows from t and is at most √clusters.
+    """
     value, low, high = estimate["value"], estimate["low"], estimate["high"]
-    if value is None or low is None or high is None:
+    if value is None or low is None or high is None or low == high == 0:
         return None
-    return float(2 * stats.norm.sf(2 * Z * abs(value) / (high - low))) if high > low else float(value == 0)
+    if clusters is None:
+        return float(2 * stats.norm.sf(2 * Z * abs(value) / (high - low)))
+    error = (high - low) / 2 / stats.t.ppf(0.975, max(1, clusters - 1))
+    return float(2 * stats.norm.sf(abs(value) * (clusters / (value**2 + (clusters - 1) * error**2)) ** 0.5))

@@ -61,9 +61,11 @@ class Benchmarking(TrainerCallback):
             trainer.add_callback(self)
 
     def summary(self) -> dict[str, Any]:
-        """The figures of the last step."""
-        latest = {row.pop("name"): row for row in read_jsonl(self._trainer.run.path / BENCHMARKS_FILE)}
-        return {"benchmarks": latest} if latest else {}
+        """The figures of the step whose weights are in model/."""
+        args, state = self._trainer.args, self._trainer.state
+        step = (args.load_best_model_at_end and state.best_global_step) or state.global_step
+        rows = [row for row in read_jsonl(self._trainer.run.path / BENCHMARKS_FILE) if row["step"] == step]
+        return {"benchmarks": {row.pop("name"): row for row in rows}} if rows else {}
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -77,12 +79,17 @@ class Benchmarking(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         """Before the checkpoint is written, so that a resumed run has the figures of every checkpoint."""
-        if (control.should_save or control.should_training_stop) and state.global_step > self._last_step:
+        if control.should_save or control.should_training_stop:
+            self.on_save(args, state, control)
+
+    on_epoch_end = on_step_end
+
+    def on_save(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        """A checkpoint may also be written for being the best, which is known only after the step's end."""
+        if state.global_step > self._last_step:
             self._last_step = state.global_step
             for name in self._evaluations:
                 self._measure(name, state.global_step)
-
-    on_epoch_end = on_step_end
 
     def _measure(self, name: str, step: int) -> None:
         trainer = self._trainer

@@ -54,10 +54,10 @@ class StyleTerm:
 
     def estimates(self) -> dict[str, Estimate]:
         """The points that the term gives for each doubling of a feature."""
-        n, varies = len(self._recent), self._recent.any(axis=0)
+        n = len(self._recent)
         ends = np.array([self._w, self._w - self._half, self._w + self._half]).T / self._scale[:, None]
         return {
-            name: Estimate(value=value, low=low, high=high, n=n) if varies[place] else unknown(n)
+            name: Estimate(value=value, low=low, high=high, n=n) if self._recent[:, place].any() else unknown(n)
             for place, (name, (value, low, high)) in enumerate(zip(FEATURES, ends.tolist(), strict=True))
         }
 

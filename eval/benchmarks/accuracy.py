@@ -94,7 +94,7 @@ def differing(tests: dict[str, dict[str, Any]], sign: int) -> str:
 
 def _column(items: Sequence[Item], name: str) -> list[str]:
     def value(item: Item) -> Any:
-        own = {key: item[key] for key in ("language", "category", "subset")} | item.get("columns", {})
+        own = {key: item[key] for key in ("id", "language", "category", "subset")} | item.get("columns", {})
         return {key.strip().lower(): value for key, value in own.items()}.get(name.strip().lower(), "")
 
     return one_spelling([str(value(item)).strip() or NO_VALUE for item in items])
@@ -124,23 +124,26 @@ def _traits(results: Results, known: dict[str, Any], trait: str) -> NDArray:
 
 
 def _against_english(results: Results) -> dict[str, Any]:
-    """For M-RewardBench's languages, and for any other that shares half its items with English."""
+    """On the items that a language shares with English. With under half shared, only M-RewardBench goes on."""
     english, drops, kappas = results.english, {}, {}
     if not english.any():
         return {}
-    originals, whole, others = results.places(english, "subset"), results.outcomes(english), np.zeros_like(english)
+    originals, places = results.places(english, "subset"), np.arange(len(english))
+    sides = np.zeros((2, len(english)), dtype=bool)
     for code, own in results.languages.items():
         ours, theirs = results.shared(originals, results.places(own, "subset"))
-        if not (own & english).any() and (results.rule.languages or 2 * len(theirs) >= own.sum()):
-            others |= own
-            drops[code] = whole, results.outcomes(own)
+        is_paired = 2 * len(theirs) >= own.sum()
+        if not (own & english).any() and (is_paired or results.rule.languages):
+            parts = [np.isin(places, ours), np.isin(places, theirs)] if is_paired else [english, own]
+            sides |= parts
+            drops[code] = results.outcomes(parts[0]), results.outcomes(parts[1])
             decisions = results.correct[ours] > 0.5, results.correct[theirs] > 0.5
             kappas[code] = results.bootstrap.kappa(*decisions, results.cluster[ours])
     if not drops:
         return {}
 
     def drop(part: NDArray) -> Estimate:
-        return results.bootstrap.difference(results.outcomes(english & part), results.outcomes(others & part))
+        return results.bootstrap.difference(results.outcomes(sides[0] & part), results.outcomes(sides[1] & part))
 
     figures = {"overall": drop(results.main), "categories": {k: drop(own) for k, own in results.categories.items()}}
     return {"drop_from_english": figures | {"languages": tested(results, drops)}, "kappa_with_english": kappas}

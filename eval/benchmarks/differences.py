@@ -18,13 +18,15 @@ def paired_differences(ours: Sequence[Item], theirs: Sequence[Item], rule: Rule)
     a, b = both.shared(*(both.places(side, "language", "category") for side in (is_ours, ~is_ours)))
     if not len(a):
         return None
-    results, other = Results([ours[index] for index in a], rule), both.correct[b]
+    labelled = a if "columns" in ours[0] else b  # Where a run has not recorded its subsets, the other may have.
+    results = Results([both.items[index] for index in labelled], rule)
 
     def couple(part: np.ndarray) -> Any:
-        return results.outcomes(part), results.outcomes(part, other)
+        return results.outcomes(part, both.correct[a]), results.outcomes(part, both.correct[b])
 
     overall = couple(results.counted)
     return {
+        "weighted": rule.pooled or "columns" in results.items[0],
         "matched": len(a),
         "unmatched": len(both.items) - 2 * len(a),
         "overall": {"difference": results.bootstrap.difference(*overall), "p": p_of_difference(*overall)},

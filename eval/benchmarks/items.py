@@ -19,6 +19,7 @@ from .languages import ENGLISH
 from .rules import RULES, Item, Order, margins
 
 TRANSLATION_SUBSET = re.compile(r"translat|(?<![a-z])(en[\W_2]*(de|zh)|(de|zh)[\W_2]*en)(?![a-z])", re.IGNORECASE)
+ID_COLUMNS = {"id", "idx", "pair_id"}
 LONGEST_LABEL, WORST_SHOWN, SHOWN_CHARACTERS = 100, 10, 3000
 
 
@@ -31,6 +32,7 @@ class Benchmark:
         self._rows = Lazy[Group](lambda place: place[0][place[1]], places)
         self._labels = self._label([is_translation for *_, is_translation in places])
         check_columns(self._labels, config.group_by)
+        self._has_ids = all(next(source.rows()).columns.keys() & ID_COLUMNS for source in config.data.sources)
         reward = reward or RewardKind()
         self._orders = [(n, order) for n, row in enumerate(self._rows) for order in self._rule.orders(row, reward)]
         self.groups = Lazy[Group](self._group, self._orders)
@@ -52,7 +54,7 @@ class Benchmark:
     def summary(self, scores: Sequence[list[Score]], items: list[Item] | None = None) -> dict[str, Any]:
         figures = summarise(items or self.items(scores), self._rule, self._config.group_by)
         disagreement = order_disagreement(scores, [self._labels[n]["cluster"] for n, _ in self._orders])
-        return {"benchmark": self._config.benchmark} | self._counts | figures | disagreement
+        return {"benchmark": self._config.benchmark, "has_ids": self._has_ids} | self._counts | figures | disagreement
 
     def worst(self, scores: Sequence[list[Score]]) -> Iterator[dict[str, Any]]:
         """The pairs that the reward got most wrong. Each language's worst comes before any language's second."""

@@ -73,16 +73,18 @@ class Rule:
         """Grade the items that depend on one another."""
 
     def missing(self, items: Sequence[Item]) -> list[str]:
-        """How these items differ from the whole benchmark."""
+        """How these items differ from the whole benchmark. A part without any score is missing too."""
         sizes = Counter(item["language"] for item in items)
-        found = {(item["language"], item["subset"].lower()) for item in items}
+        found = {(item["language"], item["subset"].lower()) for item in items if item["correct"] is not None}
+        scored = {code for code, _ in found}
         absent = {
-            "languages missing": [code for code in self.languages if code not in sizes],
-            "subsets missing": [name for name in self.subsets if any((code, name) not in found for code in sizes)],
+            "languages missing": [code for code in self.languages if code not in scored],
+            "subsets missing": [name for name in self.subsets if any((code, name) not in found for code in scored)],
             "other languages": [code for code in sizes if self.languages and code not in self.languages],
             "other subsets": sorted({name for _, name in found} - self.subsets.keys()),
         }
         parts = [f"{label}: {_some(names)}" for label, names in absent.items() if names]
+        parts += [] if scored else ["no row has a score"]
         odd = [size for size in sizes.values() if size not in self.sizes]
         return parts or [f"{size:,} rows where it has {self.sizes[0]:,}" for size in odd[:1]]
 

@@ -215,6 +215,18 @@ def test_languages_are_compared_with_english_as_the_paper_does(bench):
     assert worse.index("arb_Arab") < worse.index("rus_Cyrl") and "deu_Latn" not in worse
 
 
+def test_items_that_only_english_has_make_no_drop(bench):
+    rows = [
+        row | {"id": n}
+        for code, wins in {"eng_Latn": "10" * 50 + "1" * 100, "deu_Latn": "10" * 50}.items()
+        for n, row in enumerate(pairs(wins, language=code, source="hep-go"))
+    ]
+    summary = bench("m_rewardbench", rows)
+    drop, kappa = summary["drop_from_english"], summary["kappa_with_english"]["deu_Latn"]
+    assert (drop["overall"]["value"], drop["languages"]["deu_Latn"]["p"]) == (0, 1)
+    assert 0.9 < kappa["low"] < kappa["value"] == 1
+
+
 def hub_copy(folder, configs):
     """A data set in the hub's layout, with a file for each split of each configuration."""
     card = ["---", "configs:"]
@@ -262,7 +274,7 @@ def test_only_the_whole_of_m_rewardbench_is_comparable():
     sizes = {name: own[0] for names in SUBSETS.values() for name, own in names.items()}
     sizes["math-prm"] -= sum(sizes.values()) - 2869  # Its weight is above its number of rows.
     items = [
-        {"language": code, "subset": name}
+        {"language": code, "subset": name, "correct": True}
         for code in M_REWARDBENCH_LANGUAGES
         for name, n in sizes.items()
         for _ in range(n)
@@ -271,6 +283,8 @@ def test_only_the_whole_of_m_rewardbench_is_comparable():
     assert missing(items) == []
     assert missing(items[:-1]) == ["2,868 rows where it has 2,869"]
     assert missing(items[:-2869]) == ["languages missing: zho_Hant"]
+    failed = [item | {"correct": None} for item in items[:2869]]
+    assert missing(failed + items[2869:]) == ["languages missing: arb_Arab"] and not missing(failed[:1] + items[1:])
     assert missing(items[:-164]) == ["subsets missing: hep-rust"]
 
 

@@ -49,26 +49,30 @@ def test_two_translations_are_compared_item_by_item(run, bench):
     assert reverse["overall"]["difference"]["value"] == pytest.approx(-found["overall"]["difference"]["value"])
 
 
-def test_a_run_with_only_the_first_formats_fields_is_compared_too(run, bench):
-    bench("new", rows_of({"de": [1, 1, 0, 1], "th": [0, 0, 1, 1]}))
-    old = bench("old", rows_of({"de": [1, 0, 0, 0], "th": [0, 0, 1, 0]}))
-    kept = ("id", "language", "category", "scores", "correct", "error", "truncated")
-    tiny.write_rows(Path("old/items.jsonl"), [{k: r[k] for k in kept} for r in tiny.read_rows(Path("old/items.jsonl"))])
-    kept = (
-        "benchmark",
-        "rows",
-        "pairs",
-        "ties",
-        "failures",
-        "truncated",
-        "overall",
-        "categories",
-        "languages",
-        "cells",
-    )
-    Path("old/summary.json").write_text(json.dumps({key: old.summary[key] for key in kept}))
+def test_a_run_that_recorded_no_subsets_takes_those_of_the_other(run, function_reward):
+    for name, wins in {"new": [1, 0, 0, 0], "old": [0, 0, 0, 0], "older": [1, 0, 0, 0]}.items():
+        rows = [row | {"source": "hep-go" if row["id"] else "math-prm"} for row in rows_of({"deu_Latn": wins})]
+        data = tiny.write_rows(Path("rows.jsonl"), rows)
+        summary = run("bench", *function_reward("float(r)"), benchmark="m_rewardbench", data=data, out=name).summary
+        if name != "new":
+            items = tiny.read_rows(Path(name, "items.jsonl"))
+            kept = ("id", "language", "category", "scores", "correct", "error", "truncated")
+            tiny.write_rows(Path(name, "items.jsonl"), [{key: item[key] for key in kept} for item in items])
+            kept = ("benchmark", "rows", "failures", "truncated", "overall", "categories", "languages", "cells")
+            Path(name, "summary.json").write_text(json.dumps({key: summary[key] for key in kept}))
     for order, name, sign in (("[old,new]", "new", 1), ("[new,old]", "old", -1)):
-        assert run("report", runs=order).summary["differences"][name]["overall"]["difference"]["value"] == sign * 3 / 8
+        found = run("report", runs=order).summary["differences"][name]["overall"]["difference"]
+        assert found["value"] == pytest.approx(sign * 983 / (983 + 164))
+    assert "lack their weights" in run("report", runs="[old,older]").summary["findings"][1]
+
+
+def test_unrelated_files_are_not_matched_by_their_row_numbers(run, bench, function_reward):
+    for name, won in {"a": 0, "b": 1}.items():
+        bench(name, [{"prompt": f"{name} {n}", "chosen": str(won), "rejected": "0.5"} for n in range(100)])
+    run("bench", *function_reward("-float(r)"), data="b.jsonl", out="b2")
+    ((name, found),) = run("report", runs="[a,b,b2]").summary["differences"].items()
+    change = found["overall"]["difference"]
+    assert (name, found["against"]) == ("b2", "b") and -1 == change["value"] < change["high"] < -0.9
 
 
 def test_what_is_no_finished_run_is_refused(run, bench):

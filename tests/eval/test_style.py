@@ -32,8 +32,10 @@ def test_markdown_and_emoji_are_counted_from_a_parse(text, expected):
 def test_stripping_keeps_words_links_and_code():
     text = "# Title\n\nSee **this** [page](http://x.y).\n\n- one\n- `a*b`\n\n"
     text += "| a | b |\n|--|--|\n| 1 | 2 |\n\n```\n**c**\n```"
-    plain = "Title\n\nSee this page (http://x.y).\n\none\n`a*b`\n\na, b\n1, 2\n\n```\n**c**\n```"
+    plain = "Title\n\nSee this [page](http://x.y).\n\none\n`a*b`\n\na, b\n1, 2\n\n```\n**c**\n```"
     assert dict(restyled(text))["markdown_stripped"] == plain
+    for kept in ("2*3*4 = 24", "2**3 + 4**2", "__init__", r"\( x^2 \) &lt; \[a \\ b\]"):
+        assert dict(restyled(f"1. **Mix**\n2. {kept}"))["markdown_stripped"] == f"(1) Mix\n(2) {kept}"
 
 
 PIECES = [
@@ -139,7 +141,9 @@ def test_planted_coefficients_are_recovered_and_named():
     planted = [0.6, 0, 0.4, -0.3, 0, 0, 0.2]
     random = np.random.default_rng(1)
     trials = [analyse(simulated(random, 3000, planted, content=False), None, None, None) for _ in range(50)]
-    value, low, high = (np.array([[own[end] for own in t["data"].values()] for t in trials]) for end in ("value", "low", "high"))
+    value, low, high = (
+        np.array([[own[end] for own in t["data"].values()] for t in trials]) for end in ("value", "low", "high")
+    )
     print(f"mean estimates {value.mean(0).round(3)}, covered {np.mean((low < planted) & (planted < high)):.3f}")
     assert value.mean(0) == pytest.approx(planted, abs=0.02) and np.mean((low < planted) & (planted < high)) > 0.92
     summary = trials[0]
@@ -156,6 +160,20 @@ def test_unbiased_data_and_rewards_seldom_raise_a_finding():
         raised += any(" no taste " not in line for line in lines)
     print(f"false findings in {raised} of {trials} trials")
     assert raised / trials <= 0.07
+
+
+def test_a_few_prompts_in_each_of_many_languages_seldom_raise_a_drift():
+    random, raised = np.random.default_rng(0), 0
+    pairs, codes = simulated(random, 50), [f"l{n}" for n in range(23)]
+    for _ in range(30):
+        tables = {
+            name: random.poisson([60, 0.5, 2, 3, 0.1, 0.3, 0.2], (64, 7)).astype(float) for name in ("baseline", "new")
+        }
+        responses = Responses(np.resize(codes, 64), np.arange(64), list(FEATURES), tables)
+        languages = {code: analyse(pairs, None, responses, code) for code in codes}
+        lines = conclusions(analyse(pairs, None, responses, None) | {"languages": languages})["findings"]
+        raised += any("new writes" in line for line in lines)
+    assert raised <= 2
 
 
 def test_a_policys_drift_is_held_against_the_datas_skew():

@@ -53,3 +53,14 @@ def test_the_ways_to_name_benchmarks_and_their_mistakes(run, policy, preferences
         load_recipe("rm", *keys, "benchmarks=[rmbench]")
     with pytest.raises(UserError, match=r"benchmarks\.rm_bench: data: row 0: RM-Bench has three"):
         run("rm", *keys, f"benchmarks.rm_bench={preferences}")
+
+
+def test_the_summary_has_the_figures_of_the_best_checkpoint_where_that_is_the_model(run, policy, preferences):
+    rows = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.preference_rows()]
+    opposite = tiny.write_rows(Path("opposite.jsonl"), rows)
+    keys = weights.trainer_keys(learning_rate=3e-3, max_steps=4, eval_steps=1, save_steps=4, eval_strategy="steps")
+    keys += ["trainer.load_best_model_at_end=true", f"benchmarks.own={opposite}"]
+    summary = run("rm", *keys, model=policy, data=preferences, eval_data=opposite).summary
+    own = summary["benchmarks"]["own"]
+    assert summary["best_checkpoint"] == f"checkpoints/checkpoint-{own['step']}" and own["step"] < 4
+    assert own["overall"]["value"] == summary["validation"]["accuracy"]["value"]
