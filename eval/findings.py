@@ -132,6 +132,8 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
             yield "on the translation task", summary["translation"]["overall"]
     for name, own in summary.get("benchmarks", {}).items():
         yield f"accuracy on {name}", own["overall"]
+    for name, own in summary.get("differences", {}).items():
+        yield f"accuracy, {name} less {own['against']}", own["overall"]["difference"]
     if "order_disagreement" in summary:
         yield "winner changes with the order", summary["order_disagreement"]
     if job == "style":
@@ -146,7 +148,7 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
 def number(value: Any) -> str:
     if value is None:
         return "–"
-    return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:z.3f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def interval(estimate: Estimate) -> str:

@@ -63,7 +63,7 @@ def style_chain(summary: Mapping[str, Any]) -> Figure | None:
     panels = [
         ("the labels", "log-odds per deviation", summary.get("data", {})),
         ("the reward, beyond the labels", "log-odds per deviation", summary.get("reward", {})),
-        ("the reward, on the same content", "typical margins", summary.get("changes", {})),
+        ("changes of style alone", "typical margins", summary.get("changes", {})),
     ]
     drifts = {name: own["change"] for name, own in summary.get("policies", {}).items() if "change" in own}
     for feature, skew in summary.get("skew", {}).items():

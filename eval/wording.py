@@ -9,10 +9,11 @@ def figure(estimate: Estimate, form: str = "+.2f", unit: str = "", factor: float
     """With its interval in brackets."""
     if estimate["value"] is None:
         return "an unknown amount"
-    text = f"{factor * estimate['value'] + 0:{form}}{unit}"
+    form = form.replace(".", "z.")  # No minus before a zero.
+    text = f"{factor * estimate['value']:{form}}{unit}"
     if estimate["low"] is None or estimate["high"] is None:
         return text
-    low, high = sorted((factor * estimate["low"] + 0, factor * estimate["high"] + 0))
+    low, high = sorted((factor * estimate["low"], factor * estimate["high"]))
     return f"{text} ({low:{form}} to {high:{form}})"
 
 

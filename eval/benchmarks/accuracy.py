@@ -58,8 +58,8 @@ def summarise(items: Sequence[Item], rule: Rule, group_by: Sequence[str] = ()) -
         missing = rule.missing([item for item, counts in zip(items, counted, strict=True) if counts])
         summary["comparable"] = not missing
         if missing:
-            note = f"not comparable with published scores of {rule.title}, so do not compare: {'; '.join(missing)}."
-            summary["note"] = note
+            note = f"not comparable. This is not the whole of {rule.title} ({'; '.join(missing)})"
+            summary["note"] = f"{note}, so do not compare it with published scores."
     return summary | {"findings": list(_sentences(summary))}
 
 
