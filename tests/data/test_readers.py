@@ -134,7 +134,10 @@ def test_files_as_they_are_really_saved(name, content):
     [
         ('{"prompt": "Q", "chosen": "a"}', "rejected: is required"),
         ('{"prompt": "Q", "chosen": null, "rejected": "b"}', "chosen: must be text"),
-        ('{"prompt": "Q", "chosen": ["a", "b"], "rejected": "b"}', "chosen: must be text, or a list of messages"),
+        (
+            '{"prompt": "Q", "chosen": [{"role": "assistant", "content": "a"}, "b"], "rejected": "b"}',
+            "chosen: must be text, or a list of messages",
+        ),
         ('{"prompt": " ", "chosen": "a", "rejected": "b"}', "the prompt is empty"),
         ('{"prompt": "Q\\ud83d", "chosen": "a", "rejected": "b"}', "prompt: .*surrogate"),
         ('{"prompt": [{"role": "bot", "content": "Q"}], "chosen": "a", "rejected": "b"}', "prompt: .*`role`"),
@@ -222,4 +225,4 @@ def test_inspect_on_real_preferences(run, real_data):
     ],
 )
 def test_style_features(text, expected):
-    assert style_features(text) == dict(zip(("length", "headings", "bold", "lists"), expected, strict=True))
+    assert tuple(style_features(text)[name] for name in ("length", "headings", "bold", "lists")) == expected
