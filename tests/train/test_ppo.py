@@ -24,9 +24,9 @@ def metrics(result):
     return tiny.read_rows(result.folder / "metrics.jsonl")
 
 
-@pytest.mark.parametrize(("lora", "rate"), [("none", 1e-2), ("default", 2e-2)])
-def test_ppo_raises_a_function_reward(ppo, lora, rate):
-    keys = weights.trainer_keys(learning_rate=rate, max_steps=70, activation_checkpointing=False)
+@pytest.mark.parametrize(("lora", "rate", "steps"), [("none", 1e-2, 30), ("default", 5e-3, 100)])
+def test_ppo_raises_a_function_reward(ppo, lora, rate, steps):
+    keys = weights.trainer_keys(learning_rate=rate, max_steps=steps, activation_checkpointing=False)
     result = ppo(*keys, "sampling.n=8", lora=lora, kl_coef=0.002, seed=1)
     first, last = (result.summary[part]["reward"] for part in ("first_quarter", "last_quarter"))
     assert last["low"] > first["high"] + 0.1
