@@ -37,5 +37,6 @@ stages:
   bench_ppo:
     data: ${stages.bench_dpo.data}
   style:
+    probes: 10
     eval_data: {path: "${demo_data:preferences_validation.jsonl}", limit: 8}
     sampling: {temperature: 0.7, max_new_tokens: 48}
