@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from .errors import UserError
 
-STAGE_REFERENCE = re.compile(r"stage:([\w-]+)")
+STAGE_REFERENCE = re.compile(r"(stage|rounds):([\w-]+)")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
 VALIDATIONS_FILE = "validations.jsonl"
 BENCHMARKS_FILE = "benchmarks.jsonl"
-STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE)
+MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
+STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE, MONITOR_FILE, MONITOR_SAMPLES_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
 BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last is a run, which guards itself.
@@ -64,6 +65,11 @@ class RunFolder:
         with lock:
             yield
 
+    def holds(self, job: str, identity: dict[str, Any], finished: bool = False) -> bool:
+        record = self.record() or {}
+        same = (record.get("job"), record.get("identity")) == (job, identity)
+        return same and (not finished or record["status"] == "finished")
+
     def is_finished(self, job: str, identity: dict[str, Any]) -> bool:
         """Whether this very run has finished here. Refuses a folder that holds anything else."""
         record = self.record()
@@ -77,12 +83,12 @@ class RunFolder:
                 raise UserError(f"out: {self.path} is not empty, and is not a run folder")
             return False
         finished = record["status"] == "finished"
-        before, now = record["identity"] | {"job": record["job"]}, identity | {"job": job}
-        if before == now:
+        if self.holds(job, identity):
             return finished
-        # Each stage of a loop guards its own folder, so a mistake in a late stage does not cost the early ones.
-        if not finished and (contents <= BOOKKEEPING or record["job"] == job == "loop"):
+        # A loop's results are in its stages, and it keeps those of other settings.
+        if record["job"] == job == "loop" or (not finished and contents <= BOOKKEEPING):
             return False
+        before, now = record["identity"] | {"job": record["job"]}, identity | {"job": job}
         differences = [
             f"  {key}: {before.get(key, 'the default')} there, {now.get(key, 'the default')} now"
             for key in sorted(before.keys() | now.keys())

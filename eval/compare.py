@@ -155,6 +155,7 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
     items = [
         {"policy": name, "id": plan.prompts[index].id, "row": index, "task": task.name, "group": task.group}
+        | {"language": plan.prompts[index].language}
         | _measures(sample, task)
         | (judged[index][_text(sample)] if judged else {})
         | rewards.get((index, name, place), {})

@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import AfterValidator
 
 from ..data.style_features import FEATURES
-from ..stats.intervals import Estimate, mean, rate
+from ..stats.intervals import Estimate, growth, mean, rate
 from ..stats.regression import controlled_win_rate, normalised_difference
+from ..stats.significance import holm, p_value
 from .long_tasks import Task, row_weights
 
 BASELINE = "baseline"
@@ -66,6 +67,21 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
             "win_rate_style_controlled": controlled_win_rate(s, *rest),
         }
 
+    def by_language(margins: ByRow) -> dict[str, dict[str, Any]]:
+        """Each language's mean margin, with Holm's correction across them."""
+        found: dict[str, ByRow] = {code: {} for code in languages.values()}
+        for row, margin in margins.items():
+            found[languages[row]][row] = margin
+        changes = {code: estimate(own) for code, own in found.items()}
+        p = {code: p_value(changes[code], len({clusters[row] for row in own})) for code, own in found.items()}
+        adjusted = holm({code: 1.0 if own is None else own for code, own in p.items()})
+        return {code: {"change": changes[code], "p_holm": adjusted[code]} for code in found}
+
+    def length_growth(name: str, rows: list[int]) -> Estimate:
+        after, before = ([values[side]["length"][row] for row in rows] for side in (name, BASELINE))
+        return growth(after, before, [clusters[row] for row in rows], row_weights([tasks[row] for row in rows]))
+
+    languages = {item["row"]: item["language"] for item in items}
     policies = {}
     for name, own in by_policy.items():
         policy = policies[name] = {
@@ -84,7 +100,9 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
         if name != BASELINE:
             changes = {measure: _minus(values[name][measure], values[BASELINE][measure]) for measure in measures}
             policy["change"] = {measure: estimate(found) for measure, found in changes.items()}
-            policy |= win_rates(name, _by_row(own, "reward_margin") if "reward" in measures else changes[measures[0]])
+            margins = _by_row(own, "reward_margin") if "reward" in measures else changes[measures[0]]
+            policy |= win_rates(name, margins) | {"languages": by_language(margins)}
+            policy["length_growth"] = length_growth(name, list(changes["length"]))
     totals = {key: sum(own[key] for own in policies.values()) for key in ("failures", "unanswered", "truncated")}
     if "reward" in measures:
         totals["scored_truncated"] = sum(item["reward_truncated"] for item in items)

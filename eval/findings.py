@@ -13,6 +13,7 @@ class Finding(NamedTuple):
     estimate: Estimate
 
 
+ALIGNING = ("dpo", "ppo", "rloo")
 # Counts that are worth a line whenever they are not zero.
 TROUBLES = {
     "failures": "failed to score",
@@ -65,7 +66,7 @@ def findings(stage: str, job: str, summary: dict[str, Any]) -> list[Finding]:
 
 def sentences(stage: str, job: str, summary: dict[str, Any]) -> dict[str, list[str]]:
     """What was found, in words, by stage."""
-    stages = summary["stages"] if job == "loop" else {stage: summary}
+    stages = {stage: summary} | (summary["stages"] if job == "loop" else {})
     return {name: own["findings"] for name, own in stages.items() if own.get("findings")}
 
 
@@ -81,6 +82,8 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
         parts.append(f"{equal} prompts unpaired for equal scores or responses")
     for fault, own in summary.get("faults", {}).items():
         parts += [f"{own['no_place']} answers had no place for {fault}"] if own["no_place"] else []
+    if failures := summary.get("monitor", {}).get("failures"):
+        parts.append(f"{failures} of the monitor's answers failed to score")
     policies = summary.get("policies", {}).values()
     if cut_off := sum(policy["cut_off"] for policy in policies):
         total = sum(policy["responses"] for policy in policies)
@@ -122,9 +125,14 @@ def _estimates(job: str, summary: dict[str, Any]) -> Iterator[tuple[str, Estimat
         for reward in ("format", "accuracy"):
             for part in ("first", "last"):
                 yield f"{reward} reward, {part} quarter", summary[f"{part}_quarter"][f"{reward}_reward"]
-    if job == "ppo":
+    if job in ("ppo", "rloo"):
         yield "reward, first quarter", summary["first_quarter"]["reward"]
         yield "reward, last quarter", summary["last_quarter"]["reward"]
+    if monitor := summary.get("monitor"):
+        for key in (key for key in ("reward", "second_reward") if key in monitor["change"]):
+            yield f"held out: change in {key.replace('_', ' ')}", monitor["change"][key]
+        yield "held out: growth in length", monitor["length_growth"]
+        yield "held out: KL", monitor["mean"]["kl"]
     if job == "bench":
         yield "accuracy", summary["overall"]
         yield from ((f"on {name} pairs", own) for name, own in summary.get("difficulty", {}).items())

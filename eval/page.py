@@ -12,10 +12,15 @@ from ..data.files import read_jsonl
 from ..data.records import as_text
 from ..data.run_folder import RunFolder
 from . import plots
-from .findings import caveats, findings, interval, is_estimate, number, sentences
+from .findings import ALIGNING, caveats, findings, interval, is_estimate, number, sentences
 from .pairs_view import EXAMPLES, PairsView, read_pairs
-from .tables import Grid, Table, counts, tables, take_grids
+from .responses_view import sample_responses
+from .tables import Grid, Table, counts, rounds_side_by_side, tables, take_grids
 
+ON_POLICY = (
+    "The quarters' figures are of the training rollouts, whose prompts differ from step to step. KL is in nats for a "
+    "whole response, and entropy for a token."
+)
 INTRODUCTIONS = {
     "inspect": "What the data set holds. Each duplicate, contradiction and leak is a line of problems.jsonl.",
     "questions": "Questions and answers that an LLM wrote on each document.",
@@ -29,7 +34,8 @@ INTRODUCTIONS = {
     "score": "A reward applied to each response.",
     "pairs": "Candidates for each prompt are scored, and the best is paired with the worst.",
     "dpo": "DPO. A margin is β times the difference of the chosen and the rejected response's log π/π_ref.",
-    "ppo": "PPO. The reward is that of the training rollouts, whose prompts differ from step to step.",
+    "ppo": f"PPO. {ON_POLICY}",
+    "rloo": f"RLOO. {ON_POLICY}",
     "bench": (
         "How often the right response scores strictly higher. Colours and lines are centred on one half, which is "
         "chance for a pair. The variance across languages is in squared points of percent."
@@ -65,6 +71,7 @@ class Section:
     worst: list[dict[str, Any]]
     pairs: list[dict[str, Any]]
     questions: list[dict[str, Any]]
+    responses: list[dict[str, Any]]
     config: str
 
     @classmethod
@@ -75,9 +82,11 @@ class Section:
         logs = {own: rows for own, path in runs.items() if (rows := read_jsonl(path / "metrics.jsonl"))}
         figures = {
             "training curves": plots.training_curves(logs),
+            "held-out curves": plots.monitor_curves(logs),
             "scores by dimension": plots.distributions(pairs.dimensions),
             "style": plots.style_chain(summary) if job == "style" else None,
         }
+        responses = sample_responses(folder, summary) if job in ALIGNING else []
         grids = take_grids(job, summary)
         return cls(
             name,
@@ -89,6 +98,7 @@ class Section:
             read_jsonl(folder / "worst.jsonl"),
             pairs.examples,
             read_jsonl(folder / "prompts.jsonl", EXAMPLES),
+            responses,
             (folder / "config.yaml").read_text(encoding="utf-8"),
         )
 
@@ -108,6 +118,8 @@ def page(run: RunFolder, job: str) -> str:
         findings=findings(job, job, summary),
         caveats=[line for own in summaries for line in caveats(*own)],
         introductions=INTRODUCTIONS,
+        rounds=summary.get("rounds", []),
+        rounds_grid=rounds_side_by_side(summary),
         sections=[Section.of(*stage) for stage in stages + others],
     )
 

@@ -14,16 +14,26 @@ from ..stats.intervals import Estimate
 
 COLOURS = ("#2563a8", "#e07b28", "#2e8b4f", "#8a56b0", "#c6372a", "#5b6675")
 CURVES = ("loss", "accuracy", "eval_accuracy", "eval_loss", "reward", "kl", "tokens", "value_loss", "grad_norm")
-CURVES += ("format_reward", "accuracy_reward")
+CURVES += ("format_reward", "accuracy_reward", "entropy", "clip_fraction", "explained_variance", "finished")
+MONITOR_CURVE = re.compile(r"monitor/\w+(?<!_low)(?<!_high)")
+Logs = Mapping[str, Sequence[Mapping[str, Any]]]  # Each run's metrics.
 BENCHMARK_CURVE = re.compile(r"bench/[^/]+/overall")
 WIDTH = 9.6
 LITERAL = {"parse_math": False}  # A name with two dollar signs is no formula.
 
 
-def training_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure | None:
-    """One panel for each main metric, with a line for each run."""
-    logged = dict.fromkeys(key for rows in runs.values() for row in rows for key in row)
-    if not (names := [name for name in CURVES if name in logged] + list(filter(BENCHMARK_CURVE.fullmatch, logged))):
+def training_curves(runs: Logs) -> Figure | None:
+    logged = _logged(runs)
+    return curves(runs, [name for name in CURVES if name in logged] + list(filter(BENCHMARK_CURVE.fullmatch, logged)))
+
+
+def monitor_curves(runs: Logs) -> Figure | None:
+    return curves(runs, list(filter(MONITOR_CURVE.fullmatch, _logged(runs))))
+
+
+def curves(runs: Logs, names: Sequence[str]) -> Figure | None:
+    """One panel for each metric, with a line for each run."""
+    if not names:
         return None
     figure, panels = _panels(len(names), 2.1)
     lines = {}
@@ -37,7 +47,7 @@ def training_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure |
             if all(row.get(f"{name}_low") is not None for row in rows):
                 ends = ([row[f"{name}_{end}"] for row in rows] for end in ("low", "high"))
                 axes.vlines(steps, *ends, color=colour, alpha=0.35)
-        _label(axes, name.removesuffix("/overall").replace("_", " "), "step")
+        _label(axes, name.removesuffix("/overall").replace("_", " ").replace("monitor/", "held-out "), "step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(runs) > 1:
         _legend(figure, lines)
@@ -86,6 +96,10 @@ def as_image(figure: Figure, form: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(image, format=form, dpi=130, metadata={"Date": None})
     return image.getvalue()
+
+
+def _logged(runs: Logs) -> list[str]:
+    return list({key: None for rows in runs.values() for row in rows for key, own in row.items() if own is not None})
 
 
 def _intervals(axes: Any, rows: Mapping[str, Estimate]) -> None:

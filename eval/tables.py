@@ -12,7 +12,7 @@ from ..stats.intervals import Estimate
 from .benchmarks.languages import language_of
 from .benchmarks.rules import RULES
 from .comparison import BASELINE
-from .findings import COMPARED, is_estimate
+from .findings import COMPARED, findings, is_estimate
 
 Cells = dict[str, dict[str, Any]]  # By row and column: an estimate, a number or None.
 NOT_SHARES = {"mean", "gain_over_longer", "log_loss", "gap", "variance_across_languages"}
@@ -61,6 +61,19 @@ def take_grids(job: str, summary: dict[str, Any]) -> list[Grid]:
     """The estimates that read best in rows and columns. They are taken out of the summary."""
     take = {"bench": _bench, "style": _style, "compare": _compare, "judge_check": _faults, "report": _side_by_side}
     return [grid for grid in take.get(job, _training)(summary) if grid.columns]
+
+
+def rounds_side_by_side(summary: dict[str, Any]) -> Grid:
+    """Of a loop. A stage that a round did not need to run again shows its earlier figures."""
+    columns = {
+        f"round {own['round']}, {'promoted' if own['promoted'] else 'not promoted'}": {
+            f"{name}: {measure}": estimate
+            for name, folder in own["stages"].items()
+            for _, measure, estimate in findings(name, summary["jobs"][folder], summary["stages"][folder])
+        }
+        for own in summary.get("rounds", ())
+    }
+    return Grid("the rounds side by side", _transposed(columns))
 
 
 def counts(node: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -146,6 +159,10 @@ def _compare(summary: dict[str, Any]) -> Iterator[Grid]:
         return {row: {name: own[row][measure] for name, own in by_policy.items()} for row in by_policy[BASELINE]}
 
     yield from (Grid(COMPARED[measure], grid(parts, measure)) for measure in measures)
+    changes = {name: own.pop("languages") for name, own in policies.items() if "languages" in own}
+    if any(len(own) > 1 for own in changes.values()):
+        rows = _transposed({name: {code: x["change"] for code, x in own.items()} for name, own in changes.items()})
+        yield Grid(f"change in {COMPARED[measures[0]]}, by language", rows, 0)
     if tasks[BASELINE].keys() - parts[BASELINE].keys():
         yield Grid(f"{COMPARED[measures[0]]} by task", grid(tasks, measures[0]))
 
@@ -163,6 +180,10 @@ def _training(summary: dict[str, Any]) -> Iterator[Grid]:
             for label, estimate in own[key].items()
         }
         yield Grid("validation accuracy, beside picking the longer response", rows)
+    if monitor := summary.get("monitor"):
+        titles = {"start": "at the start", "mean": f"at step {monitor['step']}", "change": "change"}
+        rows = _transposed({title: monitor.pop(key) for key, title in titles.items()})
+        yield Grid("held-out answers", {name.replace("_", " "): own for name, own in rows.items()})
     for name, own in summary.pop("benchmarks", {}).items():
         yield _heat_map(f"{name} at step {own['step']}", own)
 

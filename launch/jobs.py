@@ -54,6 +54,7 @@ JOBS = {
         Job("pairs", "..train.pairs"),
         Job("dpo", "..train.dpo"),
         Job("ppo", "..train.ppo"),
+        Job("rloo", "..train.rloo"),
         Job("bench", "..eval.bench"),
         Job("style", "..eval.style"),
         Job("judge_check", "..eval.judge_check"),
@@ -85,7 +86,8 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         # pydantic puts a reward's kind into the path of its keys.
         message, reward = explain(error, prefix), keys.get("reward")
         kind = reward.get("kind") if isinstance(reward, dict) else None
-        message = re.sub(rf"reward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
+        message = re.sub(rf"\breward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
+        message = re.sub(r"(monitor\.\w+_reward)\.\w+(?=[.:])", r"\1", message)
         message = re.sub(r"(reward\.base)\.\w+(?=[.:])", r"\1", message)
         raise UserError(re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)) from error
 

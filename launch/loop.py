@@ -1,93 +1,88 @@
-"""The `loop` job: stages in order, each a job in a folder of its own."""
+"""The `loop` job: rounds of stages, each a job in a folder of its own, and the promotion of each round's policy."""
 
 import gc
-import re
-from collections.abc import Callable
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-from pydantic import Field
 
 from ..data.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
 from ..data.errors import UserError
 from ..data.run_folder import RunFolder
-from ..models.adapters import LoraConfig
-from ..models.chat import ChatConfig
-from ..train.parallel import DeepSpeedConfig, LaunchConfig
-from .jobs import job_named, job_of, validate
-from .overrides import expanded
-from .runner import run_job
+from . import reuse
+from .jobs import job_of
+from .runner import Result, run_in
+from .stages import Stages, StagesConfig
 
-# These describe the loop's policy, so they do not reach a stage that names a model of its own.
-POLICY_KEYS = {"model", "max_length", *ChatConfig.model_fields}
+log = logging.getLogger(__name__)
 
 
-class LoopConfig(ChatConfig, PaidJobConfig):
+class LoopConfig(StagesConfig):
     """Each key but `out` is the default of every stage that has it."""
 
-    model: str | None = None
-    """The starting policy, and the model of each stage that names none."""
-    max_length: int | None = Field(default=None, ge=16)
-    """Token limit of a prompt with one response."""
-    lora: LoraConfig | None = None
-    """`none` trains all weights, and `default` trains adapters."""
-    deepspeed: DeepSpeedConfig = DeepSpeedConfig()
-    launch: LaunchConfig = LaunchConfig()
-    stages: dict[str, dict[str, Any] | None]
-    """Each stage's `job` and that job's keys. `stage:NAME` is an earlier stage's folder, and null skips a stage."""
-
     def model_post_init(self, context: Any) -> None:
-        if not self.stage_configs():
+        stages: dict[str, Any] = self.stage_configs()
+        if not stages:
             raise UserError("stages: there is none to run")
-
-    def stage_configs(self, folder: Path | None = None) -> dict[str, JobConfig]:
-        """With a folder, each stage gets its place in it, and `stage:NAME` becomes that path."""
-        configs: dict[str, JobConfig] = {}
-        for name, keys in self.stages.items():
-            if keys is None:
-                continue
-
-            def place(earlier: str, name: str = name) -> str:
-                if earlier not in configs:
-                    raise UserError(f"stages.{name}: stage:{earlier} is not an earlier stage")
-                return str(folder / earlier) if folder else f"stage:{earlier}"
-
-            keys = _with_references(self._with_defaults(name, expanded(keys)), place)
-            configs[name] = validate(keys | {"out": folder and str(folder / name)}, f"stages.{name}.")
-        return configs
+        self.stage_configs(Path("out"))
+        if self.promotes:
+            self.gates.check(self.candidate(), list(stages))
+        for name in self.renewed() if self.rounds > 1 else ():
+            if job_of(stages[name]).name == "pairs" and (stages[name].samples or stages[name].sampling.url):
+                raise UserError(f"stages.{name}: later rounds sample the newest policy, which no file or server has")
 
     def identity(self) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         for name, config in self.stage_configs().items():
             keys |= {f"stages.{name}.job": job_of(config).name} | nested_identity(f"stages.{name}", config)
+        if self.promotes:
+            keys |= {"rounds": self.rounds, "promote": self.candidate().stage} | nested_identity("gates", self.gates)
         return keys
-
-    def _with_defaults(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
-        if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
-            raise UserError(f"stages.{name}: choose another name, of letters, digits, _ and -")
-        job = job_named(keys.get("job"), f"stages.{name}.")
-        if job.name == "serve":
-            raise UserError(f"stages.{name}: `serve` never ends, so it cannot be a stage")
-        if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
-            raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
-        own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
-        own_model |= job.name == "inspect"  # It counts tokens only for a model that it names.
-        inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())
-        return self.model_dump(include=set(inherited), exclude_none=True) | keys
 
 
 def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
-    results = {}
-    for name, stage in config.stage_configs(run.path).items():
-        try:
-            results[name] = run_job(stage)
-        except UserError as error:
-            raise UserError(f"stages.{name}: {error}") from error
-        gc.collect()  # A trainer and its model refer to each other, and the next stage needs their memory.
-    return {
+    # Without `out`, a changed setting means a new folder, beside those that have the unchanged stages.
+    others = [] if config.out else sorted(run.path.parent.iterdir())
+    results: dict[str, Result] = {}
+    earlier: list[Stages] = []
+    rounds, policy = [], None
+    for number in range(1, config.rounds + 1):
+        earlier.append(stages := config.stage_configs(run.path, earlier, policy and str(run.path / policy)))
+        folders = {name: Path(str(stage.out)).name for name, stage in stages.items()}
+        for name, stage in stages.items():
+            if folders[name] not in results:
+                results[folders[name]] = _run_stage(name, stage, others)
+        if config.promotes:
+            candidate = config.candidate()
+            gates = config.gates.verdicts(candidate, {name: results[own].summary for name, own in folders.items()})
+            promoted = all(gate["passed"] for gate in gates)
+            rounds.append({"round": number, "promoted": promoted, "gates": gates, "stages": folders})
+            policy = folders[candidate.stage] if promoted else policy
+            log.info(_outcome(rounds[-1]))
+    summary: dict[str, Any] = {
         "jobs": {name: result.job for name, result in results.items()},
         "stages": {name: result.summary for name, result in results.items()},
     }
+    last = f"The loop's policy is that of {policy}." if policy else "No policy was promoted."
+    return summary | (
+        {"rounds": rounds, "policy": policy, "findings": [*map(_outcome, rounds), last]} if rounds else {}
+    )
+
+
+def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
+    try:
+        folder, identity = Path(str(stage.out)), stage.identity()
+        reuse.prepare(folder, job_of(stage).name, identity, other_loops)
+        result = run_in(stage, identity, RunFolder(folder))
+    except UserError as error:
+        raise UserError(f"stages.{name}: {error}") from error
+    gc.collect()  # A trainer and its model refer to each other, and the next stage needs their memory.
+    return result
+
+
+def _outcome(own: dict[str, Any]) -> str:
+    reasons = "; ".join(gate["reason"] for gate in own["gates"] if not gate["passed"])
+    return f"Round {own['round']} was " + ("promoted." if own["promoted"] else f"not promoted: {reasons}.")
 
 
 def forecast(config: LoopConfig) -> dict[str, Any]:
@@ -96,24 +91,18 @@ def forecast(config: LoopConfig) -> dict[str, Any]:
     for (name, stage), placed in zip(
         config.stage_configs().items(), config.stage_configs(folder).values(), strict=True
     ):
-        inputs = STAGE_REFERENCE.findall(str(stage.model_dump(include={"data"})))
+        inputs = [earlier for _, earlier in STAGE_REFERENCE.findall(str(stage.model_dump(include={"data"})))]
         records = [RunFolder(folder / earlier).record() if config.out else None for earlier in inputs]
         if isinstance(stage, PaidJobConfig) and all(record and record["status"] == "finished" for record in records):
             spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(placed).items()}
-        elif isinstance(stage, PaidJobConfig) or _asks_an_llm(getattr(stage, "reward", None)):
+        elif isinstance(stage, PaidJobConfig) or any(hasattr(own, "judge") for own in _rewards(stage)):
             spent[f"stages.{name}"] = {}
-    return spent
+    return spent | ({"any round after the first": {}} if spent and config.rounds > 1 else {})
 
 
-def _asks_an_llm(reward: Any) -> bool:
-    inner = [reward.base] if hasattr(reward, "base") else getattr(reward, "parts", {}).values()
-    return hasattr(reward, "judge") or any(map(_asks_an_llm, inner))
-
-
-def _with_references(value: Any, place: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_references(item, place) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_references(item, place) for item in value]
-    found = STAGE_REFERENCE.fullmatch(value) if isinstance(value, str) else None
-    return place(found[1]) if found else value
+def _rewards(config: Any) -> Iterator[Any]:
+    """Those of a stage, of its monitor, and inside them."""
+    keys = ("reward", "monitor", "second_reward", "training_reward", "base")
+    for inner in filter(None, [*(getattr(config, key, None) for key in keys), *getattr(config, "parts", {}).values()]):
+        yield inner
+        yield from _rewards(inner)

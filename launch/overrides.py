@@ -15,8 +15,8 @@ from ..data.errors import UserError, first_line
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|(policies|runs|benchmarks)\.[^.]+|runs|winner|tokenizer|few_shots|policy|host"
-    r"|(reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
+    r"|(policies|runs|benchmarks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host"
+    r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
 SHORTHANDS = {
@@ -24,6 +24,9 @@ SHORTHANDS = {
     "eval_data": "path",
     "benchmark_data": "path",
     "reward": "kind",
+    "second_reward": "kind",
+    "training_reward": "kind",
+    "critic": "kind",
     "deepspeed": "kind",
     "launch": "kind",
     "wandb": "mode",
@@ -78,6 +81,11 @@ def expanded(keys: dict[str, Any]) -> dict[str, Any]:
         keys["reward"] = expanded(reward) | {"parts": parts}
     if isinstance(reward, dict) and "base" in reward:
         keys["reward"] = expanded(reward) | {"base": expanded({"reward": reward["base"]})["reward"]}
+    if isinstance(monitor := keys.get("monitor"), dict):
+        rewards = {
+            name: expanded({"reward": own})["reward"] for name, own in monitor.items() if name.endswith("_reward")
+        }
+        keys["monitor"] = expanded(monitor) | rewards
     if isinstance(benchmarks := keys.get("benchmarks"), dict):
         named = {name: {"data": own} if isinstance(own, str) else own for name, own in benchmarks.items()}
         keys["benchmarks"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in named.items()}
@@ -153,7 +161,7 @@ def _filters(node: Any, name: str) -> dict[str, Any]:
 
 def _names_same_reward(node: Any, name: str, value: Any) -> bool:
     """Naming the kind that a reward already has keeps its settings."""
-    return name == "reward" and isinstance(node.get(name), dict) and node[name].get("kind") == value
+    return name.endswith("reward") and isinstance(node.get(name), dict) and node[name].get("kind") == value
 
 
 def _place(node: Any, name: str, key: str) -> Any:

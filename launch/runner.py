@@ -46,6 +46,11 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
     if getattr(config, "dry_run", False):
         return Result(job, run.path, {"forecast": job_of(config).forecast(config)})
+    return run_in(config, identity, run)
+
+
+def run_in(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Result:
+    job = job_of(config).name
     with run.locked():
         if run.is_finished(job, identity):
             log.info("%s has already finished in %s.", job, run.path)

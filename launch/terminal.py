@@ -106,7 +106,7 @@ def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = ""
             yield from _leaves(key, own)
         elif name in ("policies", "parts", "benchmarks"):
             yield f"{key}.NAME", "", meaning
-        elif name == "base":
+        elif name in ("base", "second_reward", "training_reward"):
             yield key, "", meaning
         elif len(nested) > 1:
             kinds = {kind.model_fields["kind"].default: kind for kind in nested}

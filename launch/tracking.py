@@ -12,6 +12,7 @@ from ..data.run_folder import RunFolder
 from ..eval.findings import is_estimate
 from ..eval.page import Section, page
 from ..eval.plots import as_image
+from ..eval.responses_view import SHOWN
 from .jobs import as_recipe
 
 ESTIMATE = ("value", "low", "high", "n")
@@ -69,6 +70,9 @@ def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
     if section.worst:
         rows = [list((row | {"id": str(row["id"])}).values()) for row in section.worst]
         yield "worst mistakes", wandb.Table(list(section.worst[0]), rows)
+    if section.responses:
+        rows = [[row["title"], *own.values()] for row in section.responses for own in row["responses"]]
+        yield "sampled responses", wandb.Table(["of", *SHOWN], rows)
     if summary.get("findings"):
         yield "findings", wandb.Table(["finding"], [[line] for line in summary["findings"]])
     yield "page", wandb.Html(page(run, job), inject=False, data_is_not_path=True)

@@ -1,9 +1,9 @@
 """The `sampling` key, seeds, and batches that fit the sampler's cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from ..data.config import OPERATIONAL, Config
@@ -25,6 +25,18 @@ class SamplingConfig(Config):
 
     def request(self, prompt: Tensor, seed: int) -> SampleRequest:
         return SampleRequest(prompt, self.n, self.max_new_tokens, self.temperature, self.top_p, seed)
+
+
+class OnPolicySampling(SamplingConfig):
+    method: ClassVar[str]
+
+    @model_validator(mode="after")
+    def _on_policy(self) -> Self:
+        if self.top_p < 1 or self.temperature == 0:
+            raise ValueError(
+                f"{self.method} must sample from the distribution that it scores: top_p 1, and a temperature above 0"
+            )
+        return self
 
 
 def derived_seed(*parts: Any) -> int:

@@ -1,5 +1,6 @@
 """Loading policies and reward models, whole or with adapters, to train or to run."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from ..data.errors import UserError, first_line
 from ..data.files import read_json
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
-from .locations import adapter_base, locate, model_file
+from .locations import adapter_base, locate, model_file, model_fingerprint, read_notes
 from .lora import reorder_adapters
 from .passes import share_prompts
+
+log = logging.getLogger(__name__)
 
 
 class Float32Linear(nn.Linear):
@@ -125,6 +128,9 @@ def _load(
     if shared:
         share_prompts(model)
     if base:
+        notes = read_notes(name)
+        if notes.reference == source and notes.reference_fingerprint != model_fingerprint(source):
+            log.warning("%s was trained on other weights than those now in %s.", name, base)
         model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)
         adapter: Any = model.active_peft_config
         if scorer != (adapter.task_type == "SEQ_CLS"):

@@ -34,13 +34,16 @@ class Notes(BaseModel):
 
 
 def locate(name: str) -> str:
-    """A hub id as it is, or the absolute path of a model folder. A run's folder stands for the model that it wrote."""
+    """A hub id as it is, or the absolute path of a model folder. A run's folder stands for the model that it wrote,
+    and a loop's for the policy that it promoted."""
     folder = Path(name).expanduser()
     if not folder.exists():
         return name
     if not folder.is_dir():
         raise UserError(f"{name} is a file. Give a model's folder or a hub id")
     if record := RunFolder(folder).record():
+        if (record["job"], record["status"]) == ("loop", "finished"):
+            folder /= RunFolder(folder).summary().get("policy") or ""
         if record["status"] != "finished" or not (folder / "model").is_dir():
             raise UserError(f"{name} is a {record['status']} `{record['job']}` run, with no final model")
         folder /= "model"

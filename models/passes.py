@@ -81,15 +81,25 @@ def logprobs_and_states(
     core = unwrapped(model)
     responses = [response for group in groups for response in group.responses]
     if shares_prompts(model):
-        # The prompt's last token predicts the first of each response.
-        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
-        states = _shared_states(core, groups)[kept]
+        states = response_states(model, groups)
         logprobs = chunked_logprobs(core, states, torch.cat(responses), temperature)
     else:
         logits, states = _plain_logits_and_states(core, groups)
         logprobs = logprobs_of(logits, torch.cat(responses), temperature)
     lengths = [len(response) for response in responses]
     return list(logprobs.split(lengths)), list(states.split(lengths))
+
+
+def response_states(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+    """[tokens, size]: a decoder's last hidden state before each response token, in order over all the groups."""
+    core = unwrapped(model)
+    if shares_prompts(model):
+        # The prompt's last token comes before the first of each response.
+        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
+        return _shared_states(core, groups)[kept]
+    rows = core.base_model(**_padded_rows(core, groups), use_cache=False).last_hidden_state
+    spans = [(len(group.prompt) - 1, len(response)) for group in groups for response in group.responses]
+    return torch.cat([row[first : first + length] for row, (first, length) in zip(rows, spans, strict=True)])
 
 
 def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:

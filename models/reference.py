@@ -1,5 +1,6 @@
 """The frozen model that a policy is compared with."""
 
+import gc
 from collections.abc import Generator
 from contextlib import contextmanager
 
@@ -31,6 +32,10 @@ class Reference:
             assert isinstance(self._policy, PeftModel)
             with self._policy.disable_adapter():
                 yield self._policy
+
+    def release(self) -> None:
+        self._own = None
+        gc.collect()  # An adapter's model is in a cycle of references.
 
 
 def load_like(name: str, policy: nn.Module) -> nn.Module:

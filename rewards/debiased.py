@@ -17,7 +17,7 @@ from ..data.sources import DataConfig
 from ..data.store import in_chunks
 from ..data.style_features import FEATURES, Feature, style_levels
 from ..stats.regression import style_slopes
-from .interface import GROUPS_PER_CHUNK, RewardKind, Score, inner_reward
+from .interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
 from .mix import MixRewardConfig, Part
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class DebiasedRewardConfig(RewardKind):
         return self.base.sees_order
 
     def check(self, groups: Sequence[Group]) -> None:
-        with inner_reward("base"):
+        with reward_at("reward.base"):
             self.base.check(groups)
 
     def load(self) -> "DebiasedReward":
@@ -62,7 +62,7 @@ class DebiasedRewardConfig(RewardKind):
 
     def stream(self, reward: "DebiasedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         rest = iter(groups)
-        with inner_reward("base"):
+        with reward_at("reward.base"):
             for chunk in self.base.stream(reward.base, groups, run):
                 yield [reward.corrected(next(rest), scores) for scores in chunk]
 
@@ -80,14 +80,14 @@ class DebiasedReward:
         rows = config.data.read() if config.data else ()
         if single := next((group for group in rows if len(group.responses) < 2), None):
             raise UserError(f"reward.data: row {single.id} needs at least two responses to compare")
-        with inner_reward("base"):
+        with reward_at("reward.base"):
             self.base: Any = config.base.load()
         self._points = np.array([config.prefer.get(feature, 0.0) for feature in FEATURES])
         if rows:
             self._points -= self._taste(rows, config.features)
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        with inner_reward("base"):
+        with reward_at("reward.base"):
             return list(map(self.corrected, groups, self.base.score(groups)))
 
     def corrected(self, group: Group, scores: Sequence[Score]) -> list[Score]:
@@ -101,7 +101,7 @@ class DebiasedReward:
         """The base's points for each doubling of a feature, between responses to one prompt."""
         differences, margins, failed = [], [], 0
         scored = chain.from_iterable(map(self.base.score, in_chunks(rows, GROUPS_PER_CHUNK)))
-        with inner_reward("base"), progress("measuring the reward's bias", len(rows)) as advance:
+        with reward_at("reward.base"), progress("measuring the reward's bias", len(rows)) as advance:
             for group, scores in zip(rows, scored, strict=True):
                 levels = style_levels(group.responses, features)
                 known = [(level, s.value) for level, s in zip(levels, scores, strict=True) if s.value is not None]

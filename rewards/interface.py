@@ -99,13 +99,13 @@ Evaluations = Mapping[str, Evaluation]
 
 
 @contextmanager
-def inner_reward(key: str) -> Generator[None]:
-    """The mistakes of a reward inside another are named by its own key."""
+def reward_at(key: str) -> Generator[None]:
+    """The mistakes of a reward that is not at `reward`, such as one inside another, are named by its own key."""
     try:
         yield
     except UserError as error:
         message = str(error) if str(error).startswith(("reward.", "reward:")) else f"reward: {error}"
-        raise UserError(message.replace("reward", f"reward.{key}", 1)) from error
+        raise UserError(message.replace("reward", key, 1)) from error
 
 
 class RewardKind(Config):
@@ -144,18 +144,23 @@ class Scorer:
     """A reward at work in a run: loaded when first needed, with progress shown and saved, and failures reported."""
 
     def __init__(self, kind: RewardKind, run: RunFolder) -> None:
-        self._kind, self._run = kind, run
+        self.kind, self._run = kind, run
 
     @cached_property
     def reward(self) -> Reward:
         try:
-            return self._kind.load()
+            return self.kind.load()
         except UserError as error:
             raise UserError(str(error) if str(error).startswith("reward.") else f"reward: {error}") from error
 
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        """A few groups in training, which are not saved. What a judge spends is recorded."""
+        reward = self.reward
+        return [scores for chunk in self.kind.stream(reward, groups, self._run) for scores in chunk] if groups else []
+
     def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
         """In input order, and read from disk, as evidence makes scores large. Stops the run if none could be given."""
-        order = self._kind.order(groups)
+        order = self.kind.order(groups)
         if list(order) != sorted(order):
             label += " by document"
         saved = self._run.resumable(label, subset(groups, order), self._work)
@@ -175,5 +180,5 @@ class Scorer:
         return results
 
     def _work(self, groups: Sequence[Group]) -> Iterator[list[Any]]:
-        for chunk in self._kind.stream(self.reward, groups, self._run):
+        for chunk in self.kind.stream(self.reward, groups, self._run):
             yield [list(map(vars, scores)) for scores in chunk]

@@ -15,7 +15,7 @@ from ..data.store import in_chunks
 from .function import FunctionRewardConfig
 from .generative import GenrmRewardConfig
 from .implicit import ImplicitRewardConfig
-from .interface import GROUPS_PER_CHUNK, RewardKind, Score, inner_reward
+from .interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
 from .longreward.reward import LongRewardConfig
 from .model import ModelRewardConfig
 from .prompted import JudgeRewardConfig
@@ -67,7 +67,7 @@ class MixRewardConfig(RewardKind):
 
     def check(self, groups: Sequence[Group]) -> None:
         for name, part in self.used.items():
-            with inner_reward(f"parts.{name}"):
+            with reward_at(f"reward.parts.{name}"):
                 part.check(groups)
 
     def load(self) -> "MixReward":
@@ -79,7 +79,7 @@ class MixRewardConfig(RewardKind):
 
     def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         def each(name: str) -> Generator[list[Score]]:
-            with inner_reward(f"parts.{name}"):
+            with reward_at(f"reward.parts.{name}"):
                 for chunk in self.parts[name].stream(reward.parts[name], groups, run):
                     yield from chunk
 
@@ -105,7 +105,7 @@ class MixReward:
         if bare := next((group for group in typical if not group.responses), None):
             raise UserError(f"reward.data: row {bare.id} has no response to score")
         for name, part in config.used.items():
-            with inner_reward(f"parts.{name}"):
+            with reward_at(f"reward.parts.{name}"):
                 self.parts[name] = part.load()
                 chunks = map(self.parts[name].score, in_chunks(typical, GROUPS_PER_CHUNK))
                 values = [s.value for chunk in chunks for own in chunk for s in own if s.value is not None]
@@ -116,7 +116,7 @@ class MixReward:
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         by_part = []
         for name, part in self.parts.items():
-            with inner_reward(f"parts.{name}"):
+            with reward_at(f"reward.parts.{name}"):
                 by_part.append(part.score(groups))
         return list(map(self.combined, zip(*by_part, strict=True)))
 

@@ -70,6 +70,18 @@ def mean(values: ArrayLike, clusters: Sequence[Hashable] | None = None, weights:
     return Estimate(value=value, low=value - half, high=value + half, n=len(x))
 
 
+def growth(
+    after: ArrayLike, before: ArrayLike, clusters: Sequence[Hashable] | None = None, weights: ArrayLike | None = None
+) -> Estimate:
+    """mean(after) / mean(before) − 1 for paired counts, with its interval by the delta method."""
+    a, b = np.asarray(after, dtype=float), np.asarray(before, dtype=float)
+    if not b.any():
+        return unknown(len(b))
+    base = np.average(b, weights=weights)
+    ratio = np.average(a, weights=weights) / base
+    return mean(ratio - 1 + (a - ratio * b) / base, clusters, weights)
+
+
 def total(sample: Sequence[float], population: int) -> Estimate:
     """The sum over a population, from a sample of it that was drawn without replacement."""
     each, n = mean(sample), len(sample)

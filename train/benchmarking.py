@@ -1,6 +1,5 @@
 """Benchmarks at each checkpoint, on the weights in memory: a reward model's scores, or a policy's implicit reward."""
 
-import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +16,6 @@ from ..data.run_folder import BENCHMARKS_FILE
 from ..data.store import in_chunks
 from ..models.batching import infer
 from ..models.passes import response_logprobs, sequence_scores
-from ..models.reference import Reference
 from ..rewards.implicit import implicit_tokens
 from ..rewards.interface import GROUPS_PER_CHUNK, Evaluations, Score
 from .run_trainer import RunTrainer
@@ -71,11 +69,9 @@ class Benchmarking(TrainerCallback):
         trainer = self._trainer
         self._last_step = trainer.state.global_step
         if self._reference:
-            held = getattr(trainer, "reference", None)  # PPO has one loaded.
-            with (held or Reference(self._reference, trainer.network, trainer.chat)).model() as model:
+            with trainer.reference_named(self._reference) as reference, reference.model() as model:
                 self._baseline = {name: self._numbers(model, name, response_logprobs) for name in self._tokens}
-            del model
-            gc.collect()  # An adapter's model is in a cycle of references.
+                del model
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         """Before the checkpoint is written, so that a resumed run has the figures of every checkpoint."""

@@ -43,12 +43,13 @@ SETTLED = {
 }
 OPERATIONAL_PREFIXES = (
     *("logging_", "log_", "report_to", "run_name", "project", "disable_tqdm", "save_", "eval_", "dataloader_", "ddp_"),
-    *("activation_checkpointing", "gradient_checkpointing", "use_cpu", "torch_empty_cache_steps"),
+    *("activation_checkpointing", "gradient_checkpointing", "use_cpu", "torch_empty_cache_steps", "vllm_"),
 )
 
 
 class TrainConfig(ChatConfig, JobConfig):
     trainer_defaults: ClassVar[dict[str, Any]]
+    trainer_fields: ClassVar[dict[str, Any]] = FIELDS
     validation_metric: ClassVar[str] = "accuracy"
 
     model: ModelName
@@ -75,13 +76,14 @@ class TrainConfig(ChatConfig, JobConfig):
     def check_trainer(cls, given: dict[str, Any]) -> dict[str, Any]:
         fields = DEFAULTS | cls.trainer_defaults
         for name, value in given.items():
-            if name not in FIELDS:
+            if name not in cls.trainer_fields:
                 raise ValueError(f"trainer.{name} is not a field of TrainingArguments")
             if advice := next((advice for advice, names in SETTLED.items() if name in names.split()), None):
                 raise ValueError(f"trainer.{name} cannot be set: {advice}")
             try:
                 with suppress(PydanticUserError):  # A type that pydantic does not know is left to transformers.
-                    checked = TypeAdapter(FIELDS[name], config={"allow_inf_nan": False}).validate_python(value)
+                    kind = TypeAdapter(cls.trainer_fields[name], config={"allow_inf_nan": False})
+                    checked = kind.validate_python(value)
                     value = value if type(value) is int and type(checked) is float else checked
             except ValidationError as error:
                 raise ValueError(f"trainer.{name}: {error.errors()[0]['msg']}") from error

@@ -21,6 +21,7 @@ from ..data.files import replacing
 from ..data.run_folder import RunFolder
 from ..data.store import subset
 from ..models.chat import Chat
+from ..models.generation import SamplingConfig
 from ..models.loading import load_trainable
 from ..models.locations import Notes, OptionalModelName
 from ..models.passes import response_logprobs, unwrapped
@@ -28,6 +29,7 @@ from ..models.reference import check_same_tokens, load_like, reference_notes
 from ..rewards.interface import Evaluations
 from . import losses
 from .benchmarking import BenchmarkedConfig, Benchmarking
+from .monitor import Monitor, MonitoredConfig
 from .pair_data import PairData
 from .preferences import PreferenceConfig, PreferenceTrainer
 from .reference_cache import ReferenceCache
@@ -39,7 +41,7 @@ log = logging.getLogger(__name__)
 REFERENCE_FILE = "reference.safetensors"
 
 
-class DpoConfig(BenchmarkedConfig, PreferenceConfig):
+class DpoConfig(MonitoredConfig, BenchmarkedConfig, PreferenceConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
 
     reference: OptionalModelName = None
@@ -163,8 +165,10 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str
     if config.reference:
         check_same_tokens(config.reference, chat)
     data = PairData.of(config.selection(run, args.should_save), chat.for_policy)
+    monitor = Monitor(config.monitor, chat, run, data.train.groups, SamplingConfig(), config.beta)
     set_seed(config.seed)
     trainer = DpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, data)
+    monitor.watch(trainer, config.reference or config.model)
     benchmarking = Benchmarking(trainer, evaluations, config.reference or config.model)
     trainer.fit()
-    return trainer.summary() | benchmarking.summary()
+    return trainer.summary() | monitor.summary() | benchmarking.summary()

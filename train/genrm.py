@@ -15,7 +15,7 @@ from ..data.records import Group, without_ties
 from ..data.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
 from ..data.selection import Selection, select
 from ..models.chat import Chat
-from ..models.generation import SamplingConfig
+from ..models.generation import OnPolicySampling
 from ..models.loading import load_trainable
 from ..rewards.generative import prompt_limit
 from ..rewards.ranking import Verdict, requests, shortened
@@ -29,15 +29,11 @@ from .sft import SftConfig
 HELPFULNESS_COLUMNS = ("helpfulness1", "helpfulness2")
 
 
-class GroupSamplingConfig(SamplingConfig):
+class GroupSamplingConfig(OnPolicySampling):
+    method: ClassVar[str] = "GRPO"
+
     n: int = Field(default=8, ge=2)
     """Replies for each pair, which GRPO compares with one another."""
-
-    @model_validator(mode="after")
-    def _on_policy(self) -> Self:
-        if self.top_p < 1 or self.temperature == 0:
-            raise ValueError("GRPO must sample from the distribution that it scores: top_p 1, a temperature above 0")
-        return self
 
 
 class WarmStartConfig(Config):

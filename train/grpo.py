@@ -10,7 +10,6 @@ import trl
 from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
@@ -21,7 +20,7 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig, derived_seed, sample_in_batches
 from ..models.locations import Notes
-from ..models.passes import TokenGroup, token_logprobs
+from ..models.passes import TokenGroup
 from ..models.sampler import Sampler, SampleRequest
 from ..rewards.judges import without_reasoning
 from ..rewards.ranking import Verdict
@@ -31,6 +30,7 @@ from .pair_data import PairData
 from .preferences import HeldOutTrainer
 from .tokenised import Tokenised
 from .trainer import accept_closures
+from .trl_passes import padded_logprobs
 
 REWARDS = ("format", "accuracy")
 STEPS_WITHOUT_VERDICT = 10
@@ -184,15 +184,9 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """All rows have one prompt. The entropies would only be logged, and are not computed."""
-        replies = zip(input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:].bool(), strict=True)
-        group = TokenGroup(input_ids[0, :-logits_to_keep], [ids[mask] for ids, mask in replies])
-
-        def compute() -> Tensor:
-            each = token_logprobs(self.network, [group], self._sampling.temperature)
-            return torch.stack([pad(own, (0, logits_to_keep - len(own))) for own in each])
-
-        logprobs = model(closure=compute)
+        """The entropies would only be logged, and are not computed."""
+        temperature = self._sampling.temperature
+        logprobs = padded_logprobs(model, self.network, input_ids, attention_mask, logits_to_keep, temperature)
         return logprobs, torch.zeros_like(logprobs), None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -58,6 +58,18 @@ def gae(r: Tensor, v: Tensor, gamma: float, lam: float) -> Tensor:
     return r.new_tensor(advantages[:0:-1])
 
 
+def whitened(x: Tensor) -> Tensor:
+    """(x − mean) / deviation, over all of x."""
+    spread, centre = torch.std_mean(x, correction=0)
+    return (x - centre) / (spread + 1e-8)
+
+
+def explained_variance(v: Tensor, returns: Tensor) -> float | None:
+    """1 − Var(R − V) / Var(R): 1 for a perfect critic, 0 for a constant one, and None where R does not vary."""
+    variance = float(returns.var(correction=0))
+    return 1 - float((returns - v).var(correction=0)) / variance if variance else None
+
+
 def clipped_policy(log_pi: Tensor, log_pi_old: Tensor, advantages: Tensor, epsilon: float) -> Tensor:
     """−min(ρA, clip(ρ, 1 − ε, 1 + ε) A), with ρ = π/π_old. All are [tokens]."""
     rho = torch.exp(log_pi - log_pi_old)

@@ -61,7 +61,11 @@ class RewardTrainer(PreferenceTrainer):
 
     def begin(self) -> None:
         if self._style and (step := self.state.global_step):
-            self._style.load(self.run.path / "checkpoints" / f"checkpoint-{step}")
+            self._style.load(self.checkpoint(step))
+
+    def save_own_state(self, checkpoint: Path) -> None:
+        if self._style:
+            self._style.save(checkpoint)
 
     def train_on(self, indices: list[int]) -> float:
         examples = [self.data.train.pairs[index] for index in indices]
@@ -127,11 +131,6 @@ class RewardTrainer(PreferenceTrainer):
         return Notes(max_length=self.chat.max_length)
 
     # What follows overrides the Trainer.
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        if self._style and self.args.should_save:
-            self._style.save(Path(output_dir))
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Unless the user says when to validate, it is at each checkpoint, where there are several to choose from."""

@@ -1,9 +1,12 @@
 """What every trainer adds to `transformers.Trainer`: a run folder, whole checkpoints, and a stop at a NaN."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,6 +21,8 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.locations import Notes
 from ..models.passes import shares_prompts, unwrapped
+from ..models.reference import Reference
+from ..models.rollouts import OwnSampler, RolloutSource
 from ..models.tiles import tile_mlps
 from ..models.verification import SHARING_ARCHITECTURES
 from ..stats.intervals import Estimate, mean
@@ -31,6 +36,8 @@ CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at ever
 class RunTrainer(Trainer):
     model_wrapped: Any
     optimizer: Any
+    reference: Reference | None = None
+    """Where a trainer holds one."""
 
     def __init__(
         self,
@@ -57,12 +64,31 @@ class RunTrainer(Trainer):
         self.token_budget = config.micro_batch_tokens
         self._sharding = config.deepspeed.sharding(args.world_size)
         self._advance: Callable[..., None] | None = None
+        self._recorded: dict[str, list[float]] = defaultdict(list)
+
+    @cached_property
+    def source(self) -> RolloutSource:
+        return OwnSampler(self.network, self.chat.stop_ids)
 
     def begin(self) -> None:
         """Called before the first step, when the model is on its device and any checkpoint is loaded."""
 
     def notes(self) -> Notes:
         raise NotImplementedError
+
+    def save_own_state(self, checkpoint: Path) -> None:
+        """What `begin` needs of a checkpoint, beyond the weights and the optimiser. The first rank calls it."""
+
+    def checkpoint(self, step: int) -> Path:
+        return self.run.path / "checkpoints" / f"checkpoint-{step}"
+
+    @contextmanager
+    def reference_named(self, name: str) -> Generator[Reference]:
+        """The one that the trainer holds, or else one that is loaded for this block alone."""
+        reference = self.reference or Reference(name, self.network, self.chat)
+        yield reference
+        if reference is not self.reference:
+            reference.release()
 
     def fit(self) -> None:
         """Train, from the newest complete checkpoint if there is one, and save model/."""
@@ -102,6 +128,15 @@ class RunTrainer(Trainer):
             rows = ", ".join(map(str, ids))
             raise FloatingPointError(f"the gradient is not finite on rows {rows}. Earlier checkpoints are kept.")
 
+    def record(self, metrics: dict[str, float]) -> None:
+        """Their means are logged with the loss."""
+        for name, value in metrics.items():
+            self._recorded[name].append(value)
+
+    def with_recorded(self, logs: dict[str, float]) -> dict[str, float]:
+        recorded, self._recorded = self._recorded, defaultdict(list)
+        return logs | {name: fmean(values) for name, values in recorded.items()}
+
     def end_step(self, loss: float) -> None:
         self.control.should_log |= self.state.global_step + 1 == self.state.max_steps
         if self._advance:
@@ -134,13 +169,16 @@ class RunTrainer(Trainer):
         return prepared
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # The last checkpoint may be the last step's.
+        # The newest checkpoint may be that of the last step, or of a stop.
+        if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
             with progress("training", self.state.max_steps, self.state.global_step) as self._advance:
                 super()._run_epoch(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_runtime" in logs:
             return
+        if "loss" in logs:
+            logs = self.with_recorded(logs)
         super().log(logs, start_time)
         if self.is_world_process_zero():
             self.run.log_metrics({"step": self.state.global_step} | logs)
@@ -176,9 +214,10 @@ class RunTrainer(Trainer):
         self.args.save_total_limit = limit
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            folder = self.run.path / "checkpoints"
-            mark_complete(folder / f"checkpoint-{self.state.global_step}", self._sharding)
-            for old in complete_checkpoints(folder)[: -limit if limit else 0]:
+            checkpoint = self.checkpoint(self.state.global_step)
+            self.save_own_state(checkpoint)
+            mark_complete(checkpoint, self._sharding)
+            for old in complete_checkpoints(checkpoint.parent)[: -limit if limit else 0]:
                 if str(old) != self.state.best_model_checkpoint:
                     shutil.rmtree(old)
 

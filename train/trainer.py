@@ -1,10 +1,8 @@
 """A trainer whose steps are made of groups, packed by tokens."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from statistics import fmean
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -43,7 +41,6 @@ class GroupTrainer(RunTrainer):
         accept_closures(model)
         # The Trainer only checks that the data sets are there, and how long the first is.
         super().__init__(model, args, config, chat, run, size, train_dataset=range(size), eval_dataset=range(size))
-        self._metrics: dict[str, list[float]] = defaultdict(list)
 
     def train_on(self, indices: list[int]) -> float:
         """Leave the gradients of one step in the model, and return its loss."""
@@ -85,10 +82,6 @@ class GroupTrainer(RunTrainer):
         self.optimizer.step()
         self.model_wrapped.zero_grad()
 
-    def record(self, metrics: dict[str, float]) -> None:
-        for name, value in metrics.items():
-            self._metrics[name].append(value)
-
     def _backward(self, compute: Callable[[], Terms], weight: int, last: bool) -> Terms:
         # Data parallelism averages gradients over the ranks, and `weight` turns that into a sum.
         self.accelerator.gradient_state._set_sync_gradients(last)
@@ -117,13 +110,8 @@ class GroupTrainer(RunTrainer):
         self.end_step(loss)
         return torch.tensor(loss, device=self.args.device)
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            if "loss" not in self._metrics:  # No update was made.
-                logs = {}
-            logs |= {name: fmean(values) for name, values in self._metrics.items()}
-            self._metrics.clear()
-        super().log(logs, start_time)
+    def with_recorded(self, logs: dict[str, float]) -> dict[str, float]:
+        return super().with_recorded(logs if "loss" in self._recorded else {})  # Or no update was made.
 
 
 def accept_closures(model: nn.Module) -> None:

@@ -1,0 +1,106 @@
+"""What a round's policy must pass to be promoted, judged from the summaries of that round's stages."""
+
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import Field, field_validator
+
+from ..data.config import Config
+from ..data.errors import UserError
+from ..data.sources import Names
+from ..stats.significance import LEVEL
+from .findings import is_estimate
+from .wording import figure, listed
+
+CONDITION = re.compile(r"\s*(?P<path>\S+?)\s*(?P<relation>[<>]=?)\s*(?P<bound>[-+]?\d*\.?\d+(e[-+]?\d+)?)\s*")
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class Candidate(NamedTuple):
+    stage: str
+    monitored: bool
+    compared: tuple[str, str] | None
+    """The `compare` stage that holds it against a baseline, and its name there."""
+
+
+class Gates(Config):
+    no_language_worse: bool = False
+    """In `compare`, no language may be worse than with the baseline beyond chance."""
+    max_length_growth: float | None = Field(default=None, ge=0)
+    """Answers may be longer by at most this share in `compare`, or else in the stage's monitor."""
+    no_warnings: bool = False
+    """The stage's monitor may have no warning about the weights that were kept."""
+    require: Names = []
+    """Conditions on any figure of a stage's summary, such as "bench.overall.low > 0.6"."""
+
+    @field_validator("require")
+    @classmethod
+    def _readable(cls, conditions: list[str]) -> list[str]:
+        if wrong := next((own for own in conditions if not CONDITION.fullmatch(own)), None):
+            raise ValueError(f'"{wrong}" is not a figure, one of {", ".join(RELATIONS)}, and a number')
+        return conditions
+
+    def check(self, candidate: Candidate, stages: list[str]) -> None:
+        """That the loop measures what the gates ask about."""
+        compare = f"a `compare` stage with stage:{candidate.stage} among its `policies`"
+        monitor = f"stages.{candidate.stage}.monitor.data"
+        if self.no_language_worse and not candidate.compared:
+            raise UserError(f"gates.no_language_worse: needs {compare}")
+        if self.max_length_growth is not None and not (candidate.compared or candidate.monitored):
+            raise UserError(f"gates.max_length_growth: needs {monitor}, or {compare}")
+        if self.no_warnings and not candidate.monitored:
+            raise UserError(f"gates.no_warnings: needs {monitor}")
+        if wrong := next((own for own in self.require if own.strip().partition(".")[0] not in stages), None):
+            raise UserError(f'gates.require: "{wrong}" must start with a stage: {", ".join(stages)}')
+
+    def verdicts(self, candidate: Candidate, summaries: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
+        """What could not be measured fails."""
+        return [
+            {"name": name, "passed": passed, "reason": reason}
+            for name, passed, reason in self._verdicts(candidate, summaries)
+        ]
+
+    def _verdicts(self, candidate: Candidate, summaries: Mapping[str, Any]) -> Iterator[tuple[str, bool, str]]:
+        monitor: Any = summaries[candidate.stage].get("monitor")
+        compared: Any = candidate.compared and summaries[candidate.compared[0]]["policies"][candidate.compared[1]]
+        if self.no_language_worse:
+            yield "no language worse", *_languages(compared["languages"])
+        if (limit := self.max_length_growth) is not None:
+            growth = (compared or monitor)["length_growth"]
+            reason = f"length changed by {figure(growth, '+.0f', '%', 100)}, and the limit is {100 * limit:+g}%"
+            yield "length", growth["value"] is not None and growth["value"] <= limit, reason
+        if self.no_warnings:
+            messages = [warning["message"] for warning in monitor["warnings"]]
+            yield "no warnings", not messages, f"the monitor warns that {listed(messages)}" if messages else "none"
+        for condition in self.require:
+            yield condition, *_holds(condition, summaries)
+
+
+def _languages(languages: dict[str, Any]) -> tuple[bool, str]:
+    changes = {code: own["change"] for code, own in languages.items()}
+    measured = [code for code, change in changes.items() if change["low"] is not None]
+    if not measured:
+        return False, "no language has enough scored prompts to tell"
+    if worse := [code for code in measured if changes[code]["value"] < 0 and languages[code]["p_holm"] < LEVEL]:
+        return False, "worse beyond chance in " + listed([f"{code} by {figure(changes[code])}" for code in worse])
+    lowest = min(measured, key=lambda code: changes[code]["value"])
+    reason = f"none is worse beyond chance, and the lowest change is {figure(changes[lowest])} in {lowest}"
+    untested = [code for code in changes if code not in measured]
+    return True, reason + (f"; too few prompts to tell in {listed(untested)}" if untested else "")
+
+
+def _holds(condition: str, summaries: Mapping[str, Any]) -> tuple[bool, str]:
+    parts: Any = CONDITION.fullmatch(condition)
+    found: Any = summaries
+    for name in parts["path"].split("."):
+        if not isinstance(found, Mapping) or name not in found:
+            others = f" There are {', '.join(found)}" if isinstance(found, Mapping) else ""
+            raise UserError(f'gates.require: "{condition}" names `{name}`, which the summary lacks.{others}')
+        found = found[name]
+    estimate: Any = found if is_estimate(found) else {"value": found, "low": None, "high": None}
+    if not isinstance(value := estimate["value"], int | float | None):
+        raise UserError(f"gates.require: {parts['path']} is no number")
+    passed = value is not None and RELATIONS[parts["relation"]](value, float(parts["bound"]))
+    return passed, f"{parts['path']} is {figure(estimate, '.4g')}"
