@@ -5,6 +5,7 @@ from typing import Any
 from peft import LoraConfig as PeftLoraConfig
 from peft import get_peft_model
 from pydantic import Field
+from transformers.pytorch_utils import Conv1D
 
 from ..data.config import Config
 from ..data.errors import UserError, first_line
@@ -27,6 +28,7 @@ def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: 
         target_modules=lora.target_modules or "all-linear",
         modules_to_save=[name for name in new_modules if not name.startswith("classifier.")] or None,
         task_type="SEQ_CLS" if scorer else "CAUSAL_LM",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
         return get_peft_model(model, settings)

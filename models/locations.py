@@ -43,7 +43,9 @@ def locate(name: str) -> str:
         raise UserError(f"{name} is a file. Give a model's folder or a hub id")
     if record := RunFolder(folder).record():
         if (record["job"], record["status"]) == ("loop", "finished"):
-            folder /= RunFolder(folder).summary().get("policy") or ""
+            if (policy := RunFolder(folder).summary().get("policy", "")) is None:
+                raise UserError(f"{name} promoted no policy. Its report says why")
+            folder /= policy
         if record["status"] != "finished" or not (folder / "model").is_dir():
             raise UserError(f"{name} is a {record['status']} `{record['job']}` run, with no final model")
         folder /= "model"

@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
+from ..data.errors import UserError
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.generation import OnPolicySampling
@@ -23,6 +24,8 @@ from . import losses
 from .critic import Critic, CriticConfig, ValueHead, ValueModel, give_own_groups
 from .on_policy import OnPolicyConfig, OnPolicyTrainer, Rewarded, Task
 from .trainer import GroupTrainer, Terms
+
+OWN_OPTIMISER = {"optimizer", "scheduler"}
 
 
 class PpoSampling(OnPolicySampling):
@@ -62,16 +65,11 @@ class PpoConfig(OnPolicyConfig):
             raise ValueError("mini_batches: is more than the prompts of `batch_size`")
         if self.critic.kind == "model" and not self.critic_path:
             raise ValueError("critic.path: is required, unless the reward is a model")
-        if self.critic.warmup_steps >= self.trainer.get("max_steps", -1) > 0:
-            raise ValueError("critic.warmup_steps: leaves the policy none of trainer.max_steps")
         if (self.critic.learning_rate or self.critic.warmup_steps) and self.deepspeed.identity().keys() & OWN_OPTIMISER:
             raise ValueError(
                 "critic: its learning rate and warm-up need a deepspeed.config without an optimiser or a scheduler"
             )
         return self
-
-
-OWN_OPTIMISER = {"optimizer", "scheduler"}
 
 
 @dataclass(frozen=True)
@@ -110,6 +108,8 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         self.config, self.task, self.critic = config, task, critic
 
     def begin(self) -> None:
+        if self.config.critic.warmup_steps >= self.state.max_steps:
+            raise UserError(f"critic.warmup_steps: leaves the policy none of the {self.state.max_steps} steps")
         super().begin()
         if self.args.activation_checkpointing and isinstance(self.critic, ValueModel):
             keys = dict(self.args.activation_checkpointing_kwargs or {})

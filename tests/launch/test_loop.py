@@ -66,8 +66,8 @@ def test_a_loop_goes_on_after_a_failed_stage_without_repeating_the_finished_ones
     loop("stages.ppo=null", "stages.bench_ppo=null", "~stages.style.policies.ppo")
     assert Path("loop/rm/summary.json").stat().st_mtime_ns == trained
     assert json.loads(Path("loop/run.json").read_text())["status"] == "finished"
-    with pytest.raises(UserError, match="holds another run"):
-        loop()
+    assert "ppo" in loop().summary["stages"]
+    assert Path("loop/rm/summary.json").stat().st_mtime_ns == trained
 
 
 def test_the_demo_recipe_and_the_inputs_that_ship_with_it():

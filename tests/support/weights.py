@@ -20,7 +20,9 @@ def sgd(**fields):
 
 
 def saved(folder):
-    """All tensors of a model folder, or of a run's model."""
+    """All tensors of a file, of a model folder, or of a run's model."""
+    if Path(folder).is_file():
+        return load_file(folder)
     folder = Path(folder) / "model" if (Path(folder) / "model").is_dir() else Path(folder)
     return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
 

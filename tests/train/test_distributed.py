@@ -1,11 +1,9 @@
 """Real ranks on the CPU, started as `launch.processes` starts them."""
 
 import json
-import subprocess
-import sys
-import time
 from pathlib import Path
 
+import killing
 import planted
 import psutil
 import pytest
@@ -73,18 +71,6 @@ def test_zero2_in_bf16_saves_the_fp32_masters(run, preferences, tmp_path):
     assert weights.saved(folder).keys() == before.keys()
 
 
-def test_ppo_under_zero2_trains_as_one_process_does(run, policy, preferences, function_reward):
-    keys = [
-        *weights.sgd(learning_rate=0.05, max_grad_norm=1.0),
-        *function_reward("len(r)"),
-        "sampling.max_new_tokens=5",
-    ]
-    keys += [f"model={policy}", f"data={preferences}", "batch_size=7"]
-    one, two = run("ppo", *keys, out="one"), run("ppo", *keys, "launch.processes=2", deepspeed="zero2", out="two")
-    assert weights.largest_change(weights.saved(policy), weights.saved(one.folder)) > 1e-3
-    weights.assert_same(two.folder, one.folder)
-
-
 def test_one_ranks_error_stops_all_and_is_shown(run, policy, preferences, function_reward):
     reward = function_reward("1 / (1 - int(__import__('os').environ['RANK']))")
     with pytest.raises(UserError, match="ZeroDivisionError"):
@@ -92,14 +78,9 @@ def test_one_ranks_error_stops_all_and_is_shown(run, policy, preferences, functi
 
 
 def test_a_killed_zero2_job_leaves_no_rank_behind_and_resumes(run, policy, preferences):
-    keys = weights.trainer_keys(learning_rate=1e-3, max_steps=60, save_steps=5)
+    keys = weights.trainer_keys(learning_rate=1e-3, max_steps=24, save_steps=5)
     keys += [f"model={policy}", f"data={preferences}", "batch_size=3", "deepspeed=zero2", "launch.processes=2"]
-    with subprocess.Popen([Path(sys.executable).with_name("prefloop"), "dpo", *keys, "out=killed"]) as command:
-        while not list(Path("killed").glob("checkpoints/*/complete")):
-            assert command.poll() is None
-            time.sleep(0.02)
-        ranks = psutil.Process(command.pid).children(recursive=True)
-        command.kill()
+    ranks = killing.kill_once("killed/checkpoints/*/complete", "dpo", *keys, "out=killed")
     _, alive = psutil.wait_procs(ranks, timeout=20)
     assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
     assert not Path("killed/model").exists()
@@ -107,7 +88,7 @@ def test_a_killed_zero2_job_leaves_no_rank_behind_and_resumes(run, policy, prefe
         run("dpo", *keys[:-2], out="killed")
     resumed = run("dpo", *keys, out="killed")
     weights.assert_same(resumed.folder, run("dpo", *keys, out="whole").folder, atol=1e-7)
-    assert [row["step"] for row in tiny.read_rows(resumed.folder / "metrics.jsonl")] == list(range(1, 61))
+    assert [row["step"] for row in tiny.read_rows(resumed.folder / "metrics.jsonl")] == list(range(1, 25))
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,23 @@
 
 from functools import partial
 from math import log
+from types import SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
+from prefloop.models.passes import TokenGroup
+from prefloop.models.rollouts import Rollout
 from prefloop.train import losses
+from prefloop.train.on_policy import Rewarded
+from prefloop.train.ppo import Experience
 from prefloop.train.schedule import Schedule, balance
+from prefloop.train.shaping import Shaping, ShapingConfig
 
 
 def test_strength_scales_the_bradley_terry_loss_and_is_no_margin():
@@ -31,6 +39,48 @@ def test_gae():
     # δ = (0 + 0.9·2 − 1, 1 + 0.9·3 − 2, 4 − 3) = (0.8, 1.7, 1), and γλ = 0.45.
     actual = losses.gae(tensor([0.0, 1.0, 4.0]), tensor([1.0, 2.0, 3.0]), gamma=0.9, lam=0.5)
     assert_close(actual, tensor([0.8 + 0.45 * 2.15, 1.7 + 0.45, 1.0]))
+
+
+def test_a_response_that_ends_early_takes_nothing_from_the_next_one():
+    def rollout(log_ratios, values):
+        return Rollout(
+            tensor([5] * len(values)), "", True, tensor(log_ratios), torch.zeros(len(values)), tensor([values])
+        )
+
+    prompt = SimpleNamespace(id=0, tokens=TokenGroup(tensor([1]), []))
+    rollouts = [rollout([2.0], [1.0]), rollout([0.0, -2.0], [7.0, 4.0])]
+    experience = Experience.of(Rewarded(prompt, rollouts, [5.0, 1.0], kl_coef=0.5), gamma=0.5, lam=0.5)
+    # r = (5 − 1) and (0, 1 + 1), so δ = (4 − 1) and (0 + 0.5·4 − 7, 2 − 4).
+    assert_close(experience.advantages, tensor([3.0, -5 + 0.25 * -2, -2.0]))
+    assert_close(experience.returns, tensor([4.0, 1.5, 2.0]))
+
+
+def test_whitening_and_explained_variance():
+    assert_close(losses.whitened(tensor([1.0, 1.0, 7.0, 7.0])), tensor([-1.0, -1.0, 1.0, 1.0]))
+    assert losses.whitened(tensor([3.0])) == 0
+    assert losses.explained_variance(tensor([1.0, 3.0]), tensor([0.0, 4.0])) == 0.75
+    assert losses.explained_variance(tensor([1.0, 3.0]), tensor([2.0, 2.0])) is None
+
+
+def test_a_score_is_scaled_then_clipped_then_penalised():
+    shaping = Shaping(ShapingConfig(reward_scaling="running", reward_clip=1.5, missing_end_penalty=3))
+    shaping.observe([8.0, 12.0])
+    assert [shaping.shaped(11, True), shaping.shaped(20, True), shaping.shaped(20, False)] == [0.5, 1.5, -1.5]
+
+
+@given(st.lists(st.lists(st.integers(-50, 50), max_size=5), min_size=1), st.sampled_from([0, 1e8]))
+def test_running_scaling_is_by_all_scores_so_far(steps, offset):
+    shaping, scores = Shaping(ShapingConfig(reward_scaling="running")), np.concatenate([[0], *steps])
+    for step in [[0], *steps]:
+        shaping.observe([offset + score for score in step])
+    assert shaping.shaped(offset + 3, True) == pytest.approx((3 - scores.mean()) / (scores.std() or 1), abs=1e-5)
+
+
+@pytest.mark.parametrize(("kl", "factor"), [(6.6, 1.01), (60, 1.02), (0, 0.98), (6, 1)])
+def test_the_adaptive_kl_coefficient(kl, factor):
+    shaping = Shaping(ShapingConfig(kl_coef=0.2, kl_target=6, kl_horizon=640))
+    shaping.adapt(kl, rollouts=64)
+    assert shaping.state.kl_coef == pytest.approx(0.2 * factor)
 
 
 def test_the_policy_loss_clips_only_where_that_is_pessimistic():

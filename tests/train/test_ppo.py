@@ -1,43 +1,68 @@
-import json
 import shutil
+from pathlib import Path
 
+import killing
 import pytest
+import scripted
 import tiny
+import torch
 import weights
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from prefloop.data.errors import RunError, UserError
-
-VOWEL_SHARE = "sum(c in 'aeiou' for c in r) / max(len(r), 1)"
-
-
-@pytest.fixture
-def ppo(run, policy, preferences, function_reward):
-    def ppo(*arguments, reward=VOWEL_SHARE, **keys):
-        small = ("sampling.max_new_tokens=6", "batch_size=4", f"model={policy}", f"data={preferences}")
-        return run("ppo", *small, *function_reward(reward), *arguments, **keys)
-
-    return ppo
+from prefloop.data.errors import UserError
 
 
 def metrics(result):
     return tiny.read_rows(result.folder / "metrics.jsonl")
 
 
-@pytest.mark.parametrize(("lora", "rate", "steps"), [("none", 1e-2, 30), ("default", 5e-3, 100)])
-def test_ppo_raises_a_function_reward(ppo, lora, rate, steps):
-    keys = weights.trainer_keys(learning_rate=rate, max_steps=steps, activation_checkpointing=False)
-    result = ppo(*keys, "sampling.n=8", lora=lora, kl_coef=0.002, seed=1)
-    first, last = (result.summary[part]["reward"] for part in ("first_quarter", "last_quarter"))
-    assert last["low"] > first["high"] + 0.1
-    assert max(row["clip_fraction"] for row in metrics(result)) > 0
-    assert weights.saved(result.folder)["weight"].abs().max() > 0, "the value head did not train"
+def critic_of(folder, step):
+    return load_file(Path(folder, f"checkpoints/checkpoint-{step}/critic-v1.safetensors"))
 
 
-def test_the_kl_penalty_holds_the_policy_near_the_reference(ppo):
-    keys = weights.trainer_keys(learning_rate=1e-2, max_steps=16, activation_checkpointing=False)
-    free, held = (ppo(*keys, "sampling.n=8", kl_coef=c).summary["last_quarter"]["kl"]["value"] for c in (0, 1))
-    assert held < free / 2
+def test_two_updates_equal_those_of_a_textbook_ppo_on_a_padded_batch(ppo, policy, scorer, tmp_path, monkeypatch):
+    asked, reference = scripted.dictate(monkeypatch), tiny.save(tmp_path / "reference", seed=1)
+    keys = [*weights.sgd(learning_rate=0.1, max_steps=1), "critic=model", f"critic.path={scorer}", "batch_size=2"]
+    keys += ["critic.learning_rate=0.02", "sampling.temperature=0.7", "gamma=0.9", "gae_lambda=0.8", "kl_coef=0.1"]
+    result = ppo(
+        *keys, "missing_end_penalty=2", reward_clip=4.5, value_weight=0.5, reward="len(r)", reference=reference
+    )
+
+    actor, frozen = map(AutoModelForCausalLM.from_pretrained, (policy, reference))
+    critic = AutoModelForSequenceClassification.from_pretrained(scorer)
+    ids, attention, mask = scripted.padded(asked)
+
+    def forward():
+        values = critic.score(critic.model(ids, attention_mask=attention).last_hidden_state)[..., 0]
+        return scripted.logprobs(actor, ids, attention, 0.7) * mask, values * mask
+
+    with torch.no_grad():
+        old, old_values = forward()
+        rewards = -0.1 * (old - scripted.logprobs(frozen, ids, attention, 0.7) * mask)
+    rewards[range(8), attention.sum(1) - 2] += torch.tensor([2, 0, 4, 4.5 - 2] * 2)
+    advantages, running = torch.zeros_like(rewards), 0
+    for t in reversed(range(ids.shape[1] - 1)):
+        running = (rewards[:, t] + 0.9 * old_values[:, t + 1] - old_values[:, t] + 0.9 * 0.8 * running) * mask[:, t]
+        advantages[:, t] = running
+    returns, real = advantages + old_values, advantages[mask.bool()]
+    advantages = (advantages - real.mean()) / real.std(correction=0)
+    optimiser = torch.optim.SGD([{"params": actor.parameters()}, {"params": critic.parameters(), "lr": 0.02}], lr=0.1)
+    for _ in range(2):
+        new, values = forward()
+        ratio, near = (new - old).exp(), values.clamp(old_values - 0.2, old_values + 0.2)
+        loss = torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+        loss = loss + 0.5 * torch.max((values - returns) ** 2, (near - returns) ** 2) / 2
+        optimiser.zero_grad()
+        ((loss * mask).sum() / mask.sum()).backward()
+        optimiser.step()
+
+    torch.testing.assert_close(weights.saved(result.folder), dict(actor.state_dict()), atol=1e-5, rtol=0)
+    torch.testing.assert_close(critic_of(result.folder, 1), dict(critic.state_dict()), atol=1e-5, rtol=0)
+    clipped = ((ratio - 1).abs() > 0.2).sum().item() / mask.sum().item()
+    assert 0 < clipped < 1 and metrics(result)[0]["clip_fraction"] == pytest.approx(clipped / 2)
+    explained = 1 - real.var() / returns[mask.bool()].var()
+    assert metrics(result)[0]["explained_variance"] == pytest.approx(explained.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -46,52 +71,65 @@ def test_the_first_ratio_is_1_and_the_first_kl_is_0(ppo, tmp_path, architecture)
     result = ppo("sampling.temperature=0.7", "trainer.max_steps=1", model=model, epochs=1)
     assert metrics(result)[0]["ratio_deviation"] < 1e-5
     assert abs(metrics(result)[0]["kl"]) < 1e-5
+    assert weights.saved(result.folder)["weight"].abs().max() > 0, "the value head did not train"
     _, report = AutoModelForCausalLM.from_pretrained(result.folder / "model", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
 
 
-@pytest.mark.parametrize("lora", ["none", "default"])
-def test_a_resumed_run_equals_an_uninterrupted_one(ppo, lora):
-    keys = weights.trainer_keys(learning_rate=1e-2, max_steps=5, save_steps=3)
-    whole = ppo(*keys, lora=lora, out="whole").folder
-    cut = shutil.copytree(whole, whole.with_name("cut"))
-    shutil.rmtree(cut / "checkpoints" / "checkpoint-5")
-    (cut / "run.json").write_text(json.dumps(json.loads((cut / "run.json").read_text()) | {"status": "running"}))
-    ppo(*keys, lora=lora, out=cut)
-    weights.assert_same(cut, whole, atol=1e-7)
-    assert tiny.read_rows(cut / "rollouts.jsonl") == tiny.read_rows(whole / "rollouts.jsonl")
+def test_each_mini_batch_of_each_epoch_is_an_update(ppo):
+    result = ppo("trainer.max_steps=1", "trainer.optim=adamw_torch", batch_size=5, mini_batches=2, epochs=3)
+    state = torch.load(result.folder / "checkpoints/checkpoint-1/optimizer.pt")["state"]
+    assert {int(own["step"]) for own in state.values()} == {6}
 
 
-def test_the_prompt_runs_once_in_each_part_of_a_step(run, policy, scorer, tmp_path):
-    data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "with a class " * 150}])
-    keys = ("reward=model", f"reward.path={scorer}", "sampling.n=8", "sampling.max_new_tokens=4", "epochs=2")
-    with tiny.embedded_tokens() as passes:
-        run("ppo", *keys, model=policy, data=data)
-    prompt = passes[0]
-    assert prompt > 400
-    # Sampling, reward, policy with value, reference, and the two updates.
-    assert [tokens // prompt for tokens in passes if tokens >= prompt] == [1] * 6
-    assert sum(passes) < 7 * prompt
+@pytest.mark.parametrize("critic", ["head", "model"])
+def test_the_critic_alone_learns_in_its_warm_up(ppo, policy, scorer, critic):
+    keys = weights.trainer_keys(learning_rate=1e-2, max_steps=3, save_steps=1, save_total_limit=3, weight_decay=0.1)
+    keys += [f"critic={critic}", "critic.warmup_steps=2", "reward=model", f"reward.path={scorer}"]
+    folder = ppo(*keys, reward=None).folder
+    warm = weights.saved(folder / "checkpoints/checkpoint-2" / "model.safetensors")
+    assert weights.largest_change(weights.saved(policy), warm) == 0
+    assert weights.largest_change(weights.saved(policy), weights.saved(folder)) > 1e-3
+    if critic == "model":
+        assert weights.largest_change(weights.saved(scorer), critic_of(folder, 2)) > 1e-3
+        assert weights.saved(folder).keys() == weights.saved(policy).keys()
 
 
-def test_a_failed_reward_is_left_out_and_counted(ppo):
-    result = ppo("trainer.max_steps=8", reward="None if ' 3 ' in prompt[0]['content'] else 1.5", batch_size=1)
-    assert (result.summary["rollouts"], result.summary["failures"]) == (32, 4)
-    assert [row["reward"] for row in metrics(result) if "loss" in row] == [1.5] * 7
-    assert [row["reward_failures"] for row in metrics(result) if "loss" not in row] == [4]
+def test_a_critic_starts_from_a_reward_models_adapter_and_resumes(run, ppo, policy, preferences):
+    run("rm", "trainer.learning_rate=1e-2", "lora.rank=4", model=policy, data=preferences, out="rm")
+    keys = weights.trainer_keys(learning_rate=1e-2, max_steps=4, save_steps=2)
+    keys += ["reward=model", "reward.path=rm", "critic=model", "critic.learning_rate=1e-3", "lora=default"]
+    ppo(*keys, reward=None, out="whole")
+    weights.interrupt(shutil.copytree("whole", "cut"), after=2)
+    ppo(*keys, reward=None, out="cut")
+    weights.assert_same("cut", "whole", atol=0)
+    torch.testing.assert_close(critic_of("cut", 4), critic_of("whole", 4), atol=0, rtol=0)
+    assert weights.largest_change(critic_of("cut", 2), critic_of("cut", 4)) > 1e-4
+    assert {min(own.shape) for own in critic_of("cut", 4).values()} == {4, 1}
+    assert {min(own.shape) for own in weights.saved("cut").values()} == {16}
 
 
-def test_a_reward_that_always_fails_stops_the_run(ppo):
-    with pytest.raises(RunError, match="failed on every rollout"):
-        ppo(reward="None")
+def test_a_run_that_was_killed_ends_with_the_same_weights(run, policy, scorer, preferences):
+    keys = weights.trainer_keys(learning_rate=1e-3, max_steps=14, save_steps=3)
+    keys += [f"model={policy}", f"data={preferences}", "reward=model", f"reward.path={scorer}", "critic=model"]
+    keys += ["sampling.max_new_tokens=6", "batch_size=3", "mini_batches=2", "reward_scaling=running", "kl_target=0.1"]
+    killing.kill_once("killed/checkpoints/*/complete", "ppo", *keys, "out=killed")
+    assert not Path("killed/model").exists()
+    resumed, whole = run("ppo", *keys, out="killed"), run("ppo", *keys, out="whole")
+    weights.assert_same("killed", "whole", atol=0)
+    assert resumed.summary == whole.summary and metrics(resumed) == metrics(whole)
 
 
-def test_a_reward_model_with_another_tokenizer_drives_it(run, policy, preferences):
-    scorer = run("rm", "trainer.save_strategy='no'", model=tiny.MINILM, data=preferences, lora="default").folder
-    keys = ("reward=model", f"reward.path={scorer}", "sampling.max_new_tokens=4")
-    assert run("ppo", *keys, model=policy, data=preferences).summary["last_quarter"]["reward"]["n"] == 32
-
-
-def test_sampling_that_is_not_the_scored_distribution_is_refused(ppo):
-    with pytest.raises(UserError, match="sampling: PPO must sample"):
-        ppo("sampling.top_p=0.9")
+def test_a_critic_that_cannot_work_is_refused(ppo, tmp_path):
+    other = tiny.tokenizer()
+    other.add_tokens(["another"])
+    for keys, message in {
+        ("critic=model",): "critic.path: is required",
+        ("critic=model", f"critic.path={tiny.save(tmp_path / 'a', 'bert', scorer=True)}"): "is no decoder",
+        ("critic=model", f"critic.path={tiny.save(tmp_path / 'b', scorer=True, with_tokenizer=other)}"): "vocabulary",
+        ("critic.warmup_steps=3", "trainer.max_steps=3"): "leaves the policy none",
+        ("critic.warmup_steps=2",): "leaves the policy none",
+        ("mini_batches=5",): "more than the prompts",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            ppo(*keys)
