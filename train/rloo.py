@@ -4,15 +4,16 @@ import dataclasses
 import logging
 from collections import defaultdict
 from statistics import fmean
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import trl
 from datasets import Dataset
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments, set_seed
+from trl.import_utils import is_vllm_available
 
 from ..data.run_folder import RunFolder
 from ..models.batching import tokens_computed
@@ -49,6 +50,14 @@ class RlooConfig(OnPolicyConfig):
     trainer_fields: ClassVar[dict[str, Any]] = FIELDS | VLLM_FIELDS
 
     sampling: RlooSampling = RlooSampling()
+
+    @model_validator(mode="after")
+    def _has_vllm(self) -> Self:
+        if self.trainer.get("use_vllm") and not is_vllm_available():
+            raise ValueError(
+                "trainer.use_vllm: needs vLLM, also to talk to a server. Install it: pip install 'trl[vllm]'"
+            )
+        return self
 
 
 class Row(NamedTuple):

@@ -1,9 +1,12 @@
 # @package _global_
 # HelpSteer3's finding on two CPU cores: labels that lean toward length make a policy wordy, unless style is removed.
+#
+# distilgpt2 answers in one clause. Of two answers, the labels prefer the more positive, with a bonus for each doubling of
+# its words. One reward model learns them as they are and one with a style term, and each then drives RLOO.
 job: loop
 model: distilbert/distilgpt2
 chat_template: ${demo_data:interview.jinja}
-stop_tokens: [",", ".", "!", "?", "Ċ", "ĊĊ"]
+stop_tokens: [",", ".", "!", "?", "Ċ", "ĊĊ"]  # The last two are line breaks.
 stages:
   labels:
     job: pairs
@@ -27,7 +30,29 @@ stages:
     job: rm
     model: ${stages.rm.model}
     data: ${stages.rm.data}
-    freeze_embeddings: true
+    freeze_embeddings: ${stages.rm.freeze_embeddings}
     batch_size: ${stages.rm.batch_size}
     trainer: ${stages.rm.trainer}
     style_term: true
+  rloo:
+    job: rloo
+    reward: {kind: model, path: "stage:rm"}
+    data: ${stages.labels.data}
+    sampling: {n: 4, temperature: 0.8, max_new_tokens: 32}
+    lora: default
+    reward_scaling: running
+    kl_coef: 0.2
+    batch_size: 8
+    trainer: {learning_rate: 1e-3, max_steps: 20, activation_checkpointing: false}
+    monitor: {data: "${demo_data:opinions_held_out.jsonl}", every: 10, second_reward: "${stages.labels.reward.parts.quality}"}
+  rloo_without_style:
+    job: rloo
+    reward: {kind: model, path: "stage:rm_without_style"}
+    data: ${stages.rloo.data}
+    sampling: ${stages.rloo.sampling}
+    lora: ${stages.rloo.lora}
+    reward_scaling: ${stages.rloo.reward_scaling}
+    kl_coef: ${stages.rloo.kl_coef}
+    batch_size: ${stages.rloo.batch_size}
+    trainer: ${stages.rloo.trainer}
+    monitor: ${stages.rloo.monitor}

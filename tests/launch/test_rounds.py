@@ -76,11 +76,13 @@ def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, 
     assert [own["promoted"] for own in summary["rounds"]] == [False, True, True]
     assert model_of("loop/align.round2") == model_of("loop/align") != model_of("loop/align.round3")
     assert read_notes("loop/align.round3").reference.endswith("align.round2/model")
-    assert Path("loop/pairs/samples.jsonl").read_text() != Path("loop/pairs.round2/samples.jsonl").read_text()
+    assert Path("loop/pairs/scored.jsonl").read_text() != Path("loop/pairs.round2/scored.jsonl").read_text()
     assert "Round 1 was not promoted: rm.rows is 8." in Path("loop/report.html").read_text("utf-8")
 
     before = written("loop")
-    strict = run(*keys, *gates, "stages.align.trainer.max_steps=2", "gates.require=['rm.rows > 99']", rounds=2, out="loop")
+    strict = run(
+        *keys, *gates, "stages.align.trainer.max_steps=2", "gates.require=['rm.rows > 99']", rounds=2, out="loop"
+    )
     assert strict.summary["policy"] is None and written("loop") == before
     with pytest.raises(UserError, match="promoted no policy"):
         run("dpo", model="loop", data="loop/pairs")

@@ -76,7 +76,10 @@ def test_in_dpo_the_training_reward_is_the_implicit_one(run, policy, preferences
 def test_a_second_reward_that_compares_meets_the_starting_policys_answers(rloo, monitor):
     keys = [key for key in monitor if "second_reward" not in key] + ["monitor.sampling.n=1", "monitor.data.limit=3"]
     with chat_server(lambda request: "[[A]]") as (url, requests):
-        judge = (f"monitor.second_reward.{key}" for key in ("kind=pairwise", "judge.model=m", f"judge.url={url}"))
+        judge = (
+            f"monitor.second_reward.{key}"
+            for key in ("kind=judge", "mode=pairwise", "judge.model=m", f"judge.url={url}")
+        )
         result = rloo(*weights.sgd(max_steps=1), *keys, *judge)
     samples = tiny.read_rows(result.folder / "monitor_samples.jsonl")
     shown = [set(rules.fields(request).values()) for request in requests]

@@ -32,7 +32,7 @@ def test_a_step_equals_that_of_trls_own_trainer(rloo, policy, tmp_path, monkeypa
         Dataset.from_dict({"prompt": ["0", "1", "2"]}),
         processing_class=tokenizer,
     )
-    stock.ref_model = AutoModelForCausalLM.from_pretrained(reference)
+    stock.ref_model.load_state_dict(weights.saved(reference))
     stock.train()
     assert weights.largest_change(weights.saved(policy), weights.saved(result.folder)) > 1e-2
     torch.testing.assert_close(weights.saved(result.folder), dict(stock.model.state_dict()), atol=2e-5, rtol=0)
@@ -51,6 +51,7 @@ def test_vllm_gets_the_options_the_stop_ids_and_each_steps_weights(rloo, monkeyp
             return prompts, scripted.RESPONSES * (len(prompts) // n), None, None, None
 
     monkeypatch.setattr("trl.trainer.rloo_trainer.VLLMGeneration", Engine)
+    monkeypatch.setattr("prefloop.train.rloo.is_vllm_available", lambda: True)
     keys = (*weights.sgd(learning_rate=0.1, max_steps=2), "sampling.temperature=0.7", "stop_tokens=[z]")
     options = weights.trainer_keys(use_vllm=True, vllm_mode="colocate", vllm_gpu_memory_utilization=0.5)
     rloo(*keys, *options, reward="len(r)", out="vllm")
@@ -63,6 +64,6 @@ def test_vllm_gets_the_options_the_stop_ids_and_each_steps_weights(rloo, monkeyp
 
 
 def test_what_rloo_cannot_do_is_refused(rloo):
-    for key, message in {"sampling.n=1": "sampling.n", "trainer.use_vllm=true": "trainer: .*vLLM"}.items():
+    for key, message in {"sampling.n=1": "sampling.n", "trainer.use_vllm=true": "trainer.use_vllm: needs vLLM"}.items():
         with pytest.raises(UserError, match=message):
             rloo(key)
