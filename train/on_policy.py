@@ -155,6 +155,10 @@ class OnPolicyTrainer(RunTrainer):
         if self.is_world_process_zero():
             self.run.append("rollouts.jsonl", rows)
 
+    def progress_note(self, loss: float) -> str:
+        """The loss says little of how an on-policy run is going."""
+        return ", ".join(f"{name} {own[-1]:.3g}" for name in ("reward", "kl") if (own := self._recorded.get(name)))
+
     def notes(self) -> Notes:
         return self._notes
 

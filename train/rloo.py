@@ -4,17 +4,18 @@ import dataclasses
 import logging
 from collections import defaultdict
 from statistics import fmean
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import trl
 from datasets import Dataset
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments, set_seed
 from trl.import_utils import is_vllm_available
 
+from ..data.errors import UserError
 from ..data.run_folder import RunFolder
 from ..models.batching import tokens_computed
 from ..models.chat import Chat
@@ -50,14 +51,6 @@ class RlooConfig(OnPolicyConfig):
     trainer_fields: ClassVar[dict[str, Any]] = FIELDS | VLLM_FIELDS
 
     sampling: RlooSampling = RlooSampling()
-
-    @model_validator(mode="after")
-    def _has_vllm(self) -> Self:
-        if self.trainer.get("use_vllm") and not is_vllm_available():
-            raise ValueError(
-                "trainer.use_vllm: needs vLLM, also to talk to a server. Install it: pip install 'trl[vllm]'"
-            )
-        return self
 
 
 class Row(NamedTuple):
@@ -169,10 +162,10 @@ def _prompts_per_pass(config: RlooConfig, task: Task, shared: bool, prompts_per_
 
 
 def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
-    bf16, sampling = (
-        config.training_arguments(run.path, trl.RLOOConfig, per_device_train_batch_size=2).bf16,
-        config.sampling,
-    )
+    sampling, use_vllm = config.sampling, config.trainer.get("use_vllm")
+    if use_vllm and not is_vllm_available():
+        raise UserError("trainer.use_vllm: needs vLLM, also to talk to a server: pip install 'trl[vllm]'")
+    bf16 = config.training_arguments(run.path, trl.RLOOConfig, per_device_train_batch_size=2).bf16
     chat = Chat(config.model, config, config.max_length, now=run.started())
     task = Task.of(config, chat, run)
     set_seed(config.seed)
@@ -188,7 +181,7 @@ def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[s
         num_generations=sampling.n,
         max_completion_length=sampling.max_new_tokens,
         temperature=sampling.temperature,
-        generation_kwargs={"stop_token_ids": sorted(chat.stop_ids)} if config.trainer.get("use_vllm") else None,
+        generation_kwargs={"stop_token_ids": sorted(chat.stop_ids)} if use_vllm else None,
         beta=0.0,
         pad_to_multiple_of=None,
     )

@@ -140,7 +140,10 @@ class RunTrainer(Trainer):
     def end_step(self, loss: float) -> None:
         self.control.should_log |= self.state.global_step + 1 == self.state.max_steps
         if self._advance:
-            self._advance(1, f"loss {loss:.4f}")
+            self._advance(1, self.progress_note(loss))
+
+    def progress_note(self, loss: float) -> str:
+        return f"loss {loss:.4f}"
 
     def last_steps(self, *names: str) -> dict[str, Any]:
         """For a summary: the means of these metrics over the last quarter of training."""

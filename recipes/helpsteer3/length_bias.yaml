@@ -41,7 +41,6 @@ stages:
     sampling: {n: 4, temperature: 0.8, max_new_tokens: 32}
     lora: default
     reward_scaling: running
-    kl_coef: 0.2
     batch_size: 8
     trainer: {learning_rate: 1e-3, max_steps: 20, activation_checkpointing: false}
     monitor: {data: "${demo_data:opinions_held_out.jsonl}", every: 10, second_reward: "${stages.labels.reward.parts.quality}"}
@@ -52,7 +51,6 @@ stages:
     sampling: ${stages.rloo.sampling}
     lora: ${stages.rloo.lora}
     reward_scaling: ${stages.rloo.reward_scaling}
-    kl_coef: ${stages.rloo.kl_coef}
     batch_size: ${stages.rloo.batch_size}
     trainer: ${stages.rloo.trainer}
     monitor: ${stages.rloo.monitor}

@@ -8,7 +8,7 @@ stop_tokens: [".", "!", "?", "Ċ", "ĊĊ"]  # The last two are line breaks.
 data: ${demo_data:opinions_train.jsonl}
 reward: {kind: model, path: distilbert/distilbert-base-uncased-finetuned-sst-2-english, input: response, label: positive}
 reward_scaling: running
-missing_end_penalty: 1
+kl_coef: 0.2
 lora: default
 batch_size: 8
 sampling: {n: 4, temperature: 0.8, max_new_tokens: 32}
