@@ -1,6 +1,6 @@
 """From `compare`'s items to each policy's means, and its paired differences from the baseline."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import inf
 from statistics import fmean
@@ -75,13 +75,14 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
         changes = {code: estimate(own) for code, own in found.items()}
         p = {code: p_value(changes[code], len({clusters[row] for row in own})) for code, own in found.items()}
         adjusted = holm({code: 1.0 if own is None else own for code, own in p.items()})
-        return {code: {"change": changes[code], "p_holm": adjusted[code]} for code in found}
+        return {code: {"change": changes[code], "p_holm": adjusted[code], "prompts": asked[code]} for code in found}
 
     def length_growth(name: str, rows: list[int]) -> Estimate:
         after, before = ([values[side]["length"][row] for row in rows] for side in (name, BASELINE))
         return growth(after, before, [clusters[row] for row in rows], row_weights([tasks[row] for row in rows]))
 
     languages = {item["row"]: item["language"] for item in items}
+    asked = Counter(languages.values())
     policies = {}
     for name, own in by_policy.items():
         policy = policies[name] = {

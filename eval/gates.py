@@ -20,7 +20,8 @@ RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operat
 
 class Candidate(NamedTuple):
     stage: str
-    monitored: bool
+    monitored: dict[str, bool]
+    """By each aligning stage that led to it, and last its own."""
     compared: tuple[str, str] | None
     """The `compare` stage that holds it against a baseline, and its name there."""
 
@@ -31,7 +32,7 @@ class Gates(Config):
     max_length_growth: float | None = Field(default=None, ge=0)
     """Answers may be longer by at most this share in `compare`, or else in the stage's monitor."""
     no_warnings: bool = False
-    """The stage's monitor may have no warning about the weights that were kept."""
+    """No aligning stage's monitor may have a warning about the weights that were kept."""
     require: Names = []
     """Conditions on any figure of a stage's summary, such as "bench.overall.low > 0.6"."""
 
@@ -45,13 +46,16 @@ class Gates(Config):
     def check(self, candidate: Candidate, stages: list[str]) -> None:
         """That the loop measures what the gates ask about."""
         compare = f"a `compare` stage with stage:{candidate.stage} among its `policies`"
-        monitor = f"stages.{candidate.stage}.monitor.data"
+        unmonitored = [f"stages.{name}.monitor.data" for name, own in candidate.monitored.items() if not own]
         if self.no_language_worse and not candidate.compared:
             raise UserError(f"gates.no_language_worse: needs {compare}")
-        if self.max_length_growth is not None and not (candidate.compared or candidate.monitored):
-            raise UserError(f"gates.max_length_growth: needs {monitor}, or {compare}")
-        if self.no_warnings and not candidate.monitored:
-            raise UserError(f"gates.no_warnings: needs {monitor}")
+        if self.max_length_growth is not None and not candidate.compared:
+            if len(candidate.monitored) > 1:
+                raise UserError(f"gates.max_length_growth: needs {compare}, since a monitor sees only its own stage")
+            if unmonitored:
+                raise UserError(f"gates.max_length_growth: needs {unmonitored[0]}, or {compare}")
+        if self.no_warnings and unmonitored:
+            raise UserError(f"gates.no_warnings: needs {listed(unmonitored)}")
         if wrong := next((own for own in self.require if own.strip().partition(".")[0] not in stages), None):
             raise UserError(f'gates.require: "{wrong}" must start with a stage: {", ".join(stages)}')
 
@@ -72,14 +76,23 @@ class Gates(Config):
             reason = f"length changed by {figure(growth, '+.0f', '%', 100)}, and the limit is {100 * limit:+g}%"
             yield "length", growth["value"] is not None and growth["value"] <= limit, reason
         if self.no_warnings:
-            messages = [warning["message"] for warning in monitor["warnings"]]
-            yield "no warnings", not messages, f"the monitor warns that {listed(messages)}" if messages else "none"
+            yield "no warnings", *_warnings([summaries[name]["monitor"] for name in candidate.monitored])
         for condition in self.require:
             yield condition, *_holds(condition, summaries)
 
 
+def _warnings(monitors: list[dict[str, Any]]) -> tuple[bool, str]:
+    if messages := [warning["message"] for own in monitors for warning in own["warnings"]]:
+        return False, f"the monitor warns that {listed(messages)}"
+    if any(own["too_few"] for own in monitors):
+        return False, "the monitor has too few prompts to warn"
+    return True, "none"
+
+
 def _languages(languages: dict[str, Any]) -> tuple[bool, str]:
     changes = {code: own["change"] for code, own in languages.items()}
+    if unscored := [code for code, own in languages.items() if 2 * own["change"]["n"] < own["prompts"]]:
+        return False, f"most answers in {listed(unscored)} could not be scored"
     measured = [code for code, change in changes.items() if change["low"] is not None]
     if not measured:
         return False, "no language has enough scored prompts to tell"

@@ -25,10 +25,31 @@ class LoopConfig(StagesConfig):
         if not stages:
             raise UserError("stages: there is none to run")
         self.stage_configs(Path("out"))
+        if self.out and self.model:
+            out, model = (Path(own).expanduser().resolve() for own in (self.out, self.model))
+            if model == out or any(model.is_relative_to(out / name) for name in stages):
+                raise UserError("out: holds `model`, which this loop would replace. Choose a new folder")
         if self.promotes:
             self.gates.check(self.candidate(), list(stages))
-        for name in self.renewed() if self.rounds > 1 else ():
-            if job_of(stages[name]).name == "pairs" and (stages[name].samples or stages[name].sampling.url):
+        if self.rounds > 1:
+            self._check_rounds(stages)
+
+    def _check_rounds(self, stages: dict[str, Any]) -> None:
+        renewed, compared = self.renewed(), self.candidate().compared
+        if (
+            compared
+            and compared[0] not in renewed
+            and (self.gates.no_language_worse or self.gates.max_length_growth is not None)
+        ):
+            raise UserError(
+                f"stages.{compared[0]}.model: must be {self.start()}, for the gates to judge each round by the last"
+            )
+        for name, stage in stages.items():
+            if job_of(stage).name != "pairs":
+                continue
+            if name not in renewed:
+                log.warning("stages.%s does not sample %s, so no round samples the newest policy.", name, self.start())
+            elif stage.samples or stage.sampling.url:
                 raise UserError(f"stages.{name}: later rounds sample the newest policy, which no file or server has")
 
     def identity(self) -> dict[str, Any]:

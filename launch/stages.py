@@ -95,14 +95,18 @@ class StagesConfig(ChatConfig, PaidJobConfig):
             for own, policy in configs[stage].policies.items()
             if policy.model == f"stage:{name}"
         ]
-        return Candidate(name, bool(configs[name].monitor.data), compared[0] if compared else None)
+        chain = [name]
+        while (found := STAGE_REFERENCE.fullmatch(stages[chain[0]]["model"])) and found[2] in aligning:
+            chain.insert(0, found[2])
+        return Candidate(name, {own: bool(configs[own].monitor.data) for own in chain}, next(iter(compared), None))
+
+    def start(self) -> str:
+        """The policy from which the aligning starts."""
+        return self._keys()[next(iter(self.candidate().monitored))]["model"]
 
     def renewed(self) -> list[str]:
-        """The stages that work with the policy from which the aligning starts. Reward models keep their own base."""
-        stages = self._keys()
-        start = f"stage:{self.candidate().stage}"
-        while (found := STAGE_REFERENCE.fullmatch(start)) and stages[found[2]]["job"] in ALIGNING:
-            start = stages[found[2]]["model"]
+        """The stages that work with that policy. Reward models keep their own base."""
+        stages, start = self._keys(), self.start()
         return [
             name
             for name, keys in stages.items()

@@ -133,6 +133,7 @@ def _load(
             log.warning("%s was trained on other weights than those now in %s.", name, base)
         model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)
         adapter: Any = model.active_peft_config
+        adapter.base_model_name_or_path = source
         if scorer != (adapter.task_type == "SEQ_CLS"):
             raise UserError(f"{name} is not the adapter of a {'reward' if scorer else 'language'} model")
     elif new_modules and not (scorer and trainable):

@@ -1,5 +1,6 @@
 """Where a model is, what it consists of, and what prefloop saved beside it."""
 
+from glob import escape
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +32,8 @@ class Notes(BaseModel):
     reference: str | None = None
     """The model that a policy was kept close to, and its fingerprint."""
     reference_fingerprint: str | None = None
+    base_fingerprint: str | None = None
+    """Of an adapter's base, if that is in a run folder."""
 
 
 def locate(name: str) -> str:
@@ -64,8 +67,32 @@ def adapter_base(name: str) -> str | None:
     """The model that an adapter was trained on, or None if `name` is a whole model."""
     if not Path(locate(name)).is_dir() and model_file(name, "config.json"):
         return None
-    file = model_file(name, "adapter_config.json")
-    return read_json(file)["base_model_name_or_path"] if file else None
+    if not (file := model_file(name, "adapter_config.json")):
+        return None
+    base, notes = read_json(file)["base_model_name_or_path"], read_notes(name)
+    fingerprint = notes.base_fingerprint or (notes.reference_fingerprint if notes.reference == base else None)
+    found = fingerprint and found_again(base, fingerprint, name)
+    if notes.base_fingerprint and not found:
+        raise UserError(f"{name} is an adapter for weights that are no longer in {base}")
+    return found or base
+
+
+def base_fingerprint(name: str) -> str | None:
+    """For the notes of an adapter that is trained from `name`. Only a run's folder can be given other weights by us."""
+    base = Path(locate(adapter_base(name) or name))
+    return model_fingerprint(str(base)) if any((own / "run.json").is_file() for own in base.parents[:3]) else None
+
+
+def found_again(recorded: str, fingerprint: str, by: str) -> str | None:
+    """The folder with the weights that the model `by` saw at `recorded`.
+
+    A loop sets a stage aside when its settings change, and may have taken its stages from another loop or been moved.
+    """
+    folder, places = Path(recorded), [Path(recorded)]
+    stage = escape(folder.parent.name.partition(".superseded")[0])
+    for loop in (*folder.parents[1:2], *Path(locate(by)).parents[1:3]) if folder.name == "model" else ():
+        places += [*loop.glob(f"{stage}/model"), *sorted(loop.glob(f"{stage}.superseded*/model"))]
+    return next((str(own) for own in places if own.is_dir() and model_fingerprint(str(own)) == fingerprint), None)
 
 
 def read_notes(name: str) -> Notes:

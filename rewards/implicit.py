@@ -13,7 +13,7 @@ from ..data.records import Group
 from ..models.batching import DEFAULT_TOKENS, infer
 from ..models.chat import Chat
 from ..models.loading import load_policy
-from ..models.locations import ModelName, OptionalModelName, adapter_base, model_fingerprint, read_notes
+from ..models.locations import ModelName, OptionalModelName, adapter_base, found_again, model_fingerprint, read_notes
 from ..models.passes import TokenGroup, token_logprobs
 from ..models.reference import Reference
 from .interface import RewardKind, Score
@@ -75,6 +75,8 @@ def _trained_against(policy: str) -> str:
     notes = read_notes(policy)
     if notes.reference is None:
         raise UserError(f"reward.reference: is required, since {policy} does not name the model that it started from")
+    if found := found_again(notes.reference, str(notes.reference_fingerprint), policy):
+        return found
     if model_fingerprint(notes.reference) != notes.reference_fingerprint:
         raise UserError(f"reward.reference: {notes.reference} has changed since {policy} was trained. Name one to use")
     return notes.reference

@@ -1,6 +1,7 @@
 """What every reward is: it takes groups of text, and gives each response a number or an explicit failure."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -106,6 +107,8 @@ def reward_at(key: str) -> Generator[None]:
     except UserError as error:
         message = str(error) if str(error).startswith(("reward.", "reward:")) else f"reward: {error}"
         raise UserError(message.replace("reward", key, 1)) from error
+    except RunError as error:
+        raise type(error)(re.sub(r"(^|raise )reward(?=[.:])", lambda found: found[1] + key, str(error))) from error
 
 
 class RewardKind(Config):

@@ -48,8 +48,16 @@ class History:
     def warnings(self, step: int) -> list[dict[str, str]]:
         return [{"kind": kind, "message": message} for kind, message in self._warnings(step)] if step else []
 
+    def is_measured(self, name: str, step: int) -> bool:
+        """On at least half as many prompts as at the start."""
+        before, now = (np.count_nonzero(~np.isnan(self.steps[own][name])) for own in (0, step))
+        return bool(now and 2 * now >= before)
+
     def _warnings(self, step: int) -> Iterator[tuple[str, str]]:
         now, limits = self.steps[step], self._limits
+        for name, words in {"reward": "training reward", "second_reward": "second reward"}.items():
+            if name in now and not self.is_measured(name, step):
+                yield "unscored", f"the {words} fails on most of the prompts that it scored at the start"
         spans = self._planned * (self._planned + 1) // 2
         for earlier in sorted(earlier for earlier in self.steps if earlier < step and "second_reward" in now):
             rise, fall = (

@@ -14,7 +14,7 @@ from transformers import TrainerCallback, TrainerControl
 
 from ..data import hygiene
 from ..data.config import Config
-from ..data.errors import RunError
+from ..data.errors import RunError, UserError
 from ..data.files import read_jsonl
 from ..data.language import in_prompts_language
 from ..data.records import Group, clusters, distinct_prompts, final_answer
@@ -104,10 +104,13 @@ class Monitor(TrainerCallback):
         kept = [index for index in range(len(prompts)) if index not in leaked]
         self._groups = groups = subset(prompts, kept or range(len(prompts)))
         self._clusters = clusters(groups, Group.document_key)
+        self._counts["too_few"] = len(set(self._clusters)) < FEWEST_PROMPTS
         self._notes = _notes(len(leaked), len(kept), len(set(self._clusters)))
         for note in self._notes:
             log.warning(note)
         self._sampling = own = sampling.model_copy(update=config.sampling.model_dump(exclude_none=True))
+        if own.max_new_tokens >= chat.max_length:
+            raise UserError(f"monitor.sampling.max_new_tokens: {own.max_new_tokens} leaves no room in `max_length`")
         self._prompts = tokenise("monitor.data", groups, lambda group: chat.for_sampling(group, own.max_new_tokens))
         self._beta = 0 if isinstance(reward, Scorer) else reward
         self._scorers = {"reward": reward} if isinstance(reward, Scorer) else {}
@@ -140,12 +143,14 @@ class Monitor(TrainerCallback):
         findings = [f"Warning at step {own['step']}: {own['message']}." for own in reversed(first.values())]
         if stopped := self._stops() and last["step"] < state.max_steps:
             findings.append(f"The monitor stopped training at step {last['step']} of {state.max_steps}.")
-        if self._config.best:
-            findings.append(f"model/ holds step {step}, the best by held-out {self._config.best.replace('_', ' ')}.")
+        ranked = self._config.best and state.best_global_step
+        if measure := (self._config.best or "").replace("_", " "):
+            why = f"the best by held-out {measure}" if ranked else f"the last, since no step had a held-out {measure}"
+            findings.append(f"model/ holds step {step}, {why}.")
         summary = {"prompts": len(self._groups)} | self._counts | {"step": step, "start": self._rows[0]["mean"]}
         summary |= {key: kept[key] for key in ("mean", "change", "length_growth", "warnings")} | {"stopped": stopped}
         summary["failures"] = sum(row["failures"] for row in self._rows)
-        best = {"best_checkpoint": f"checkpoints/checkpoint-{step}"} if self._config.best else {}
+        best = {"best_checkpoint": f"checkpoints/checkpoint-{step}"} if ranked else {}
         return {"monitor": summary, "findings": findings + self._notes} | best
 
     def on_train_begin(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
@@ -165,11 +170,12 @@ class Monitor(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self._config.every and not control.should_training_stop:
             return
-        self._measure(state.global_step)
-        if self._config.best:
-            value = self._rows[-1]["mean"][self._config.best]["value"]
-            if value is not None and (state.best_metric is None or value >= state.best_metric):
-                state.best_metric, state.best_global_step, control.should_save = value, state.global_step, True
+        self._measure(step := state.global_step)
+        if (best := self._config.best) and step > self._trainer.frozen_steps and self._history.is_measured(best, step):
+            value = self._rows[-1]["mean"][best]["value"]
+            if state.best_metric is None or value >= state.best_metric:
+                state.best_metric, state.best_global_step, control.should_save = value, step, True
+                state.best_model_checkpoint = str(self._trainer.checkpoint(step))
         if self._stops():
             control.should_training_stop = control.should_log = True
             control.should_save |= args.save_strategy != "no"

@@ -44,6 +44,8 @@ class OnPolicyConfig(MonitoredConfig, BenchmarkedConfig, ShapingConfig, TrainCon
     def _held_out(cls, keys: Any) -> Any:
         """`eval_data` is short for monitor.data."""
         if isinstance(keys, dict) and keys.get("eval_data") and isinstance(monitor := keys.get("monitor", {}), dict):
+            if monitor.get("data"):
+                raise ValueError("eval_data: is short for monitor.data. Use one or the other")
             keys = dict(keys)
             keys["monitor"] = monitor | {"data": keys.pop("eval_data")}
         return keys
@@ -52,6 +54,8 @@ class OnPolicyConfig(MonitoredConfig, BenchmarkedConfig, ShapingConfig, TrainCon
     def _has_something_to_compare(self) -> Self:
         if self.monitor.training_reward:
             raise ValueError("monitor.training_reward: is for `dpo`. Here it is `reward`")
+        if self.trainer.get("eval_strategy", "no") != "no" or self.trainer.get("eval_on_start"):
+            raise ValueError("trainer: there is no evaluation here but the monitor's. Set monitor.every")
         if self.reward.compares and self.sampling.n < 2:
             raise ValueError("sampling.n: must be at least 2, since this reward compares a prompt's responses")
         return self
@@ -99,13 +103,13 @@ class OnPolicyTrainer(RunTrainer):
         self.reference = reference = Reference(config.reference or config.model, self.network, self.chat)
         self._notes = reference_notes(config.reference or config.model)
         self._make = RolloutMaker(self.source, self.network, reference, self.chat, config.sampling, self.token_budget)
-        self._shaping, self._steps_without_reward = Shaping(config), 0
+        self.shaping, self._steps_without_reward = Shaping(config), 0
         if step := self.state.global_step:
-            self._shaping.load(self.checkpoint(step))
+            self.shaping.load(self.checkpoint(step))
 
     def collect(self, indices: list[int], forward: Forward | None = None) -> list[Rewarded]:
         """A step's rollouts, on every rank, each of which samples and scores its share. They are also logged."""
-        prompts, shaping = [self.task.prompts[index] for index in indices], self._shaping
+        prompts, shaping = [self.task.prompts[index] for index in indices], self.shaping
 
         def work(places: list[int]) -> list[list[tuple[Rollout, Score]]]:
             own = [prompts[place] for place in places]
@@ -150,7 +154,7 @@ class OnPolicyTrainer(RunTrainer):
             )
         log_pi = torch.cat([rollout.log_pi for own in results for rollout, _ in own])
         self.record({name: fmean(row[name] for row in rows) for name in ("kl", "tokens", "finished")})
-        self.record({"entropy": -float(log_pi.mean()), "kl_coef": self._shaping.state.kl_coef})
+        self.record({"entropy": -float(log_pi.mean()), "kl_coef": self.shaping.state.kl_coef})
         self.record({"reward_failures": len(rows) - len(rewards)} | ({"reward": fmean(rewards)} if rewards else {}))
         if self.is_world_process_zero():
             self.run.append("rollouts.jsonl", rows)
@@ -163,7 +167,7 @@ class OnPolicyTrainer(RunTrainer):
         return self._notes
 
     def save_own_state(self, checkpoint: Path) -> None:
-        self._shaping.save(checkpoint)
+        self.shaping.save(checkpoint)
 
     def align(self, evaluations: Evaluations) -> dict[str, Any]:
         """Train, and return the summary."""

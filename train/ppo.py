@@ -84,14 +84,14 @@ class Experience:
     returns: Tensor
 
     @classmethod
-    def of(cls, own: Rewarded, gamma: float, lam: float) -> "Experience":
+    def of(cls, own: Rewarded, each_ones_values: list[Tensor], gamma: float, lam: float) -> "Experience":
         advantages = torch.cat(
             [
-                losses.gae(losses.token_rewards(reward, r.log_pi, r.log_ref, own.kl_coef), r.others[0], gamma, lam)
-                for r, reward in zip(own.rollouts, own.rewards, strict=True)
+                losses.gae(losses.token_rewards(reward, r.log_pi, r.log_ref, own.kl_coef), values, gamma, lam)
+                for r, reward, values in zip(own.rollouts, own.rewards, each_ones_values, strict=True)
             ]
         )
-        log_pi, values = torch.cat([torch.stack([r.log_pi, r.others[0]]) for r in own.rollouts], 1)
+        log_pi, values = torch.cat([r.log_pi for r in own.rollouts]), torch.cat(each_ones_values)
         tokens = TokenGroup(own.prompt.tokens.prompt, [rollout.ids for rollout in own.rollouts])
         return cls(own.prompt.id, tokens, log_pi, values, advantages, advantages + values)
 
@@ -106,9 +106,10 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         critic.attach(model)
         super().__init__(model, args, config, chat, run, len(task.prompts))
         self.config, self.task, self.critic = config, task, critic
+        self.frozen_steps = config.critic.warmup_steps
 
     def begin(self) -> None:
-        if self.config.critic.warmup_steps >= self.state.max_steps:
+        if self.frozen_steps >= self.state.max_steps:
             raise UserError(f"critic.warmup_steps: leaves the policy none of the {self.state.max_steps} steps")
         super().begin()
         if self.args.activation_checkpointing and isinstance(self.critic, ValueModel):
@@ -118,8 +119,11 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
 
     def train_on(self, indices: list[int]) -> float:
         config = self.config
-        rewarded = self.collect(indices, self._logprobs_and_values)
-        if not (experience := [Experience.of(own, config.gamma, config.gae_lambda) for own in rewarded]):
+        experience = [
+            Experience.of(own, [self._scaled(r.others[0]) for r in own.rollouts], config.gamma, config.gae_lambda)
+            for own in self.collect(indices, self._logprobs_and_values)
+        ]
+        if not experience:
             return 0.0
         values, advantages, returns = torch.cat(
             [torch.stack([x.values, x.advantages, x.returns]) for x in experience], 1
@@ -129,7 +133,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         if config.whiten_advantages:
             each = losses.whitened(advantages).split([len(item.log_pi) for item in experience])
             experience = [replace(item, advantages=own) for item, own in zip(experience, each, strict=True)]
-        if self.state.global_step < config.critic.warmup_steps:
+        if self.state.global_step < self.frozen_steps:
             for group in self.optimizer.param_groups:  # The scheduler sets them again after the step.
                 group["lr"] *= group["critic"]
         step_losses = []
@@ -151,6 +155,10 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         values = self.critic.values(groups, torch.cat(states)).split([len(tokens) for tokens in logprobs])
         return [torch.stack(pair) for pair in zip(logprobs, values, strict=True)]
 
+    def _scaled(self, values: Tensor) -> Tensor:
+        """A critic that was a reward model speaks in that model's points, and is scaled as its scores are."""
+        return self.shaping.scaled(values) if isinstance(self.critic, ValueModel) else values
+
     def _terms(self, count: int, batch: list[Experience]) -> Terms:
         """`count` is the tokens of the whole mini-batch."""
         config = self.config
@@ -159,7 +167,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
             [torch.stack([item.log_pi, item.values, item.advantages, item.returns]) for item in batch], 1
         ).to(log_pi.device)
         policy = losses.clipped_policy(log_pi, old_log_pi, advantages, config.clip_range)
-        value = losses.clipped_value(values, old_values, returns, config.value_clip_range)
+        value = losses.clipped_value(self._scaled(values), old_values, returns, config.value_clip_range)
         ratio = (log_pi - old_log_pi).detach().exp()
         by_token = {
             "loss": policy + config.value_weight * value,

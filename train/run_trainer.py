@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
 
@@ -19,7 +20,7 @@ from ..data.files import read_json, read_jsonl, replacing, write_json
 from ..data.progress import progress
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
-from ..models.locations import Notes
+from ..models.locations import Notes, base_fingerprint
 from ..models.passes import shares_prompts, unwrapped
 from ..models.reference import Reference
 from ..models.rollouts import OwnSampler, RolloutSource
@@ -38,6 +39,8 @@ class RunTrainer(Trainer):
     optimizer: Any
     reference: Reference | None = None
     """Where a trainer holds one."""
+    frozen_steps = 0
+    """The first steps, which leave the policy as it started."""
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class RunTrainer(Trainer):
         self.network, self.chat, self.run = model, chat, run
         self.schedule = Schedule(size, config.batch_size, config.seed)
         self.token_budget = config.micro_batch_tokens
+        self._base = base_fingerprint(chat.name) if isinstance(model, PeftModel) else None
         self._sharding = config.deepspeed.sharding(args.world_size)
         self._advance: Callable[..., None] | None = None
         self._recorded: dict[str, list[float]] = defaultdict(list)
@@ -206,7 +210,7 @@ class RunTrainer(Trainer):
         super()._save(output_dir, state_dict)
         if self.args.should_save:
             folder = Path(str(output_dir))
-            self.chat.save(folder, self.notes())
+            self.chat.save(folder, self.notes().model_copy(update={"base_fingerprint": self._base}))
             if (config := folder / "config.json").is_file():  # It names the dtype of DeepSpeed's rounded copies.
                 write_json(config, read_json(config) | {"dtype": "float32"})
 

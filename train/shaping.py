@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from ..data.config import Config
 from ..data.files import read_json, write_json
 
 STATE_FILE = "shaping-v1.json"
 LARGEST_KL_ERROR = 0.2
+Scores = TypeVar("Scores", float, Tensor)
 
 
 class ShapingConfig(Config):
@@ -55,10 +57,13 @@ class Shaping:
             state.mean += distance / state.count
             state.squares += distance * (score - state.mean)
 
+    def scaled(self, score: Scores) -> Scores:
+        if self._config.reward_scaling == "none":
+            return score
+        return (score - self.state.mean) / ((self.state.squares / self.state.count) ** 0.5 or 1)
+
     def shaped(self, score: float, finished: bool) -> float:
-        config, state = self._config, self.state
-        if config.reward_scaling == "running":
-            score = (score - state.mean) / ((state.squares / state.count) ** 0.5 or 1)
+        config, score = self._config, self.scaled(score)
         if config.reward_clip:
             score = max(-config.reward_clip, min(config.reward_clip, score))
         return score - config.missing_end_penalty * (not finished)

@@ -18,7 +18,7 @@ stages:
       parts:
         quality: {kind: model, path: distilbert/distilbert-base-uncased-finetuned-sst-2-english, input: response, label: positive}
         length: {kind: function, target: "${demo_data:length.py}:doublings"}
-      weights: {length: 4}
+      weights: {length: 8}
   rm:
     job: rm
     model: sentence-transformers/all-MiniLM-L6-v2

@@ -30,7 +30,7 @@ stages:
     missing_end_penalty: 1
     kl_coef: 0.02
     trainer: {learning_rate: 1e-5, warmup_steps: 10, max_steps: 200}
-    monitor: {data: "${stages.compare.data}", second_reward: "${stages.pairs.reward}", stop: true, best: second_reward}
+    monitor: {data: "${stages.compare.data}", second_reward: "${stages.pairs.reward}", stop: true}
   compare:
     job: compare
     data: {path: nvidia/HelpSteer3, config: preference, split: validation}

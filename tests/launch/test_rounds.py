@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import killing
@@ -35,6 +36,7 @@ stages:
     reward: ${stages.pairs.reward}
     sampling: {max_new_tokens: 5}
 """
+CHAIN = [f"stages.dpo.{key}" for key in ("job=dpo", "model=stage:align", "data=stage:pairs", "monitor.data=rows.jsonl")]
 
 
 @pytest.fixture
@@ -103,12 +105,42 @@ def test_a_changed_setting_reruns_only_what_depends_on_it_and_loses_nothing(run,
     assert {name for name in one if one[name] != other[name]} == {"compare"}
 
 
+def test_an_adapter_keeps_its_base_when_that_stage_is_set_aside_or_its_loop_is_deleted(run, policy, preferences):
+    stages = {"sft": {"job": "sft"}, "dpo": {"job": "dpo", "model": "stage:sft", "lora": "default"}}
+    stages = {
+        name: own | {"data": str(preferences), "trainer": {"learning_rate": 0.01}} for name, own in stages.items()
+    }
+    Path("own.yaml").write_text(json.dumps({"job": "loop", "model": str(policy), "stages": stages}))
+
+    def scores(kind, path):
+        result = run("score", f"reward.path={path}", reward=kind, data=preferences, out="scored")
+        rows = tiny.read_rows(result.folder / "scores.jsonl")
+        shutil.rmtree("scored")
+        return rows
+
+    first = run("own.yaml").folder
+    run("rm", "trainer.learning_rate=0.01", model=first / "sft", lora="default", data=preferences, out="rm")
+    expected = scores("model", "rm"), scores("implicit", first / "dpo")
+    second = run("own.yaml", "stages.look.job=inspect", f"stages.look.data={preferences}").folder
+    run("own.yaml", "stages.sft.trainer.learning_rate=0.05", out=first)
+    assert (scores("model", "rm"), scores("implicit", first / "dpo.superseded1")) == expected
+    shutil.rmtree(first / "sft.superseded1")
+    with pytest.raises(UserError, match="adapter for weights that are no longer in"):
+        scores("model", "rm")
+    shutil.rmtree(first)
+    assert scores("implicit", second / "dpo") == expected[1]
+
+
 def test_gates_that_nothing_measures_are_refused_before_any_stage_runs(run, keys):
     for mistake, message in {
         ("gates.no_warnings=true",): r"gates.no_warnings: needs stages.align.monitor.data",
         ("gates.no_language_worse=true", "stages.compare=null"): "needs a `compare` stage",
         ("gates.require=['bench.overall > 1']",): "must start with a stage",
         ("gates.require=['rm.rows is big']",): "is not a figure",
+        (*CHAIN, "gates.max_length_growth=1", "stages.compare=null"): "a monitor sees only its own stage",
+        (*CHAIN, "gates.no_warnings=true"): r"needs stages.align.monitor.data$",
+        ("gates.no_language_worse=true", "stages.compare.model=old.jsonl"): "stages.compare.model: must be ",
+        ("model=loop/align",): "out: holds `model`",
         ("promote=rm",): "promote: must be a stage whose job",
     }.items():
         with pytest.raises(UserError, match=message):
@@ -123,8 +155,8 @@ def verdict(run, function_reward, gates, old, new):
         own = [{"id": f"{code}{n}", "response": answer(n)} for code, answer in answers.items() for n in range(30)]
         tiny.write_rows(Path(f"{name}.jsonl"), own)
     keys = ("model=old.jsonl", "policies.new=new.jsonl", f"data={tiny.write_rows(Path('rows.jsonl'), rows)}")
-    summary = run("compare", *keys, *function_reward("float(r.split()[0])")).summary
-    (found,) = Gates(**gates).verdicts(Candidate("a", False, ("compare", "new")), {"a": {}, "compare": summary})
+    summary = run("compare", *keys, *function_reward("float(r.split()[0]) if r[0].isdigit() else None")).summary
+    (found,) = Gates(**gates).verdicts(Candidate("a", {"a": False}, ("compare", "new")), {"a": {}, "compare": summary})
     return found["passed"], found["reason"]
 
 
@@ -134,6 +166,18 @@ def test_one_language_that_is_worse_beyond_chance_fails_a_policy_that_is_better_
     passed, reason = verdict(run, function_reward, {"no_language_worse": True}, old, new)
     assert not passed and reason.startswith("worse beyond chance in th by -1.5") and " ar " not in reason
     assert verdict(run, function_reward, {"no_language_worse": True}, old, new | {"th": new["de"]})[0]
+
+
+def test_what_could_not_be_measured_fails_its_gate(run, function_reward):
+    old = dict.fromkeys(["de", "th"], lambda n: "5")
+    new = {"de": lambda n: f"{9 + n % 2}", "th": lambda n: "garbage" if n > 5 else "9"}
+    found = verdict(run, function_reward, {"no_language_worse": True}, old, new)
+    assert found == (False, "most answers in th could not be scored")
+    quiet, warning = {"warnings": [], "too_few": False}, {"warnings": [{"message": "it is bad"}]}
+    for first, passed in [({}, True), ({"too_few": True}, False), (warning, False)]:
+        summaries = {"a": {"monitor": quiet | first}, "b": {"monitor": quiet}}
+        (own,) = Gates(no_warnings=True).verdicts(Candidate("b", {"a": True, "b": True}, None), summaries)
+        assert own["passed"] == passed
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(0.2, False), (0.3, True)])

@@ -88,6 +88,23 @@ def test_a_second_reward_that_compares_meets_the_starting_policys_answers(rloo, 
         assert any({before["response"].strip(), after["response"].strip()} <= {x.strip() for x in own} for own in shown)
 
 
+def test_the_best_is_kept_without_other_checkpoints_and_is_no_step_of_the_warm_up(ppo, monitor):
+    keys = weights.trainer_keys(learning_rate=1e-2, max_steps=8, save_strategy="no")
+    keys += [*monitor, "monitor.every=2", "monitor.best=second_reward", "sampling.n=8", "critic.warmup_steps=2"]
+    result = ppo(*keys, "kl_coef=0")
+    step = result.summary["monitor"]["step"]
+    assert 2 < step < 8
+    weights.assert_same(result.folder, result.folder / f"checkpoints/checkpoint-{step}", atol=0)
+
+
+def test_a_second_reward_that_stops_scoring_is_a_warning_and_chooses_no_best(rloo, monitor):
+    source = "calls = []\ndef reward(prompt, responses):\n    calls.append(1)\n"
+    Path("second.py").write_text(source + "    return [1.0 if len(calls) <= 26 else None for r in responses]\n")
+    summary = rloo("trainer.max_steps=1", *monitor, "monitor.best=second_reward").summary
+    assert [own["kind"] for own in summary["monitor"]["warnings"]] == ["unscored"] and "best_checkpoint" not in summary
+    assert "model/ holds step 1, the last, since no step had a held-out second reward." in summary["findings"]
+
+
 def test_prompts_that_are_trained_on_are_left_out(rloo):
     data = tiny.write_rows(Path("mixed.jsonl"), [tiny.preference_rows()[0], *tiny.preference_rows(10)[8:]])
     summary = rloo("trainer.max_steps=1", eval_data=data).summary
@@ -100,6 +117,19 @@ def test_a_monitor_that_could_not_watch_is_refused(rloo, monitor):
         rloo("monitor.stop=true")
     with pytest.raises(UserError, match="needs `second_reward`"):
         rloo(monitor[0], "monitor.best=second_reward")
+    for mistake, message in {
+        f"eval_data={monitor[0].partition('=')[2]}": "eval_data: is short for monitor.data",
+        "trainer.eval_strategy=steps": "Set monitor.every",
+        "monitor.sampling.max_new_tokens=999999": "monitor.sampling.max_new_tokens: 999999 leaves no room",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            rloo(*monitor, mistake)
+    with chat_server(lambda request: "no verdict") as (url, _):
+        judge = [f"monitor.second_reward.{key}" for key in ("kind=judge", "judge.model=m", f"judge.url={url}")]
+        with pytest.raises(
+            RunError, match=r"(?s)^monitor.second_reward.judge: .*raise monitor.second_reward.judge.pat"
+        ):
+            rloo(monitor[0], *judge)
     Path("second.py").write_text("def reward(prompt, responses):\n    return [None for r in responses]\n")
     with pytest.raises(RunError, match=r"monitor\.second_reward: failed on every held-out answer"):
         rloo(*monitor)

@@ -95,6 +95,16 @@ def test_the_critic_alone_learns_in_its_warm_up(ppo, policy, scorer, critic):
         assert weights.saved(folder).keys() == weights.saved(policy).keys()
 
 
+def test_a_scaled_reward_and_its_critic_give_the_same_update_in_any_unit(ppo, scorer, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(scorer)
+    model.score.weight.data *= 64
+    model.save_pretrained(larger := shutil.copytree(scorer, tmp_path / "larger"))
+    keys = (*weights.sgd(learning_rate=0.1, max_steps=1), "critic=model", "reward_scaling=running", "epochs=1")
+    one, other = (ppo(*keys, "reward=model", f"reward.path={path}", reward=None) for path in (scorer, larger))
+    assert metrics(other)[0]["reward"] == pytest.approx(64 * metrics(one)[0]["reward"])
+    weights.assert_same(one.folder, other.folder, atol=1e-6)
+
+
 def test_a_critic_starts_from_a_reward_models_adapter_and_resumes(run, ppo, policy, preferences):
     run("rm", "trainer.learning_rate=1e-2", "lora.rank=4", model=policy, data=preferences, out="rm")
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=4, save_steps=2)
