@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
@@ -133,7 +133,7 @@ class StagesConfig(ChatConfig, PaidJobConfig):
 def _grown(data: Any, rounds: Sequence[Stages]) -> dict[str, Any]:
     """A source `rounds:NAME` becomes one for each folder that NAME has so far."""
     sources = []
-    for source in DataConfig.expand(data)["sources"]:
+    for source in cast(Any, DataConfig).expand(data)["sources"]:
         found = STAGE_REFERENCE.fullmatch(str(source["path"]))
         if found and found[1] == "rounds":
             folders = dict.fromkeys(own[found[2]].out for own in rounds if found[2] in own)

@@ -77,8 +77,9 @@ def growth(
     a, b = np.asarray(after, dtype=float), np.asarray(before, dtype=float)
     if not b.any():
         return unknown(len(b))
-    base = np.average(b, weights=weights)
-    ratio = np.average(a, weights=weights) / base
+    w = None if weights is None else np.asarray(weights, dtype=float)
+    base = np.average(b, weights=w)
+    ratio = np.average(a, weights=w) / base
     return mean(ratio - 1 + (a - ratio * b) / base, clusters, weights)
 
 

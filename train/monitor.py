@@ -195,8 +195,9 @@ class Monitor(TrainerCallback):
             if not step and all(row[name] is None for row in samples):
                 raise RunError(f"{self._keys[name]}: failed on every held-out answer: {samples[0]['error']}")
         self._remember(step, samples)
-        row = {"step": step, "failures": sum(bool(own["error"]) for own in samples)} | self._history.figures(step)
-        self._rows.append(row := row | {"warnings": self._history.warnings(step)})
+        row: dict[str, Any] = {"step": step, "failures": sum(bool(own["error"]) for own in samples)}
+        row |= self._history.figures(step) | {"warnings": self._history.warnings(step)}
+        self._rows.append(row)
         for warning in row["warnings"]:
             log.warning("Monitor, step %d: %s.", step, warning["message"])
         if trainer.is_world_process_zero():

@@ -1,6 +1,7 @@
 """The `ppo` job: PPO against any reward."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,7 @@ class PpoSampling(OnPolicySampling):
 
 
 class PpoConfig(OnPolicyConfig):
-    sampling: PpoSampling = PpoSampling()
+    sampling: PpoSampling = PpoSampling()  # pyright: ignore[reportIncompatibleVariableOverride]
     critic: CriticConfig = CriticConfig()
     epochs: int = Field(default=2, ge=1)
     """Passes over each step's rollouts."""
@@ -113,7 +114,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
             raise UserError(f"critic.warmup_steps: leaves the policy none of the {self.state.max_steps} steps")
         super().begin()
         if self.args.activation_checkpointing and isinstance(self.critic, ValueModel):
-            keys = dict(self.args.activation_checkpointing_kwargs or {})
+            keys: Any = copy(self.args.activation_checkpointing_kwargs) or {}
             layers = {name: keys.pop(name) for name in ("every_n_layers", "offload") if name in keys}
             self.critic.module.activation_checkpointing_enable(keys or None, **layers)
 

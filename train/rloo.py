@@ -50,7 +50,7 @@ class RlooSampling(OnPolicySampling):
 class RlooConfig(OnPolicyConfig):
     trainer_fields: ClassVar[dict[str, Any]] = FIELDS | VLLM_FIELDS
 
-    sampling: RlooSampling = RlooSampling()
+    sampling: RlooSampling = RlooSampling()  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 class Row(NamedTuple):

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
-from torch import Tensor
 
 from ..data.config import Config
 from ..data.files import read_json, write_json
 
 STATE_FILE = "shaping-v1.json"
 LARGEST_KL_ERROR = 0.2
-Scores = TypeVar("Scores", float, Tensor)
 
 
 class ShapingConfig(Config):
@@ -57,7 +55,8 @@ class Shaping:
             state.mean += distance / state.count
             state.squares += distance * (score - state.mean)
 
-    def scaled(self, score: Scores) -> Scores:
+    def scaled(self, score: Any) -> Any:
+        """A number, or a tensor of them."""
         if self._config.reward_scaling == "none":
             return score
         return (score - self.state.mean) / ((self.state.squares / self.state.count) ** 0.5 or 1)
