@@ -71,8 +71,7 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         self.aux_loss_enabled = False
         self.data, self._sampling, self._label, self._helpfulness = data, sampling, label, helpfulness
         self._pending: list[dict[str, Any]] = []
-        self._ids: list[int | str] = []
-        self._step_loss, self._steps_without_verdict = 0.0, 0
+        self._steps_without_verdict = 0
 
     def notes(self) -> Notes:
         new_tokens = self._sampling.max_new_tokens
@@ -129,7 +128,7 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         return {"reply": text, "finished": finished, "label": label.ranking} | rewards
 
     def _record(self, rows: list[dict[str, Any]]) -> None:
-        self._ids = list(dict.fromkeys(row["id"] for row in rows))
+        self.step_ids = list(dict.fromkeys(row["id"] for row in rows))
         if self.is_world_process_zero():
             self.run.append("rollouts.jsonl", rows)
         self._steps_without_verdict = 0 if any(row["format"] for row in rows) else self._steps_without_verdict + 1
@@ -188,15 +187,6 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         temperature = self._sampling.temperature
         logprobs = padded_logprobs(model, self.network, input_ids, attention_mask, logits_to_keep, temperature)
         return logprobs, torch.zeros_like(logprobs), None
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
-        self._step_loss += float(loss)
-        if self.accelerator.sync_gradients:
-            self.check_gradient(self._ids)
-            self.end_step(self._step_loss)
-            self._step_loss = 0.0
-        return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         collected = self._metrics["train"]

@@ -86,8 +86,6 @@ class RlooTrainer(OnPolicyTrainer, trl.RLOOTrainer):
         self.aux_loss_enabled = False
         self.config, self.task = config, task
         self._rows: list[Row] = []
-        self._ids: list[int | str] = []
-        self._step_loss = 0.0
         if self.use_vllm:
             self.source = VllmSource(self)
 
@@ -95,7 +93,7 @@ class RlooTrainer(OnPolicyTrainer, trl.RLOOTrainer):
         """This rank's, `sampling.n` for each prompt. TRL's mean over all rows becomes that over the rewarded ones."""
         args, n = self.args, self.config.sampling.n
         rewarded = self.collect(self.schedule.step(self.state.global_step))
-        self._ids = [own.prompt.id for own in rewarded]
+        self.step_ids = [own.prompt.id for own in rewarded]
         if rewarded:
             self.record({"groups_without_signal": fmean(len(set(own.rewards)) < 2 for own in rewarded)})
         size = args.per_device_train_batch_size * args.gradient_accumulation_steps
@@ -136,15 +134,6 @@ class RlooTrainer(OnPolicyTrainer, trl.RLOOTrainer):
         temperature = self.config.sampling.temperature
         logprobs = padded_logprobs(model, self.network, input_ids, attention_mask, logits_to_keep, temperature)
         return logprobs - logprobs.detach(), zeros, None
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
-        self._step_loss += float(loss)
-        if self.accelerator.sync_gradients:
-            self.check_gradient(self._ids)
-            self.end_step(self._step_loss)
-            self._step_loss = 0.0
-        return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._metrics["train"] = defaultdict(list)  # TRL's are of scaled rewards and filled passes.

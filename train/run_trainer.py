@@ -41,6 +41,9 @@ class RunTrainer(Trainer):
     """Where a trainer holds one."""
     frozen_steps = 0
     """The first steps, which leave the policy as it started."""
+    step_ids: Sequence[int | str] = ()
+    """Of the present step's rows, where TRL makes the passes."""
+    _step_loss = 0.0
 
     def __init__(
         self,
@@ -174,6 +177,15 @@ class RunTrainer(Trainer):
             prepared = super()._prepare_for_training(*args, **kwargs)
         self.begin()
         return prepared
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._step_loss += float(loss)
+        if self.accelerator.sync_gradients:
+            self.check_gradient(self.step_ids)
+            self.end_step(self._step_loss)
+            self._step_loss = 0.0
+        return loss
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # The newest checkpoint may be that of the last step, or of a stop.

@@ -109,7 +109,7 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
         indices = Dataset.from_dict({"index": range(size + 1)})  # The tokens stay in their memory-mapped store.
         parts = {"processing_class": chat.tokenizer, "data_collator": partial(model_inputs, train.tokenised)}
         super().__init__(model, args, config, chat, run, size, train_dataset=indices, eval_dataset=indices, **parts)
-        self._train, self._held_out, self._step_loss = train, held_out, 0.0
+        self._train, self._held_out = train, held_out
 
     def notes(self) -> Notes:
         return Notes()
@@ -136,14 +136,9 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
         return StepSampler(self.schedule, self.args.world_size)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
-        self._step_loss += float(loss)
         if self.accelerator.sync_gradients:
-            ids = [self._train.tokenised[index].id for index in self.schedule.step(self.state.global_step)]
-            self.check_gradient(ids)
-            self.end_step(self._step_loss)
-            self._step_loss = 0.0
-        return loss
+            self.step_ids = [self._train.tokenised[index].id for index in self.schedule.step(self.state.global_step)]
+        return super().training_step(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         assert self._held_out is not None
