@@ -54,13 +54,13 @@ def test_vllm_gets_the_options_the_stop_ids_and_each_steps_weights(rloo, monkeyp
     monkeypatch.setattr("prefloop.train.rloo.is_vllm_available", lambda: True)
     keys = (*weights.sgd(learning_rate=0.1, max_steps=2), "sampling.temperature=0.7", "stop_tokens=[z]")
     options = weights.trainer_keys(use_vllm=True, vllm_mode="colocate", vllm_gpu_memory_utilization=0.5)
-    rloo(*keys, *options, reward="len(r)", out="vllm")
+    rloo(*keys, *options, reward="len(r)", out="served")
     assert events[::2] == ["sync", "sync"] and len(events) == 4
     expected = {"mode": "colocate", "gpu_memory_utilization": 0.5, "temperature": 0.7, "top_p": 1, "top_k": 0}
     assert events[1].items() >= (expected | {"repetition_penalty": 1, "max_completion_length": 6}).items()
     assert events[1]["generation_kwargs"] == {"stop_token_ids": [2, tiny.tokenizer().convert_tokens_to_ids("z")]}
     scripted.dictate(monkeypatch)
-    weights.assert_same(rloo(*keys, reward="len(r)").folder, "vllm", atol=0)
+    weights.assert_same(rloo(*keys, reward="len(r)").folder, "served", atol=0)
 
 
 def test_what_rloo_cannot_do_is_refused(rloo):
