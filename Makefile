@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install browser demo test lint bench gpu-check
+.PHONY: install browser demo test test-all lint bench gpu-check
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Also the whole distributed matrix. Its Slurm test needs root and Debian's slurmctld, slurmd, slurm-client and munge.
+test-all: install browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m ''
 
 # Installs Chromium for root on Debian. Where there is none, the test that opens a report is skipped.
 browser:

@@ -27,7 +27,10 @@ class ReplyCache:
     """JSON values by key, in an SQLite file that the jobs of one machine share. A value survives SIGKILL once put."""
 
     def __init__(self, enabled: bool = True) -> None:
-        self._path = cache_folder() / f"replies-v{FORMAT_VERSION}.sqlite" if enabled else None
+        # SQLite cannot share a file between machines, so each further node of a job has its own.
+        node = os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK") or "0"
+        name = f"replies-v{FORMAT_VERSION}{'' if node == '0' else f'.node{node}'}.sqlite"
+        self._path = cache_folder() / name if enabled else None
         self._connection: sqlite3.Connection | None = None
 
     def get(self, key: str) -> Any:

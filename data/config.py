@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .errors import UserError
 
@@ -79,12 +79,66 @@ class WandbConfig(Config):
     """The W&B team or user."""
 
 
+class LaunchConfig(Config):
+    kind: Literal["local", "slurm"] = "local"
+    """Run here, or as a Slurm job."""
+    processes: int = Field(default=1, ge=1)
+    """Processes on each node: one for each GPU, or CPU ranks where there is none."""
+    nodes: int = Field(default=1, ge=1)
+    """Machines. Without Slurm, run the same command on each."""
+    rendezvous: str | None = Field(default=None, pattern=r"^\S+:\d+$")
+    """For several nodes without Slurm: HOST:PORT on one of them, where they meet."""
+    devices: int = Field(default=1, ge=1)
+    """GPUs for each process, over which it spreads a model's layers. Not for training."""
+    device_memory: float | None = Field(default=None, gt=0)
+    """For a training job's dry run: GiB on each GPU; by default that of this machine's, or else 80."""
+    sbatch: dict[str, str | int | bool | None] = {}
+    """Any sbatch options, such as launch.sbatch.partition=gpu. true is a flag, and null leaves one of ours out."""
+    setup: list[str] = []
+    """Shell lines that come first in the sbatch script."""
+    submit: bool = True
+    """false prints the sbatch script instead."""
+    wait: bool = False
+    """Wait until the Slurm job has ended, as a loop does for its stages."""
+    grace_seconds: int = Field(default=600, ge=1, le=65535)
+    """How long before its time limit a Slurm job is told to save."""
+    max_requeues: int = Field(default=100, ge=0)
+    """How often a Slurm job requeues itself."""
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.nodes
+
+    @field_validator("sbatch")
+    @classmethod
+    def _check_sbatch(cls, given: dict[str, Any]) -> dict[str, Any]:
+        options = {name.lstrip("-").replace("_", "-").lower(): value for name, value in given.items()}
+        for name, value in options.items():
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError(f"{name} is not the long name of an option")
+            if name in ("nodes", "ntasks", "ntasks-per-node", "array"):
+                raise ValueError(f"{name} cannot be set: a job has one task on each of launch.nodes")
+            if name == "time" and isinstance(value, int):  # YAML reads 24:00:00 as 86400, and Slurm that as minutes.
+                raise ValueError("write `time` as hours, minutes and seconds, in a YAML file with quotes: '24:00:00'")
+        return options
+
+
 class JobConfig(Config):
+    has_ranks: ClassVar[bool] = False
+    """Whether several processes can share the work."""
+
     out: Annotated[str | None, OPERATIONAL] = None
     """The run folder; by default runs/RECIPE-HASH, from the run's identity."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """The seed of everything."""
     wandb: Annotated[WandbConfig, OPERATIONAL] = WandbConfig()
+    launch: Annotated[LaunchConfig, OPERATIONAL] = LaunchConfig()
+
+    @model_validator(mode="after")
+    def _can_be_launched(self) -> Self:
+        if self.launch.ranks > 1 and not self.has_ranks:
+            raise ValueError("launch: this job runs in one process, on one node")
+        return self
 
     @field_validator("out")
     @classmethod

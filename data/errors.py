@@ -15,6 +15,17 @@ class BudgetError(RunError):
     """A run that has spent what it was allowed to, and can be resumed. The command exits with status 3."""
 
 
+def exit_status(error: BaseException) -> int:
+    statuses = {KeyboardInterrupt: 130, UserError: 2, BudgetError: 3}
+    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 1)
+
+
+def message_of(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted. The same command goes on from the last saved point."
+    return str(error)
+
+
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 

@@ -22,13 +22,18 @@ def replacing(path: Path) -> Generator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     yield partial
-    for file in partial.rglob("*") if partial.is_dir() else [partial]:
-        if file.is_file():
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
+    flush(partial)
     if path.is_dir():
         shutil.rmtree(path)
     partial.replace(path)
+
+
+def flush(path: Path) -> None:
+    """Have a file, or all in a folder, reach the disk. Some file systems report a lack of room only now."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
 
 
 def json_line(row: Any) -> str:

@@ -2,26 +2,23 @@
 
 import shutil
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
-from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orjson
 from filelock import FileLock, Timeout
 
 from .errors import UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
-from .progress import progress
-from .records import digest
-from .store import Lazy, subset
+from .saved_work import SavedWork
 
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
+SLURM_FOLDER = "slurm"
 VALIDATIONS_FILE = "validations.jsonl"
 BENCHMARKS_FILE = "benchmarks.jsonl"
 MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
@@ -76,7 +73,9 @@ class RunFolder:
         contents = {
             entry.name
             for entry in self.path.iterdir()
-            if not entry.name.startswith(".") and (entry.is_file() or any(entry.iterdir()))
+            if not entry.name.startswith(".")
+            and entry.name != SLURM_FOLDER
+            and (entry.is_file() or any(entry.iterdir()))
         }
         if record is None:
             if contents:
@@ -136,41 +135,19 @@ class RunFolder:
                 write_jsonl(path, [row for row in read_jsonl(path) if step and row["step"] <= step])
 
     def resumable(
-        self, label: str, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[list[Any]]]
+        self,
+        label: str,
+        items: Sequence[Item],
+        work: Callable[[Sequence[Item]], Iterable[list[Any]]],
+        cost: Callable[[Item], int] = lambda _: 1,
     ) -> Sequence[Any]:
-        """One JSON result for each item, read from disk when it is asked for.
+        """One JSON result for each item, on every rank, read from disk when it is asked for.
 
-        `work` gets the items that an earlier start did not finish, and yields their results in chunks, in order.
+        `work` gets this rank's share, by `cost`, of the items that an earlier start did not finish. It yields their
+        results in chunks, in order.
         """
-        path = self._saved_work(label)
-        places: list[tuple[int, int]] = []  # A line's offset, and an index in it.
-        end = 0
-        with suppress(FileNotFoundError), path.open("r+b") as stream:
-            for line in stream:
-                if line.endswith(b"\n"):  # A killed run may have left half of its last line.
-                    places += [(end, index) for index in range(len(orjson.loads(line)))]
-                    end += len(line)
-            stream.truncate(end)
-        missing = subset(items, range(len(places), len(items)))
-        with progress(label, len(items), len(places)) as advance:
-            for results in work(missing) if missing else ():
-                places += [(end, index) for index in range(len(results))]
-                path.parent.mkdir(exist_ok=True)
-                with path.open("ab") as stream:
-                    end += stream.write(orjson.dumps(results, option=orjson.OPT_APPEND_NEWLINE))
-                advance(len(results))
-
-        @lru_cache(maxsize=1)
-        def chunk(offset: int) -> list[Any]:
-            with path.open("rb") as stream:
-                stream.seek(offset)
-                return orjson.loads(stream.readline())
-
-        return Lazy(lambda place: chunk(place[0])[place[1]], places)
+        return SavedWork(self.path / "progress", label).results(items, work, cost)
 
     def forget(self, label: str) -> None:
-        """Discard what `resumable` saved, so that a rerun tries it again."""
-        self._saved_work(label).unlink(missing_ok=True)
-
-    def _saved_work(self, label: str) -> Path:
-        return self.path / "progress" / f"{digest(label)}.jsonl"
+        """Discard what `resumable` saved, so that a rerun tries it again. Every rank calls it."""
+        SavedWork(self.path / "progress", label).forget()

@@ -1,7 +1,8 @@
 """The `bench` job: how often a reward prefers the right response, by language and category."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+from ..data import ranks
 from ..data.benchmarks import BenchmarkConfig
 from ..data.config import PaidJobConfig
 from ..data.files import write_jsonl
@@ -13,6 +14,8 @@ from .benchmarks.items import Benchmark
 
 
 class BenchConfig(BenchmarkConfig, PaidJobConfig):
+    has_ranks: ClassVar[bool] = True
+
     reward: RewardConfig
 
 
@@ -24,6 +27,8 @@ def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
     first = scorer.score_all(subset(groups, range(own)))
     rest = subset(groups, range(own, len(groups)))
     others = scorer.score_all(rest, "scoring English and the translation task") if rest else []
+    if not ranks.is_first():
+        return {}
     scores = Lazy[list[Score]](lambda index: first[index] if index < own else others[index - own], range(len(groups)))
     items = benchmark.items(scores)
     write_jsonl(run.path / "items.jsonl", items)

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from ..data import ranks
 from ..data.config import Fingerprint, PaidJobConfig
 from ..data.errors import RunError, UserError
 from ..data.files import file_fingerprint, write_jsonl
@@ -20,6 +21,7 @@ from ..models.background import in_order, together
 from ..models.chat import ChatConfig
 from ..models.generation import SamplingConfig
 from ..models.policies import Policy, PolicyConfig, check_distinct
+from ..models.spending import tokens_of
 from ..rewards.interface import Scorer
 from ..rewards.judges import Judge, JudgeConfig
 from ..rewards.kinds import RewardConfig
@@ -40,6 +42,8 @@ class GreedySampling(SamplingConfig):
 
 
 class CompareConfig(ChatConfig, PaidJobConfig):
+    has_ranks: ClassVar[bool] = True
+
     data: DataConfig
     """LongBench or LongBench-Chat files, or any rows with a reference in `answer` or `answers`; with `reward`, any."""
     model: PolicyConfig
@@ -148,10 +152,8 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
         policy.check(plan.prompts, plan.limited)
     # Sampling comes first, so that a policy and the judge are never in memory together.
     responses = {name: policy.respond(plan.prompts, run, f"sampling {name}") for name, policy in plan.policies.items()}
-    everything = range(len(plan.prompts))
-    judged = (
-        run.resumable("judging", everything, partial(_stream, config, plan, responses, run)) if config.judge else None
-    )
+    everything, judge = range(len(plan.prompts)), partial(_stream, config, plan, responses, run)
+    judged = config.judge and run.resumable("judging", everything, judge, lambda row: tokens_of(plan.prompts[row]))
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
     items = [
         {"policy": name, "id": plan.prompts[index].id, "row": index, "task": task.name, "group": task.group}
@@ -166,6 +168,8 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     if judged and all(item["rating"] is None for item in items):
         run.forget("judging")
         raise RunError(f"judge: no answer could be rated: {items[0]['error'] if items else 'there is none'}")
+    if not ranks.is_first():
+        return {}
     write_jsonl(run.path / "items.jsonl", items)
     summary = {"rows": plan.rows, "prompts": len(plan.prompts)}
     summary |= summarise(items, list(responses), plan.tasks, clusters(plan.prompts))

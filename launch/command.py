@@ -1,16 +1,17 @@
 """`prefloop RECIPE [key=value ...]`."""
 
 import argparse
-import signal
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ..data.errors import BudgetError, RunError, UserError
-from . import overrides, recipes, terminal
+from ..data import ranks
+from ..data.config import JobConfig
+from ..data.errors import UserError
+from ..data.signals import interruptible
+from . import membership, overrides, recipes, terminal
 from .jobs import as_recipe, job_named, validate
 
 
@@ -24,19 +25,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag. Here --cfg always resolves.
+    parser.add_argument("--local_rank", "--local-rank")  # `deepspeed` passes it. The environment says the same.
     options = parser.parse_intermixed_args(arguments)
+    if not membership.is_rank():
+        return guarded(lambda: _run(options))
+    membership.outlive_launcher()
+    membership.leave(guarded(lambda: _run(options)))
+
+
+def guarded(work: Callable[[], None]) -> int:
+    """The exit status."""
     terminal.configure_logging()
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _run(options)
-    except (UserError, RunError) as error:
-        print(f"prefloop: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 3 if isinstance(error, BudgetError) else 1
-    except KeyboardInterrupt:
-        print("prefloop: interrupted. The same command goes on from the last saved point.", file=sys.stderr)
-        return 130
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+        with interruptible():
+            work()
+    except membership.KINDS as error:
+        return membership.report(error)
     return 0
 
 
@@ -53,17 +57,27 @@ def _run(options: argparse.Namespace) -> None:
     if options.cfg:
         print("---\n".join(recipes.to_yaml(_with_defaults(keys)) for keys in runs), end="")
         return
-    from .runner import run_job
-
     configs = [validate(keys) for keys in runs]
     for index, config in enumerate(configs):
         if config.out and sum(other.out == config.out for other in configs) > 1:
             config = config.model_copy(update={"out": str(Path(config.out) / str(index))})
-        result = run_job(config, Path(options.recipe).name.removesuffix(".yaml"))
-        if "forecast" in result.summary:
-            terminal.print_forecast(result.summary["forecast"])
-        elif result.job != "serve":
-            terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
+        run_and_print(config, Path(options.recipe).name.removesuffix(".yaml"))
+
+
+def run_and_print(config: JobConfig, name: str | None = None) -> None:
+    from .runner import run_job
+
+    result = run_job(config, name)
+    if result.job == "serve" or not ranks.is_first():
+        return
+    if "plan" in result.summary:
+        terminal.print_plan(result.summary["plan"])
+    elif "forecast" in result.summary:
+        terminal.print_forecast(result.summary["forecast"])
+    elif slurm := result.summary.get("slurm"):
+        print(f"Slurm job {slurm['job']} will write {result.folder}" if "job" in slurm else slurm["script"].rstrip())
+    else:
+        terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,11 @@ class Job(NamedTuple):
     def forecast(self, config: JobConfig) -> dict[str, Any]:
         return import_module(self.module, __package__).forecast(config)
 
+    def dry_run(self, config: JobConfig) -> dict[str, Any]:
+        if hasattr(config, "trainer"):
+            return {"plan": import_module("..train.plan", __package__).plan(self.name, config)}
+        return {"forecast": self.forecast(config)}
+
     def earlier_jobs(self, config: JobConfig, run: RunFolder) -> list[JobConfig]:
         """Those that must have finished in its folder before it starts."""
         plan = getattr(import_module(self.module, __package__), "earlier_jobs", None)

@@ -25,6 +25,11 @@ class LoopConfig(StagesConfig):
         if not stages:
             raise UserError("stages: there is none to run")
         self.stage_configs(Path("out"))
+        for name, launch in ((name, stage.launch) for name, stage in stages.items()):
+            if launch.kind == "local" and launch.nodes > 1:
+                raise UserError(f"stages.{name}.launch.nodes: a loop starts several nodes only with launch=slurm")
+            if not launch.submit:
+                raise UserError("launch.submit: a stage's script needs the results before it. Print a single job's")
         if self.out and self.model:
             out, model = (Path(own).expanduser().resolve() for own in (self.out, self.model))
             if model == out or any(model.is_relative_to(out / name) for name in stages):

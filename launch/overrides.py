@@ -15,7 +15,7 @@ from ..data.errors import UserError, first_line
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|(policies|runs|benchmarks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host"
+    r"|(policies|runs|benchmarks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup"
     r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
@@ -89,6 +89,8 @@ def expanded(keys: dict[str, Any]) -> dict[str, Any]:
     if isinstance(benchmarks := keys.get("benchmarks"), dict):
         named = {name: {"data": own} if isinstance(own, str) else own for name, own in benchmarks.items()}
         keys["benchmarks"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in named.items()}
+    if isinstance(launch := keys.get("launch"), dict) and isinstance(launch.get("setup"), str):
+        keys["launch"] = launch | {"setup": [launch["setup"]]}
     if keys.get("lora") in ("none", "default"):
         keys["lora"] = None if keys["lora"] == "none" else {}
     if isinstance(stages := keys.get("stages"), dict):

@@ -1,58 +1,81 @@
-"""Starting a training job's ranks on this machine."""
+"""Starting a job's ranks on this machine, as one node of the job, through torchrun."""
 
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..data import errors
 from ..data.config import JobConfig
 from ..data.errors import RunError, UserError
 from ..data.files import read_json, write_json
 from ..data.run_folder import RunFolder
+from ..data.signals import on_sigterm
 from .jobs import as_recipe, job_of
+from .membership import KINDS, SECONDS_TO_STOP
+
+LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def needs_processes(config: Any) -> bool:
-    trains = hasattr(config, "trainer")
-    return trains and (config.launch.processes > 1 or config.deepspeed.settings() is not None)
+    return config.launch.ranks > 1 or (hasattr(config, "trainer") and config.deepspeed.settings() is not None)
 
 
-def run_in_processes(config: JobConfig, run: RunFolder) -> None:
-    """Run the job under torchrun. When a rank fails, all stop, and its error is raised here."""
+def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
+    """When a rank fails, all stop, and its error is raised here. SIGTERM is passed on, and they may take their time."""
     keys = as_recipe(config)
-    processes = keys["launch"]["processes"]
-    environment = _environment(processes, keys["trainer"].get("use_cpu", False))
+    environment = _environment(config, keys.get("trainer", {}).get("use_cpu", False))
     with tempfile.TemporaryDirectory() as name:
-        mailbox = Path(name)
-        write_json(mailbox / "job.json", {"keys": keys, "folder": str(run.path), "owner": os.getpid()})
-        # -P keeps the working folder, with whatever `data` or `train` it holds, off the import path.
-        command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += ["-m", f"{__package__}.worker", name]
-        with subprocess.Popen(command, env=environment, stdout=2) as launcher:
-            try:
+        mailbox, job = Path(name), {"keys": keys, "identity": identity, "folder": str(run.path), "owner": os.getpid()}
+        write_json(mailbox / "job.json", job)
+        # torchrun would kill the ranks 30 seconds after a SIGTERM, which Slurm sends to every process. So it gets none.
+        command = ["sh", "-c", 'trap "" TERM; exec "$@"', "sh", *_torchrun(config), "-m", f"{__package__}.worker", name]
+        launcher = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
+        try:
+            with on_sigterm((mailbox / "terminate").touch):
                 while launcher.poll() is None and not any(mailbox.glob("error-*.json")):
-                    time.sleep(0.2)
-            finally:
-                (mailbox / "stop").touch()
+                    time.sleep(0.1)
+                with suppress(subprocess.TimeoutExpired):  # The first rank records how the run has ended.
+                    launcher.wait(2 * SECONDS_TO_STOP)
+        except KeyboardInterrupt:
+            (mailbox / "interrupt").touch()
+            with suppress(subprocess.TimeoutExpired):
+                launcher.wait(2 * SECONDS_TO_STOP)
+            raise
+        finally:
+            (mailbox / "stop").touch()
+            launcher.send_signal(signal.SIGKILL)
+            launcher.wait()
         for report in map(read_json, sorted(mailbox.glob("error-*.json"))):
-            raise getattr(errors, report["kind"])(report["message"])
+            raise next(kind for kind in KINDS if kind.__name__ == report["kind"])(report["message"])
     if launcher.returncode:
         raise RunError(f"A process of `{job_of(config).name}` failed. Its error is above.")
 
 
-def _environment(processes: int, use_cpu: bool) -> dict[str, str]:
+def _torchrun(config: JobConfig) -> list[str]:
+    launch = config.launch
+    if launch.nodes > 1 and not launch.rendezvous:
+        raise UserError("launch.rendezvous: is required for several nodes, as the first one's HOST:PORT")
+    endpoint = launch.rendezvous if launch.nodes > 1 else "127.0.0.1:0"
+    # -P keeps the working folder, with whatever `data` or `train` it holds, off the import path.
+    command = [sys.executable, "-P", "-m", "torch.distributed.run", "--signals-to-handle=SIGHUP"]
+    command += [f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.processes}"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
+    return command + (["--local-addr=127.0.0.1"] if str(endpoint).partition(":")[0] in LOOPBACK else [])
+
+
+def _environment(config: JobConfig, use_cpu: bool) -> dict[str, str]:
     import torch
 
-    gpus = 0 if use_cpu else torch.cuda.device_count()
-    if 0 < gpus < processes:
-        raise UserError(f"launch.processes: {processes} is more than the {gpus} GPUs that are visible")
-    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes))}
+    gpus, launch = 0 if use_cpu else torch.cuda.device_count(), config.launch
+    if 0 < gpus < (needed := launch.processes * launch.devices):
+        raise UserError(f"launch.processes: needs {needed} GPUs, and {gpus} are visible")
+    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // launch.processes))}
     # DeepSpeed builds its operators with ninja, which is beside this Python even where that is not on PATH.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     on_cpu = {} if gpus else {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}

@@ -1,23 +1,29 @@
 """Running one job in its folder: identity, resuming, processes, the summary and the report."""
 
+import errno
 import gc
 import logging
 import os
 import time
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..data import ranks
 from ..data.benchmarks import BenchmarkConfig
 from ..data.config import JobConfig
-from ..data.errors import BudgetError, UserError
+from ..data.errors import BudgetError, RunError, UserError
 from ..data.files import write_json, write_text
 from ..data.records import digest
 from ..data.run_folder import RunFolder
 from ..eval.benchmarks.items import Benchmark
 from ..eval.page import page
-from .jobs import as_recipe, job_of
+from ..models.placement import spread_over
+from . import membership, slurm
+from .jobs import as_recipe, job_of, validate
 from .processes import needs_processes, run_in_processes
 from .recipes import to_yaml
 from .tracking import tracked
@@ -36,57 +42,120 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     """Run a job, resume it if it was interrupted, or return its result if it has finished.
 
     Without `config.out`, the folder is runs/NAME-HASH, and `name` is by default the job's. A dry run writes
-    nothing, and its summary is a `forecast`.
+    nothing, and its summary is a `forecast`, or for training a `plan`. That of a job handed to Slurm is `slurm`.
+    Under torchrun or another launcher, every rank calls this.
     """
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("launch.processes: prefloop starts its own processes. Run it once, without torchrun")
+    if membership.is_rank():
+        membership.join(config := _as_launched(config))
     if (job := job_of(config).name) == "serve":
-        return Result(job, Path(), job_of(config).function()(config))
-    identity = config.identity()
+        with spread_over(config.launch.devices):
+            return Result(job, Path(), job_of(config).function()(config))
+    with membership.together():
+        identity = config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
     if getattr(config, "dry_run", False):
-        return Result(job, run.path, {"forecast": job_of(config).forecast(config)})
+        return Result(job, run.path, job_of(config).dry_run(config))
     return run_in(config, identity, run)
 
 
+def _as_launched(config: JobConfig) -> JobConfig:
+    """With the processes that a launcher has in fact started."""
+    launch, started = config.launch, int(os.environ["WORLD_SIZE"])
+    if job_of(config).name == "loop":
+        raise UserError("launch: a loop starts each stage's processes itself. Run it once, without a launcher")
+    if launch.kind == "slurm":
+        raise UserError("launch: submits a new Slurm job. Inside one, under a launcher, use launch=local")
+    if launch.ranks not in (1, started):
+        raise UserError(f"launch: asks for {launch.ranks} processes, and the launcher has started {started}")
+    keys = as_recipe(config)
+    return config if launch.ranks == started else validate(keys | {"launch": keys["launch"] | {"processes": started}})
+
+
 def run_in(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Result:
-    job = job_of(config).name
-    with run.locked():
-        if run.is_finished(job, identity):
-            log.info("%s has already finished in %s.", job, run.path)
-            return Result(job, run.path, run.summary())
-        log.info("Running %s in %s", job, run.path)
-        run.start(job, identity)
-        started, status = time.monotonic(), "failed"
+    job, slurm_job = job_of(config).name, None
+    if ranks.connected() or job == "loop" or (config.launch.kind == "local" and not needs_processes(config)):
+        _run_here(config, identity, run)
+    elif run.holds(job, identity, finished=True):
+        log.info("%s has already finished in %s.", job, run.path)
+    elif config.launch.kind == "local":
+        if config.launch.nodes == 1:  # The first rank will refuse the same, but only when all have started.
+            with run.locked():
+                run.is_finished(job, identity)
+        run_in_processes(config, identity, run)
+    else:
+        slurm_job = slurm.hand_over(config, identity, run)
+    return Result(job, run.path, {"slurm": slurm_job} if slurm_job else run.summary())
+
+
+def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
+    """In this process, alone or as a rank. The first rank holds the folder and keeps its record."""
+    job, started = job_of(config).name, time.monotonic()
+
+    def end(error: BaseException | None = None) -> None:
+        paused = isinstance(error, KeyboardInterrupt | BudgetError)
+        if ranks.is_first():
+            with suppress(*[OSError] if error else []):  # The disk may be full.
+                run.end("interrupted" if paused else "failed" if error else "finished", time.monotonic() - started)
+
+    with ExitStack() as held:
+        with membership.together(), _disk_full():
+            if len(set(ranks.gather(digest([job, identity])))) > 1:
+                raise UserError("launch: the nodes were given different settings or files")
+            finished = ranks.is_first() and _claim(job, identity, run, held)
+        if ranks.gather(finished)[0]:
+            return
         try:
-            write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
-            for earlier in job_of(config).earlier_jobs(config, run):
-                run_job(earlier)
-                gc.collect()  # A trainer and its model refer to each other.
-            if needs_processes(config):
-                run_in_processes(config, run)
-            else:
-                execute(config, run)
-            write_text(run.path / "report.html", page(run, job))
-            status = "finished"
-        except (KeyboardInterrupt, BudgetError):
-            status = "interrupted"
+            with membership.together(end), _disk_full():
+                _execute(config, identity, run)
+        except BaseException as error:
+            end(error)
             raise
-        finally:
-            run.end(status, time.monotonic() - started)
-    return Result(job, run.path, run.summary())
+        end()
+        ranks.wait()
 
 
-def execute(config: JobConfig, run: RunFolder, first_rank: bool = True) -> None:
-    """The job itself, in this process."""
-    function = job_of(config).function()
+def _claim(job: str, identity: dict[str, Any], run: RunFolder, held: ExitStack) -> bool:
+    """Lock the folder, and say whether this run has already finished there."""
+    held.enter_context(run.locked())
+    if run.is_finished(job, identity):
+        log.info("%s has already finished in %s.", job, run.path)
+        return True
+    log.info("Running %s in %s", job, run.path)
+    run.start(job, identity)
+    return False
+
+
+def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
+    job = job_of(config)
+    # Listing the folder also makes a network file system look again.
+    if run.path / "run.json" not in run.path.glob("*.json") or not run.holds(job.name, identity):
+        raise UserError(f"out: {run.path} must be the same folder on every node")
+    if ranks.is_first():
+        write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
+    for earlier in job.earlier_jobs(config, run):
+        run_job(earlier)
+        gc.collect()  # A trainer and its model refer to each other.
+    function = job.function()
     if (benchmarks := getattr(config, "benchmarks", None)) is not None:
         function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
-    if not first_rank:
-        function(config, run)
-        return
-    with tracked(config, run):
-        write_json(run.path / "summary.json", function(config, run))
+    deepspeed: Any = getattr(config, "deepspeed", None) if hasattr(config, "trainer") else None
+    with spread_over(config.launch.devices), deepspeed.in_force() if deepspeed else nullcontext():
+        if not ranks.is_first():
+            function(config, run)
+            return
+        with tracked(config, run):
+            write_json(run.path / "summary.json", function(config, run))
+    write_text(run.path / "report.html", page(run, job.name))
+
+
+@contextmanager
+def _disk_full() -> Generator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(f"{error.strerror}. Make room, and the same command goes on from what was saved.") from error
 
 
 def _benchmark(name: str, config: BenchmarkConfig) -> Benchmark:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from pydantic import Field
 
@@ -15,8 +15,8 @@ from ..eval.gates import Candidate, Gates
 from ..models.adapters import LoraConfig
 from ..models.chat import ChatConfig
 from ..models.generation import derived_seed
-from ..train.parallel import DeepSpeedConfig, LaunchConfig
-from .jobs import job_named, validate
+from ..train.parallel import DeepSpeedConfig
+from .jobs import Job, job_named, validate
 from .overrides import expanded
 
 # These describe the loop's policy, so they do not reach a stage that names a model of its own.
@@ -25,6 +25,8 @@ Stages = dict[str, JobConfig]
 
 
 class StagesConfig(ChatConfig, PaidJobConfig):
+    has_ranks: ClassVar[bool] = True
+
     model: str | None = None
     """The starting policy, and the model of each stage that names none."""
     max_length: int | None = Field(default=None, ge=16)
@@ -32,7 +34,6 @@ class StagesConfig(ChatConfig, PaidJobConfig):
     lora: LoraConfig | None = None
     """`none` trains all weights, and `default` trains adapters."""
     deepspeed: DeepSpeedConfig = DeepSpeedConfig()
-    launch: LaunchConfig = LaunchConfig()
     stages: dict[str, dict[str, Any] | None]
     """Each stage's `job` and that job's keys. `stage:NAME` is an earlier stage's folder, and null skips a stage."""
     rounds: int = Field(default=1, ge=1, le=1000)
@@ -127,7 +128,21 @@ class StagesConfig(ChatConfig, PaidJobConfig):
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
         own_model |= job.name == "inspect"  # It counts tokens only for a model that it names.
         inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())
-        return self.model_dump(include=set(inherited), exclude_none=True) | keys
+        defaults = self.model_dump(include=set(inherited), exclude_none=True)
+        if not getattr(job.config_type(), "splits_rows", True):
+            del defaults["deepspeed"]["sequence_parallel"]
+        return defaults | keys | {"launch": self._launch(job, keys)}
+
+    def _launch(self, job: Job, keys: dict[str, Any]) -> Any:
+        """The stage's own resources, key by key over those of the loop that its job can use."""
+        kind, own = job.config_type(), keys.get("launch") or {}
+        unusable = (
+            {"devices"} if "trainer" in kind.model_fields else set() if kind.has_ranks else {"processes", "nodes"}
+        )
+        launch = self.launch.model_dump(exclude=unusable)
+        if not isinstance(own, dict) or not isinstance(sbatch := own.get("sbatch", {}), dict):
+            return own
+        return launch | own | {"sbatch": launch["sbatch"] | sbatch, "wait": True}
 
 
 def _grown(data: Any, rounds: Sequence[Stages]) -> dict[str, Any]:

@@ -9,17 +9,19 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from rich.console import Console
 from rich.logging import RichHandler
-from rich.table import Table
+from rich.table import Column, Table
 
 from ..data.progress import console as error_console
 from ..eval.findings import caveats, findings, interval, number, sentences
 from ..stats.intervals import Estimate
+from .membership import is_rank
 
 USAGE = "Usage: prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
 COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
 
 
-def configure_logging(quiet: bool = False) -> None:
+def configure_logging() -> None:
+    quiet = is_rank() and os.environ["RANK"] != "0"
     # Loading reports would list a reward model's new head as if it were a fault. `models/loading.py` checks them.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if quiet or not error_console.is_terminal:
@@ -86,6 +88,23 @@ def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:
             print(f"For a price, set {key}.input_price and {key}.output_price, each for a million tokens.")
     print("Dry run: nothing was sent or written. The intervals cover the sampling of rows alone. Tokens are taken as 4")
     print("bytes each and replies as typical. Retries and what the cache already holds are not counted.")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    print(
+        "{steps:,} steps of {batch_size:,} groups, over all {processes:,} processes\n"
+        "{groups:,} groups, of up to {longest:,} tokens, {truncated:,} truncated; {tokens:,} tokens in all steps\n"
+        "{parameters:,} parameters, {trained:,} trained".format(**plan)
+    )
+    table = Table("on each device", Column("GiB", justify="right"), box=None, pad_edge=False)
+    for name, size in (plan["memory"] | {"total": plan["total"], "the device has": plan["device"]}).items():
+        table.add_row(name, f"{size:,.1f}")
+    _print(table)
+    if plan["main_memory"]:
+        print(f"Offloading takes {plan['main_memory']:,.0f} GiB of each node's main memory.")
+    for line in [*plan["notes"], *(f"WARNING: {warning}" for warning in plan["warnings"])]:
+        print(line)
+    print("Dry run: memory is calculated from the model's config, and not measured. See launch.device_memory.")
 
 
 def _print(table: Table) -> None:

@@ -1,45 +1,59 @@
-"""One rank of a job that `processes.py` started."""
+"""One rank of a job that `processes.py` started. The two talk through files in a temporary folder."""
 
 import os
+import signal
 import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
-import torch
 
-from ..data.errors import RunError, UserError
 from ..data.files import read_json, write_json
 from ..data.run_folder import RunFolder
+from ..data.signals import interruptible
+from . import membership
 from .jobs import validate
-from .runner import execute
+from .runner import run_in
 from .terminal import configure_logging
 
+SIGNALS = {"terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 
-def main(mailbox: Path) -> None:
-    rank, job = int(os.environ["RANK"]), read_json(mailbox / "job.json")
-    threading.Thread(target=_exit_after, args=(psutil.Process(job["owner"]), mailbox), daemon=True).start()
-    configure_logging(quiet=rank > 0)
+
+def main(mailbox: Path) -> int:
+    job, report = read_json(mailbox / "job.json"), partial(_report, mailbox)
     try:
-        execute(validate(job["keys"]), RunFolder(Path(job["folder"])), first_rank=rank == 0)
-    except (UserError, RunError) as error:
-        write_json(mailbox / f"error-{rank}.json", {"kind": type(error).__name__, "message": str(error)})
-        threading.Event().wait()  # The command sees this file, and asks every rank to stop.
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits none.
+        with interruptible():
+            threading.Thread(target=_follow, args=(job["owner"], mailbox), daemon=True).start()
+            configure_logging()
+            membership.join(config := validate(job["keys"]), report)
+            run_in(config, job["identity"], RunFolder(Path(job["folder"])))
+    except membership.KINDS as error:
+        return report(error)
+    return 0
 
 
-def _exit_after(command: psutil.Process, mailbox: Path) -> None:
-    """End this rank when the command asks, or has been killed: it holds the folder's lock."""
+def _report(mailbox: Path, error: BaseException) -> int:
+    """The command shows the error. Any other status than 0 would bury it under torchrun's traceback."""
+    kind = next(kind for kind in membership.KINDS if isinstance(error, kind))
+    write_json(mailbox / f"error-{os.environ['RANK']}.json", {"kind": kind.__name__, "message": str(error)})
+    return 0
+
+
+def _follow(owner: int, mailbox: Path) -> None:
+    """Take the command's signals, and end when it has: a rank that went on would hold the folder and the GPU."""
+    waiting = dict(SIGNALS)
     with suppress(psutil.NoSuchProcess):
-        while command.status() != psutil.STATUS_ZOMBIE and not (mailbox / "stop").exists():
+        command = psutil.Process(owner)
+        while command.status() != psutil.STATUS_ZOMBIE and mailbox.exists() and not (mailbox / "stop").exists():
+            for name in [name for name in waiting if (mailbox / name).exists()]:
+                os.kill(os.getpid(), waiting.pop(name))
             time.sleep(0.1)
-    # The command reports the cause. Any other status would bury it under torchrun's traceback.
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    membership.leave(main(Path(sys.argv[1])))

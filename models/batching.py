@@ -21,14 +21,37 @@ def pack(groups: Sequence[TokenGroup], budget: int, shared: bool) -> list[list[i
     """The groups' indices in batches, longest first. A group is never split: one over the budget goes alone."""
     batches: list[list[int]] = []
     for index in sorted(range(len(groups)), key=lambda index: -groups[index].longest()):
-        last = [groups[member] for member in batches[-1]] if batches else []
-        # On the plain path a short group beside a long one would be mostly padding.
-        alike = last and (shared or 3 * groups[index].longest() > 2 * last[0].longest())
-        if alike and tokens_computed([*last, groups[index]], shared) <= budget:
+        if batches and _fits([groups[member] for member in batches[-1]], groups[index], budget, shared):
             batches[-1].append(index)
         else:
             batches.append([index])
     return batches
+
+
+def deal_passes(groups: Sequence[TokenGroup], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
+    """For each pass, the groups' indices for each rank. Under ZeRO a pass ends only when it has on all ranks.
+
+    So long groups run side by side, and beside one that is over the budget the other ranks take as many tokens.
+    """
+    if ranks == 1:
+        return [[batch] for batch in pack(groups, budget, shared)]
+    costs = [tokens_computed([group], shared) for group in groups]
+    passes, left = [], sorted(range(len(groups)), key=lambda index: -costs[index])
+    while left:
+        room, waiting, left = max(budget, costs[left[0]]), left, []
+        batches: list[list[int]] = [[] for _ in range(ranks)]
+        for index in waiting:
+            lightest = min(batches, key=lambda batch: sum(costs[member] for member in batch))
+            fits = not lightest or _fits([groups[member] for member in lightest], groups[index], room, shared)
+            (lightest if fits else left).append(index)
+        passes.append(batches)
+    return passes
+
+
+def _fits(batch: list[TokenGroup], group: TokenGroup, budget: int, shared: bool) -> bool:
+    # On the plain path a short group beside a long one would be mostly padding.
+    alike = shared or 3 * group.longest() > 2 * batch[0].longest()
+    return alike and tokens_computed([*batch, group], shared) <= budget
 
 
 @torch.no_grad()

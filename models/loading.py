@@ -1,22 +1,27 @@
 """Loading policies and reward models, whole or with adapters, to train or to run."""
 
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from ..data.errors import UserError, first_line
 from ..data.files import read_json
+from . import sharding
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
 from .locations import adapter_base, locate, model_file, model_fingerprint, read_notes
+from .logits import chunk_inside
 from .lora import reorder_adapters
-from .passes import share_prompts
+from .passes import share_prompts, unwrapped
+from .placement import default_device, spreading
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +35,17 @@ class Float32Linear(nn.Linear):
             return nn.functional.linear(input.float(), self.weight.float(), bias)
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def uses_bf16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def load_policy(name: str, bf16: bool | None = None) -> nn.Module:
-    """A frozen language model on the default device."""
-    return _frozen(name, None, uses_bf16() if bf16 is None else bf16)
+def load_policy(name: str, bf16: bool | None = None, whole: bool = False) -> nn.Module:
+    """A frozen language model on this process's devices. Under ZeRO-3 it is sharded, unless it is to be `whole`."""
+    return _frozen(name, None, uses_bf16() if bf16 is None else bf16, whole=whole)
 
 
 def load_scorer(chat: Chat, any_labels: bool = False, shared: bool = True) -> nn.Module:
-    """A frozen reward model on the default device, or with `any_labels` a classifier."""
+    """A frozen reward model, placed likewise, or with `any_labels` a classifier."""
     return _frozen(chat.name, chat.choose_pad_token(), uses_bf16(), any_labels=any_labels, shared=shared)
 
 
@@ -72,18 +73,18 @@ def load_trainable(
     as it was saved, head included. Without `shared`, it keeps its own attention, for another library's forward.
     """
     pad = chat.choose_pad_token() if scorer else None
-    dtype = torch.bfloat16 if lora and bf16 else torch.float32
+    dtype = torch.bfloat16 if bf16 and (lora or sharding.is_active()) else torch.float32
     model, new_modules = _load(chat.name, pad, dtype, trainable=True, shared=shared)
     if isinstance(model, PeftModel) and lora:
         saved: Any = model.active_peft_config
         if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):
             raise UserError(f"lora: {chat.name} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}")
     elif isinstance(model, PeftModel):
-        model = model.merge_and_unload().requires_grad_(True)
+        model = _merged(model).requires_grad_(True)
     elif lora:
         model = with_adapters(model, lora, new_modules, scorer)
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and not sharding.is_sharded(parameter):  # DeepSpeed makes the masters of those.
             parameter.data = parameter.data.float()
     for module in model.modules():
         if isinstance(module, nn.Dropout):
@@ -91,29 +92,46 @@ def load_trainable(
         for name, value in vars(module).items():
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(module, name, 0.0)
-    reorder_adapters(model)
+    if not sharding.is_active():  # There a layer's weights are gathered only when it is called.
+        reorder_adapters(model)
+    elif not scorer:
+        chunk_inside(unwrapped(model).get_output_embeddings())
     return model
 
 
+def _merged(model: Any) -> Any:
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            with sharding.changing(list(layer.get_base_layer().parameters(recurse=False))):
+                layer.merge()
+    return model.unload()
+
+
 def _frozen(name: str, pad: int | None, bf16: bool, **options: bool) -> nn.Module:
-    model, _ = _load(name, pad, torch.bfloat16 if bf16 else torch.float32, trainable=False, **options)
-    return model.requires_grad_(False).eval().to(default_device())
+    placing = spreading()
+    model, _ = _load(name, pad, torch.bfloat16 if bf16 else torch.float32, trainable=False, placing=placing, **options)
+    if pad is None and any(map(sharding.is_sharded, model.parameters())):
+        chunk_inside(unwrapped(model).get_output_embeddings())
+    model.requires_grad_(False).eval()
+    return model if placing else model.to(default_device())
 
 
 def _load(
-    name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True, any_labels: bool = False
-) -> tuple[Any, list[str]]:
+    name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True, any_labels: bool = False,
+    whole: bool = False, placing: dict[str, Any] | None = None,
+) -> tuple[Any, list[str]]:  # fmt: skip
     """The model, which is a scorer if it has a `pad` id, and its modules for which the checkpoint had no weights."""
     base, scorer = adapter_base(name), pad is not None
-    source = locate(base or name)
+    source, sharded = locate(base or name), sharding.is_active() and not whole
     try:
         config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if pad is not None:
             _make_scorer_config(config, name, pad, any_labels)
         kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
-        model, report = kind.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
-        )
+        with sharding.loading(dtype) if sharded else nullcontext():
+            model, report = kind.from_pretrained(
+                source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False, **placing or {}
+            )
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"{name}: {first_line(error)}") from error
     if not scorer and _is_classifier(config.architectures):
@@ -124,9 +142,8 @@ def _load(
         for module in model.modules():
             if type(module) is nn.Linear and module.out_features == config.num_labels and module not in body:
                 module.__class__ = Float32Linear
-                module.float()
-    if shared:
-        share_prompts(model)
+                if not sharded:
+                    module.float()
     if base:
         notes = read_notes(name)
         if notes.reference == source and notes.reference_fingerprint != model_fingerprint(source):
@@ -139,6 +156,11 @@ def _load(
     elif new_modules and not (scorer and trainable):
         role = "a trained reward model" if scorer else "a language model"
         raise UserError(f"{name} is not {role}: it has no weights for {', '.join(new_modules[:3])}")
+    if sharded:
+        sharding.register(unwrapped(model).to(default_device()))
+    if shared:
+        with sharding.weights_on_demand() if sharded else nullcontext():
+            share_prompts(model)
     return model, new_modules
 
 

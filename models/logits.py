@@ -1,5 +1,6 @@
 """From hidden states to log-probabilities, a chunk of tokens at a time. Imports only torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +13,23 @@ CHUNK_LOGITS = 2**26  # 256 MiB in fp32: 523 tokens of Llama 3's vocabulary.
 
 def chunked_logprobs(core: Any, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """[tokens]: the log-probability of each target, from the states [tokens, size] that predict them."""
+    size, head = max(1, CHUNK_LOGITS // core.config.get_text_config().vocab_size), core.get_output_embeddings()
 
-    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
-        return logprobs_of(_logits(core, states), targets, temperature)
+    def of_all(project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+            return logprobs_of(_adjusted(core, project(states)), targets, temperature)
 
-    size = max(1, CHUNK_LOGITS // core.config.get_text_config().vocab_size)
-    *earlier, last = zip(states.split(size), targets.split(size), strict=True)
-    # The backward pass starts with the last chunk, and computes the others' logits again in their turn.
-    return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])
+        *earlier, last = zip(states.split(size), targets.split(size), strict=True)
+        # The backward pass starts with the last chunk, and computes the others' logits again in their turn.
+        return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])
+
+    return head(states, chunks=of_all) if hasattr(head, "takes_chunks") else of_all(head, states)
+
+
+def chunk_inside(head: Any) -> None:
+    """Have all chunks run within one call of the head, for which sharded weights are then gathered once."""
+    stock, head.takes_chunks = head.forward, True
+    head.forward = lambda states, chunks=None: chunks(stock, states) if chunks else stock(states)
 
 
 def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -27,9 +37,8 @@ def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return -cross_entropy(logits, targets.to(logits.device, torch.long), reduction="none")
 
 
-def _logits(core: Any, states: Tensor) -> Tensor:
-    """The head, and what architectures do to its output. One that does anything else fails the start-up check."""
-    logits = core.get_output_embeddings()(states)
+def _adjusted(core: Any, logits: Tensor) -> Tensor:
+    """What architectures do to their head's output. One that does anything else fails the start-up check."""
     if scale := _setting(core, "logit_scale"):
         logits = logits * scale
     if divisor := _setting(core, "logits_scaling"):

@@ -18,7 +18,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .attention import SHARED_ATTENTION, SharedRow
+from .attention import SHARED_ATTENTION, Layout, SharedRow
 from .logits import chunked_logprobs, logprobs_of
 from .verification import why_not_shared
 
@@ -96,7 +96,7 @@ def response_states(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     if shares_prompts(model):
         # The prompt's last token comes before the first of each response.
         kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
-        return _shared_states(core, groups)[kept]
+        return _shared_states(core, groups, kept)
     rows = core.base_model(**_padded_rows(core, groups), use_cache=False).last_hidden_state
     spans = [(len(group.prompt) - 1, len(response)) for group in groups for response in group.responses]
     return torch.cat([row[first : first + length] for row, (first, length) in zip(rows, spans, strict=True)])
@@ -118,7 +118,7 @@ def sequence_logits(model: nn.Module, groups: Sequence[TokenGroup], segments: bo
             inputs["token_type_ids"] = mask * (mask.cumsum(1) > starts)
         return forward(core, **inputs).logits.float()
     last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
-    return core.score(_shared_states(core, groups)[last_tokens]).float()
+    return core.score(_shared_states(core, groups, last_tokens)).float()
 
 
 def _probe(core: Any) -> Tensor:
@@ -154,20 +154,25 @@ def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
     return spans
 
 
-def _shared_states(core: Any, groups: Sequence[TokenGroup]) -> Tensor:
-    """[tokens, size]: the last hidden states of one row that holds all the groups."""
+def _shared_states(core: Any, groups: Sequence[TokenGroup], kept: list[int]) -> Tensor:
+    """[kept, size]: last hidden states of one row that holds all the groups. A model may bring its own `row_states`."""
     ids, positions = [], []
     for group in groups:
         start = len(group.prompt)
         ids += [group.prompt, *group.responses]
         positions += [torch.arange(start), *(torch.arange(start, start + len(tokens)) for tokens in group.responses)]
+    layout = SharedRow([group.lengths() for group in groups])
+    return getattr(core, "row_states", row_states)(core, torch.cat(ids), torch.cat(positions), layout, kept)
+
+
+def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: list[int]) -> Tensor:
     output = core.base_model(
-        input_ids=torch.cat(ids)[None].to(core.device, torch.long),
-        position_ids=torch.cat(positions)[None].to(core.device),
-        layout=SharedRow([group.lengths() for group in groups]),
+        input_ids=ids[None].to(core.device, torch.long),
+        position_ids=positions[None].to(core.device),
+        layout=layout,
         use_cache=False,
     )
-    return output.last_hidden_state[0]
+    return output.last_hidden_state[0][kept]
 
 
 def _padded_rows(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:

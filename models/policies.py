@@ -94,8 +94,12 @@ class Policy:
         """Follows `check`. Stops the run if no response could be had."""
         if self._config.samples:
             return self._from_file
+        written = self._sampling.n * min(self._sampling.max_new_tokens, TYPICAL_ANSWER_TOKENS)
         saved = run.resumable(
-            label, prompts, lambda rest: ([list(map(vars, own)) for own in chunk] for chunk in self._stream(rest, run))
+            label,
+            prompts,
+            lambda rest: ([list(map(vars, own)) for own in chunk] for chunk in self._stream(rest, run)),
+            lambda group: rough_tokens(group.prompt) + written,
         )
         if errors := Counter(sample["error"] for own in saved for sample in own if sample.get("error")):
             message = f"{self._key}: {errors.total()} responses failed: {errors.most_common(1)[0][0]}"

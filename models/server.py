@@ -18,6 +18,7 @@ from pyreqwest.client import ClientBuilder
 from pyreqwest.exceptions import ConnectError, ConnectTimeoutError, PyreqwestError
 from pyreqwest.response import Response
 
+from ..data import ranks
 from ..data.config import OPERATIONAL, Config
 from ..data.errors import RunError, UserError
 from .background import Workers
@@ -85,7 +86,7 @@ class Server:
         builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
         builder = builder.timeout(timedelta(seconds=config.timeout)).connect_timeout(timedelta(seconds=CONNECT_SECONDS))
         self._client = builder.follow_redirects(False).build()
-        self.workers = Workers(config.concurrency)
+        self.workers = Workers(ranks.share_of(config.concurrency))
         self._answered = False
         self._given_up = 0
         self._limit_field = "max_tokens"

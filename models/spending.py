@@ -10,9 +10,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
+from ..data import ranks
 from ..data.config import OPERATIONAL, Config
 from ..data.errors import BudgetError, UserError
-from ..data.records import Message
+from ..data.records import Group, Message, as_text
 from ..data.run_folder import RunFolder
 from ..stats.intervals import Estimate, total
 
@@ -62,6 +63,11 @@ def rough_tokens(text: str | Sequence[Message]) -> int:
     return rough_tokens("".join([message["content"] for message in text])) + TOKENS_PER_MESSAGE * len(text)
 
 
+def tokens_of(group: Group) -> int:
+    """Roughly, of a prompt and all its responses."""
+    return rough_tokens(group.prompt) + sum(rough_tokens(as_text(response)) for response in group.responses)
+
+
 class Meter:
     def __init__(self, config: SpendingConfig, key: str) -> None:
         self._config, self._key = config, key
@@ -72,7 +78,7 @@ class Meter:
     @asynccontextmanager
     async def reserving(self, tokens: int) -> AsyncGenerator[None]:
         """Room in the budget for the most that a call can take. The run pauses only once no call is in flight."""
-        budget = self._config.token_budget
+        budget = self._config.token_budget and ranks.share_of(self._config.token_budget)
         if budget and tokens > budget and not self._reserved and not self.usage.calls:
             raise UserError(f"{self._key}.token_budget: is less than the {tokens:,} tokens that one call may take")
         while budget and (self._paused or self.usage.tokens + self._reserved + tokens > budget):

@@ -12,17 +12,20 @@ import torch
 from torch import Tensor, nn
 
 
-def tile_mlps(model: nn.Module, tokens: int) -> int:
-    """For a model without dropout. Returns how many MLPs it tiled."""
+def mlps_of(model: nn.Module) -> list[nn.Module]:
     mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
-    mlps = [mlp for mlp in mlps if len(inspect.signature(mlp.forward).parameters) == 1]
-    for mlp in mlps:
-        mlp.forward = functools.partial(_in_tiles, mlp, mlp.forward, tokens)
+    return [mlp for mlp in mlps if len(inspect.signature(mlp.forward).parameters) == 1]
+
+
+def tile_mlps(model: nn.Module, tokens: int, always: bool = False) -> int:
+    """For a model without dropout. Returns how many MLPs it tiled. With `always`, a short row is one tile."""
+    for mlp in (mlps := mlps_of(model)):
+        mlp.forward = functools.partial(_in_tiles, mlp, mlp.forward, tokens, always)
     return len(mlps)
 
 
-def _in_tiles(mlp: nn.Module, forward: Callable[[Tensor], Any], tokens: int, x: Tensor) -> Any:
-    if x.shape[-2] <= tokens:
+def _in_tiles(mlp: nn.Module, forward: Callable[[Tensor], Any], tokens: int, always: bool, x: Tensor) -> Any:
+    if x.shape[-2] <= tokens and not (always and torch.is_grad_enabled()):
         return forward(x)
     count = -(-x.shape[-2] // tokens)
     # The input is saved before any tile runs. Recomputing a checkpointed layer stops there, unless a norm follows.

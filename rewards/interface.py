@@ -18,6 +18,8 @@ from ..data.errors import RunError, UserError
 from ..data.records import Group, digest
 from ..data.run_folder import RunFolder
 from ..data.store import Lazy, in_chunks, subset
+from ..models.sharding import weights_on_demand
+from ..models.spending import tokens_of
 from ..stats.intervals import rate
 
 log = logging.getLogger(__name__)
@@ -152,7 +154,8 @@ class Scorer:
     @cached_property
     def reward(self) -> Reward:
         try:
-            return self.kind.load()
+            with weights_on_demand():  # One that is fitted as it loads already runs its model.
+                return self.kind.load()
         except UserError as error:
             raise UserError(str(error) if str(error).startswith("reward.") else f"reward: {error}") from error
 
@@ -166,7 +169,7 @@ class Scorer:
         order = self.kind.order(groups)
         if list(order) != sorted(order):
             label += " by document"
-        saved = self._run.resumable(label, subset(groups, order), self._work)
+        saved = self._run.resumable(label, subset(groups, order), self._work, tokens_of)
         results = Lazy(lambda scores: [Score(**score) for score in scores], subset(saved, np.argsort(order)))
         outcomes = [(score["value"] is None, score["error"], score["truncated"]) for own in saved for score in own]
         if errors := Counter(error for failed, error, _ in outcomes if failed):

@@ -10,8 +10,9 @@ import torch
 from ..data.cache import cache_key
 from ..models.chat import Chat
 from ..models.generation import cache_batches
-from ..models.loading import default_device, load_policy
+from ..models.loading import load_policy
 from ..models.passes import TokenGroup
+from ..models.placement import default_device
 from ..models.sampler import Sampler, SampleRequest
 from .judges import VERDICT, Judge, JudgeConfig, Question, Reply, without_reasoning
 
@@ -31,7 +32,7 @@ class LocalJudge(Judge):
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(load_policy(self.config.model), self._chat.stop_ids)
+        return Sampler(load_policy(self.config.model, whole=True), self._chat.stop_ids)
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
         if not self.config.guided:

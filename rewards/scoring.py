@@ -1,8 +1,9 @@
 """The `score` job: apply a reward to every row of a file."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
+from ..data import ranks
 from ..data.config import PaidJobConfig
 from ..data.errors import UserError
 from ..data.files import write_jsonl
@@ -15,6 +16,8 @@ from .kinds import RewardConfig
 
 
 class ScoreConfig(PaidJobConfig):
+    has_ranks: ClassVar[bool] = True
+
     data: DataConfig
     """Prompts with one or more responses."""
     reward: RewardConfig
@@ -26,6 +29,8 @@ def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
         raise UserError(f"data: row {bare.id} has no response to score")
     config.reward.check(groups)
     results = Scorer(config.reward, run).score_all(groups)
+    if not ranks.is_first():
+        return {}
     cluster_of = clusters(groups)
     values: list[tuple[float | None, int]] = []  # Each with its row's cluster.
     truncated: list[bool] = []

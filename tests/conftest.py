@@ -2,6 +2,7 @@ import logging
 from pathlib import Path
 
 import pytest
+import rank_pool
 import tiny
 from hypothesis import settings
 
@@ -50,6 +51,13 @@ def run():
         return run_job(load_recipe(recipe, *arguments, *(f"{key}={value}" for key, value in keys.items())))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def on_two_ranks(tmp_path_factory):
+    """As `run`, on two ranks that torchrun has started. They stay for the next job, which saves their start-up."""
+    with rank_pool.Pool(tmp_path_factory.mktemp("ranks"), 2) as pool:
+        yield pool.run
 
 
 @pytest.fixture

@@ -3,22 +3,24 @@
 import dataclasses
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
-from pydantic import Field, TypeAdapter, ValidationError, field_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 from pydantic.errors import PydanticUserError
 from transformers import TrainingArguments
 
 from ..data.config import OPERATIONAL, JobConfig
 from ..data.errors import UserError, first_line
+from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
 from ..models.adapters import LoraConfig
 from ..models.batching import DEFAULT_TOKENS
 from ..models.chat import ChatConfig
 from ..models.loading import uses_bf16
-from ..models.locations import ModelName
-from .parallel import DeepSpeedConfig, LaunchConfig
+from ..models.locations import ModelName, OptionalModelName
+from .checkpoints import check_origin
+from .parallel import DeepSpeedConfig
 
 FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
 DEFAULTS = {
@@ -37,7 +39,9 @@ SETTLED = {
     "set `seed`": "seed data_seed",
     "set `out`": "output_dir",
     "set `deepspeed` and `launch.processes`": "deepspeed fsdp fsdp_config parallelism_config local_rank",
-    "run the same command again to resume": "resume_from_checkpoint ignore_data_skip save_only_model",
+    "run the same command again to resume, or set `resume_from`": (
+        "resume_from_checkpoint ignore_data_skip save_only_model"
+    ),
     "upload the run's model/ folder afterwards": "push_to_hub hub_token",
     "it does not apply to this loss": "label_smoothing_factor neftune_noise_alpha use_liger_kernel",
 }
@@ -48,6 +52,8 @@ OPERATIONAL_PREFIXES = (
 
 
 class TrainConfig(ChatConfig, JobConfig):
+    has_ranks: ClassVar[bool] = True
+    splits_rows: ClassVar[bool] = False
     trainer_defaults: ClassVar[dict[str, Any]]
     trainer_fields: ClassVar[dict[str, Any]] = FIELDS
     validation_metric: ClassVar[str] = "accuracy"
@@ -69,7 +75,21 @@ class TrainConfig(ChatConfig, JobConfig):
     trainer: Annotated[dict[str, Any], OPERATIONAL] = Field(default={}, validate_default=True)
     """Any TrainingArguments field that the other keys do not settle."""
     deepspeed: DeepSpeedConfig = DeepSpeedConfig()
-    launch: Annotated[LaunchConfig, OPERATIONAL] = LaunchConfig()
+    resume_from: OptionalModelName = None
+    """Another run's checkpoint, to go on from with changed settings. `model` stays that run's starting model."""
+    dry_run: Annotated[bool, OPERATIONAL] = False
+    """Print the steps, the tokens and an estimate of each device's memory, and load no weights."""
+
+    @model_validator(mode="after")
+    def _can_be_shared_out(self) -> Self:
+        if self.launch.devices > 1:
+            raise ValueError("launch.devices: training spreads a model by deepspeed=zero3")
+        if self.deepspeed.sequence_parallel > 1:
+            if not self.splits_rows:
+                raise ValueError("deepspeed.sequence_parallel: is for `dpo` and `rm`")
+            if self.deepspeed.kind == "none" and not self.deepspeed.config:
+                raise ValueError("deepspeed.sequence_parallel: needs DeepSpeed, as in deepspeed=zero3")
+        return self
 
     @field_validator("trainer")
     @classmethod
@@ -101,7 +121,9 @@ class TrainConfig(ChatConfig, JobConfig):
         }
 
     def training_arguments(self, folder: Path, kind: Any = TrainingArguments, **own: Any) -> TrainingArguments:
-        """Of this `kind`, with a job's `own` fields. Also joins the process group, if there is one."""
+        """Of this `kind`, with a job's `own` fields."""
+        if self.resume_from:
+            check_origin(self.resume_from, RunFolder(folder).record() or {})
         on_cpu = self.trainer.get("use_cpu") or not torch.cuda.is_available()
         fields: dict[str, Any] = {
             "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),
@@ -123,6 +145,7 @@ class TrainConfig(ChatConfig, JobConfig):
         if on_cpu and isinstance(checkpointing := arguments.activation_checkpointing_kwargs, dict):
             # The activations are in main memory already, and transformers would fail to pin them.
             arguments.activation_checkpointing_kwargs = checkpointing | {"offload": False}
+        arguments.save_on_each_node = False  # All nodes see one run folder.
         # One process uses one GPU. The Trainer would otherwise copy the model to all that it sees.
         arguments._n_gpu = min(arguments.n_gpu, 1)
         return arguments

@@ -59,10 +59,9 @@ class Critic:
         """From the weights of the policy with its critic."""
         save_file({key: weights[f"{self.name}.{key}"].cpu().clone() for key in self.trained()}, folder / self.file)
 
-    def load(self, folder: Path) -> None:
-        saved = load_file(folder / self.file)
-        for key, parameter in self.trained().items():
-            parameter.data.copy_(saved[key])
+    def saved(self, folder: Path) -> dict[str, Tensor]:
+        """By their names in the policy."""
+        return {f"{self.name}.{key}": own for key, own in load_file(folder / self.file).items()}
 
 
 class ValueHead(Critic):

@@ -16,10 +16,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
+from ..data import ranks
 from ..data.errors import RunError
 from ..data.files import replacing
 from ..data.run_folder import RunFolder
 from ..data.store import subset
+from ..models import sharding
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig
 from ..models.loading import load_trainable
@@ -42,6 +44,7 @@ REFERENCE_FILE = "reference.safetensors"
 
 
 class DpoConfig(MonitoredConfig, BenchmarkedConfig, PreferenceConfig):
+    splits_rows: ClassVar[bool] = True
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
 
     reference: OptionalModelName = None
@@ -69,7 +72,7 @@ class DpoTrainer(PreferenceTrainer):
 
     def begin(self) -> None:
         path = self.run.path / REFERENCE_FILE
-        if self.state.global_step:
+        if self.state.global_step and (ranks.gather(path.is_file())[0] or not self.config.resume_from):
             if not path.is_file():
                 raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
             with safe_open(path, "pt") as file:
@@ -84,8 +87,11 @@ class DpoTrainer(PreferenceTrainer):
 
     def _reference_pass(self) -> dict[str, Tensor]:
         """Of the pairs that training will reach, and the held-out ones. A second model loads only if it is needed."""
-        name, known = self.config.reference, ReferenceCache(self._reference_model())
+        name = self.config.reference or (self.config.model if self.state.global_step else None)
+        known = ReferenceCache(self._reference_model(frozen=bool(name)))
         model = cache(lambda: load_like(name, self.network) if name else self.network)
+        if sharding.is_active():
+            model()  # All ranks load it together, whatever each finds in the cache.
         numbers = partial(known.values, compute=lambda groups: self.numbers(model(), response_logprobs, groups))
         steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
         used = [index for step in steps for index in self.schedule.step(step)]
@@ -100,7 +106,7 @@ class DpoTrainer(PreferenceTrainer):
             gc.collect()  # An adapter's model is in a cycle of references.
         return reference
 
-    def _reference_model(self) -> dict[str, Any]:
+    def _reference_model(self, frozen: bool) -> dict[str, Any]:
         """What a pair's reference log-probabilities depend on, beyond its tokens."""
         args, dtype = self.args, unwrapped(self.network).get_input_embeddings().weight.dtype
         return {
@@ -108,7 +114,7 @@ class DpoTrainer(PreferenceTrainer):
             "template": [self.chat.tokenizer.chat_template, self.chat.template_kwargs],
             "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type, self.is_deepspeed_enabled],
             # An adapter rounds differently once it is merged.
-            "form": "frozen" if self.config.reference else "adapters" if self.config.lora else "whole",
+            "form": "frozen" if frozen else "adapters" if self.config.lora else "whole",
             "versions": [version(package) for package in ("prefloop", "torch", "transformers", "peft")],
         }
 

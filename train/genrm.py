@@ -7,6 +7,7 @@ import trl
 from pydantic import Field, model_validator
 from transformers import set_seed
 
+from ..data import ranks
 from ..data.config import Config
 from ..data.errors import UserError
 from ..data.files import write_jsonl
@@ -59,8 +60,8 @@ class GenrmConfig(PreferenceConfig):
 
     @model_validator(mode="after")
     def _before_the_warm_start(self) -> Self:
-        if self.batch_size % self.launch.processes:
-            raise ValueError("`batch_size` must be a multiple of `launch.processes`")
+        if self.batch_size % self.launch.ranks:
+            raise ValueError("`batch_size` must be a multiple of `launch.processes` over all nodes")
         if self.trainer.get("eval_strategy", "no") != "no" and not (self.eval_data or self.validation_share):
             raise ValueError("trainer.eval_strategy needs `eval_data`")
         return self
@@ -115,10 +116,12 @@ def earlier_jobs(config: GenrmConfig, run: RunFolder) -> list[SftConfig]:
     if not (warm := config.warm_start).enabled:
         return []
     chat, path = Chat(config.model, config, config.max_length, now=run.started()), run.path / WARM_START_FILE
-    write_jsonl(path, Task(config, chat, select(config)).demonstrations())
+    if ranks.is_first():
+        write_jsonl(path, Task(config, chat, select(config)).demonstrations())
+    ranks.wait()
     if not path.stat().st_size:
         raise UserError("warm_start: no row of `data` has an `individual_preference` with `reasoning` for its label")
-    keys = config.model_dump(include=SftConfig.model_fields.keys() - {"eval_data"})
+    keys = config.model_dump(include=SftConfig.model_fields.keys() - {"eval_data", "resume_from"})
     keys |= {"data": str(path), "out": str(run.path / WARM_START_FOLDER), "batch_size": warm.batch_size}
     machine = ("use_cpu", "bf16", "fp16", "tf32", "optim", "activation_checkpointing", "save_steps", "save_total_limit")
     trainer = {name: value for name, value in config.trainer.items() if name.startswith(machine)}
@@ -134,7 +137,7 @@ def genrm(config: GenrmConfig, run: RunFolder) -> dict[str, Any]:
         # A pass holds one pair's replies, so that its request is computed once.
         per_device_train_batch_size=sampling.n,
         per_device_eval_batch_size=sampling.n,
-        gradient_accumulation_steps=config.batch_size // config.launch.processes,
+        gradient_accumulation_steps=config.batch_size // config.launch.ranks,
         steps_per_generation=1,
         num_generations=sampling.n,
         max_completion_length=sampling.max_new_tokens,

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 import trl
-from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
+from ..data import ranks
 from ..data.errors import RunError
 from ..data.files import read_jsonl
 from ..data.records import Group
@@ -86,7 +86,10 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         """This rank's passes of the step, sampled side by side. An epoch's short last step repeats its pairs."""
         step, args, train = self.state.global_step, self.args, self.data.train
         indices = self.schedule.step(step)
-        slots = range(args.process_index, self.schedule.batch_size, args.world_size)
+        lengths = [train.pairs[index].tokens.longest() for index in indices]
+        slots = list(range(self.schedule.batch_size))
+        if args.world_size > 1:  # Requests of like length then run side by side.
+            slots = sorted(slots, key=lambda slot: -lengths[slot % len(indices)])[args.process_index :: args.world_size]
         pairs = [train.pairs[indices[slot % len(indices)]] for slot in slots]
         flips = [derived_seed(args.seed, "order", step, slot) % 2 for slot in slots]
         requests = [
@@ -94,22 +97,21 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
             for pair, flip, slot in zip(pairs, flips, slots, strict=True)
         ]
         passes = []
-        for pair, flip, request, replies in zip(pairs, flips, requests, self._sample(requests), strict=True):
+        with self.inference():
+            sampled = self._sample(requests)
+        for pair, flip, request, replies in zip(pairs, flips, requests, sampled, strict=True):
             label = self._label(train.groups[pair.index])
             about = {"step": step + 1, "id": pair.id, "swapped": bool(flip)}
             rows = [about | self._graded(ids, label.swapped() if flip else label) for ids in replies]
             tokens = {"prompt_ids": [request.prompt.tolist()] * len(rows), "logprobs": None}
             passes.append(tokens | {"completion_ids": [ids.tolist() for ids in replies], "rollout": rows})
-        self._record(gather_object([row for own in passes for row in own["rollout"]]))
+        self._record([row for each in ranks.gather([own["rollout"] for own in passes]) for own in each for row in own])
         return passes
 
     def _sample(self, requests: Sequence[SampleRequest]) -> list[list[Tensor]]:
         training = self.network.training
         self.network.eval()
-        with self.accelerator.autocast():
-            replies = sample_in_batches(
-                Sampler(self.network, self.chat.stop_ids), requests, self._sampling.cache_tokens
-            )
+        replies = sample_in_batches(Sampler(self.network, self.chat.stop_ids), requests, self._sampling.cache_tokens)
         self.network.train(training)
         return replies
 

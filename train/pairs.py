@@ -4,10 +4,11 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from ..data import ranks
 from ..data.config import Fingerprint, PaidJobConfig
 from ..data.errors import RunError
 from ..data.files import file_fingerprint, write_jsonl
@@ -47,6 +48,8 @@ class CandidateSampling(EndpointConfig, SamplingConfig):
 
 
 class PairsConfig(PairingRules, ChatConfig, PaidJobConfig):
+    has_ranks: ClassVar[bool] = True
+
     data: DataConfig
     """The prompts."""
     reward: RewardConfig | None = None
@@ -136,6 +139,8 @@ def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
         assert config.reward is not None
         outcomes, scoring = _by_score(plan, candidates, config.reward, config, run)
         summary |= scoring
+    if not ranks.is_first():
+        return {}
     skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
     made = [(index, *outcome) for index, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
     if not made:
@@ -177,6 +182,8 @@ def _by_score(
     """Also writes scored.jsonl, in one pass over scores that may not fit in memory."""
     answered = [index for index, own in enumerate(candidates) if own]
     results = Scorer(reward, run).score_all(plan.for_reward(candidates, answered))
+    if not ranks.is_first():
+        return [], {}
     outcomes: list[Outcome] = ["too_few_scores"] * len(candidates)
     figures: dict[str, list[tuple[float, int]]] = defaultdict(list)  # Each with its prompt.
     counts = Counter(failures=0, scored_truncated=0)

@@ -182,13 +182,14 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
             name: torch.stack([own.sum() for own in term.split(lengths)]) / count for name, term in by_token.items()
         }
 
-    # What follows overrides the Trainer.
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
-        if is_new and ((critic := self.config.critic).learning_rate or critic.warmup_steps):
+    def arrange_groups(self, optimizer: torch.optim.Optimizer) -> None:
+        if (critic := self.config.critic).learning_rate or critic.warmup_steps:
             give_own_groups(optimizer, self.critic, critic.learning_rate)
-        return optimizer
+
+    def saved_weights(self, checkpoint: Path) -> dict[str, Tensor]:
+        return super().saved_weights(checkpoint) | self.critic.saved(checkpoint)
+
+    # What follows overrides the Trainer.
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         """The critic has a file of its own, so that the rest is a language model. model/ gets no second model."""
@@ -198,17 +199,6 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         self.critic.attach(self.network)
         if self.args.should_save and (isinstance(self.critic, ValueHead) or folder.parent.name == "checkpoints"):
             self.critic.save(weights, folder)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        delattr(self.network, self.critic.name)  # PEFT would take a critic's adapters for the policy's.
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        self.critic.attach(self.network)
-        self.critic.load(Path(resume_from_checkpoint))
-
-    def _load_best_model(self) -> None:
-        if self.is_deepspeed_enabled:
-            return super()._load_best_model()
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
 
 def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:

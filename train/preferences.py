@@ -23,6 +23,7 @@ from .pair_data import PairData
 from .run_trainer import RunTrainer
 from .tokenised import Tokenised
 from .trainer import GroupTrainer
+from .ulysses import split_rows
 from .validation import Validation
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
     def __init__(
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
     ) -> None:
+        if (team := config.deepspeed.sequence_parallel) > 1:
+            split_rows(model, team)
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
 

@@ -159,7 +159,7 @@ def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[s
     task = Task.of(config, chat, run)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, bf16)
-    prompts_per_rank = -(-config.batch_size // config.launch.processes)
+    prompts_per_rank = -(-config.batch_size // config.launch.ranks)
     passes = -(-prompts_per_rank // _prompts_per_pass(config, task, shares_prompts(model), prompts_per_rank))
     args = config.training_arguments(
         run.path,

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
-from accelerate.utils import gather_object
 from pydantic import Field
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
+from ..data import ranks
 from ..data.errors import UserError
 from ..data.files import write_jsonl
 from ..data.labels import Comparison, comparisons, support
@@ -31,6 +31,7 @@ from .trainer import Terms
 
 
 class RmConfig(BenchmarkedConfig, PreferenceConfig):
+    splits_rows: ClassVar[bool] = True
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-5}
 
     batch_size: int = Field(default=64, ge=1)
@@ -87,7 +88,8 @@ class RewardTrainer(PreferenceTrainer):
 
         loss = self.accumulate(examples, terms)
         if self._style:
-            self._style.observe(sorted(dict(gather_object(list(seen.items()))).items()), self.config.loss == "scaled")
+            scores = {index: own for each in ranks.gather(seen) for index, own in each.items()}
+            self._style.observe(sorted(scores.items()), self.config.loss == "scaled")
         return loss
 
     def _label(self, example: Tokenised) -> tuple[list[Comparison], float | None]:

@@ -1,24 +1,24 @@
-"""What every trainer adds to `transformers.Trainer`: a run folder, whole checkpoints, and a stop at a NaN."""
+"""What every trainer adds to `transformers.Trainer`: a run folder, work shared over the ranks, and a stop at a NaN."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 
-from ..data.errors import RunError, UserError, first_line
-from ..data.files import read_json, read_jsonl, replacing, write_json
+from ..data import ranks
+from ..data.errors import UserError, first_line
+from ..data.files import read_jsonl
 from ..data.progress import progress
 from ..data.run_folder import RunFolder
+from ..models import sharding
 from ..models.chat import Chat
 from ..models.locations import Notes, base_fingerprint
 from ..models.passes import shares_prompts, unwrapped
@@ -27,16 +27,15 @@ from ..models.rollouts import OwnSampler, RolloutSource
 from ..models.tiles import tile_mlps
 from ..models.verification import SHARING_ARCHITECTURES
 from ..stats.intervals import Estimate, mean
-from .checkpoints import check_resumable, complete_checkpoints, mark_complete, step_of
 from .config import TrainConfig
+from .parallel import discard, fetch_as_one, job_end
+from .saving import SavingTrainer
 from .schedule import Schedule, balance
 
 CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at every layer.
 
 
-class RunTrainer(Trainer):
-    model_wrapped: Any
-    optimizer: Any
+class RunTrainer(SavingTrainer):
     reference: Reference | None = None
     """Where a trainer holds one."""
     frozen_steps = 0
@@ -58,18 +57,22 @@ class RunTrainer(Trainer):
         """`size` is the number of training groups, and `parts` go to the Trainer."""
         tile = config.mlp_tile_tokens or (CPU_TILE_TOKENS if args.use_cpu and args.activation_checkpointing else None)
         known = shares_prompts(model) or unwrapped(model).config.model_type in SHARING_ARCHITECTURES
-        tiled = tile and known and tile_mlps(model, tile)
+        # Under ZeRO, gradients must come in one order on all ranks, and a tiled MLP's come in another.
+        tiled = tile and known and tile_mlps(model, tile, always=bool(args.deepspeed))
         if config.mlp_tile_tokens and not tiled:
             raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
+        if sharding.is_active():
+            fetch_as_one(model)
+            sharding.register(model)
+        ranks.wait()  # Reading the data may take one rank longer than a collective would wait.
         with _as_trainer_mistake():
             super().__init__(model, args=args, **parts)
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
-        self.network, self.chat, self.run = model, chat, run
+        self.network, self.chat, self.run, self.settings = model, chat, run, config
         self.schedule = Schedule(size, config.batch_size, config.seed)
         self.token_budget = config.micro_batch_tokens
         self._base = base_fingerprint(chat.name) if isinstance(model, PeftModel) else None
-        self._sharding = config.deepspeed.sharding(args.world_size)
         self._advance: Callable[..., None] | None = None
         self._recorded: dict[str, list[float]] = defaultdict(list)
 
@@ -83,11 +86,8 @@ class RunTrainer(Trainer):
     def notes(self) -> Notes:
         raise NotImplementedError
 
-    def save_own_state(self, checkpoint: Path) -> None:
-        """What `begin` needs of a checkpoint, beyond the weights and the optimiser. The first rank calls it."""
-
-    def checkpoint(self, step: int) -> Path:
-        return self.run.path / "checkpoints" / f"checkpoint-{step}"
+    def saved_notes(self) -> Notes:
+        return self.notes().model_copy(update={"base_fingerprint": self._base})
 
     @contextmanager
     def reference_named(self, name: str) -> Generator[Reference]:
@@ -97,27 +97,19 @@ class RunTrainer(Trainer):
         if reference is not self.reference:
             reference.release()
 
-    def fit(self) -> None:
-        """Train, from the newest complete checkpoint if there is one, and save model/."""
-        checkpoints = complete_checkpoints(self.run.path / "checkpoints")
-        if checkpoints:
-            check_resumable(checkpoints[-1], self._sharding)
-        if self.is_world_process_zero():
-            self.run.rewind(step_of(checkpoints[-1]) if checkpoints else 0)
-        try:
-            self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
-        except FloatingPointError as error:
-            raise RunError(f"Step {self.state.global_step + 1}: {error}") from error
-        # Every rank takes part in saving, and the first one writes.
-        with replacing(self.run.path / "model") if self.args.should_save else nullcontext(self.run.path) as folder:
-            self.save_model(str(folder))
-            (folder / "training_args.bin").unlink(missing_ok=True)
+    @contextmanager
+    def inference(self) -> Generator[None]:
+        """Every rank enters, and may then run the models without gradients as often as it likes."""
+        self.release_weights()
+        with torch.no_grad(), sharding.weights_on_demand(), self.accelerator.autocast():
+            yield
 
     def spread(self, costs: Sequence[int], work: Callable[[list[int]], list[Any]]) -> list[Any]:
         """`work`'s result for each index, on every rank. Each rank computes its share, without gradients."""
         own = balance(costs, self.args.world_size)[self.args.process_index]
-        with torch.no_grad(), self.accelerator.autocast():
-            results = dict(gather_object(list(zip(own, work(own), strict=True))))
+        with self.inference():
+            found = list(zip(own, work(own), strict=True))
+        results = dict(chain.from_iterable(ranks.gather(found)))
         return [results[index] for index in range(len(costs))]
 
     def check_gradient(self, ids: Sequence[int | str]) -> None:
@@ -175,6 +167,8 @@ class RunTrainer(Trainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         with _as_trainer_mistake():
             prepared = super()._prepare_for_training(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            job_end.callback(discard, self.model_wrapped)
         self.begin()
         return prepared
 
@@ -201,44 +195,6 @@ class RunTrainer(Trainer):
         super().log(logs, start_time)
         if self.is_world_process_zero():
             self.run.log_metrics({"step": self.state.global_step} | logs)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self.is_deepspeed_enabled:
-            return super().save_model(output_dir, _internal_call)
-        from deepspeed.utils import safe_get_full_fp32_param
-
-        # In mixed precision the model holds rounded copies, which have lost most small updates. Save the masters.
-        masters: dict[Tensor, Tensor] = {}
-        for parameter in self.network.parameters():
-            master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
-            if self.args.should_save and parameter.requires_grad:
-                masters[parameter] = (parameter if master is None else master).detach().to("cpu", copy=True)
-        weights = self.network.state_dict(keep_vars=True)
-        self._save(output_dir, {key: masters.get(value, value.detach()) for key, value in weights.items()})
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        if generation := getattr(unwrapped(self.network), "generation_config", None):
-            generation.eos_token_id = sorted(self.chat.stop_ids)
-        super()._save(output_dir, state_dict)
-        if self.args.should_save:
-            folder = Path(str(output_dir))
-            self.chat.save(folder, self.notes().model_copy(update={"base_fingerprint": self._base}))
-            if (config := folder / "config.json").is_file():  # It names the dtype of DeepSpeed's rounded copies.
-                write_json(config, read_json(config) | {"dtype": "float32"})
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        # Old checkpoints go only when every rank has finished the new one.
-        limit, self.args.save_total_limit = self.args.save_total_limit, None
-        super()._save_checkpoint(model, trial)
-        self.args.save_total_limit = limit
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            checkpoint = self.checkpoint(self.state.global_step)
-            self.save_own_state(checkpoint)
-            mark_complete(checkpoint, self._sharding)
-            for old in complete_checkpoints(checkpoint.parent)[: -limit if limit else 0]:
-                if str(old) != self.state.best_model_checkpoint:
-                    shutil.rmtree(old)
 
 
 @contextmanager

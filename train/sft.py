@@ -66,6 +66,7 @@ class StepSampler:
 
     schedule: Schedule
     ranks: int
+    lengths: Sequence[int]
     epoch: int = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -75,6 +76,8 @@ class StepSampler:
         steps, blank = self.schedule.steps_per_epoch, self.schedule.size
         for step in range(self.epoch * steps, (self.epoch + 1) * steps):
             indices = self.schedule.step(step)
+            if self.ranks > 1:  # Rows of like length then run side by side.
+                indices.sort(key=lambda index: -self.lengths[index])
             yield from indices + [blank] * (-len(indices) % self.ranks)
 
     def __len__(self) -> int:
@@ -133,7 +136,7 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
     # What follows overrides the Trainer.
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        return StepSampler(self.schedule, self.args.world_size)
+        return StepSampler(self.schedule, self.args.world_size, [own.tokens.longest() for own in self._train.tokenised])
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.accelerator.sync_gradients:
@@ -149,7 +152,7 @@ def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
     args = config.training_arguments(
         run.path,
         trl.SFTConfig,
-        gradient_accumulation_steps=-(-config.batch_size // config.launch.processes),
+        gradient_accumulation_steps=-(-config.batch_size // config.launch.ranks),
         dataset_kwargs={"skip_prepare_dataset": True},
         remove_unused_columns=False,
         max_length=None,

@@ -78,4 +78,5 @@ class Shaping:
 
     def load(self, checkpoint: Path) -> None:
         if self._config.kl_target or self._config.reward_scaling != "none":  # Nothing else reads the state.
-            self.state = State(**read_json(checkpoint / STATE_FILE))
+            fixed = {} if self._config.kl_target else {"kl_coef": self._config.kl_coef}  # It may have been changed.
+            self.state = State(**read_json(checkpoint / STATE_FILE) | fixed)

@@ -6,18 +6,17 @@ from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
+from ..data import ranks
 from ..data.run_folder import RunFolder
-from ..models.batching import pack, tokens_computed
+from ..models.batching import deal_passes
 from ..models.chat import Chat
 from ..models.passes import TokenGroup, shares_prompts
 from .config import TrainConfig
 from .run_trainer import RunTrainer
-from .schedule import balance
 
 
 class Example(Protocol):
@@ -51,25 +50,19 @@ class GroupTrainer(RunTrainer):
 
         Every rank passes the same examples, and computes its share of them.
         """
-        shared, ranks = shares_prompts(self.network), self.args.world_size
-        costs = [tokens_computed([example.tokens], shared) for example in examples]
-        plans = [
-            [
-                [examples[share[i]] for i in batch]
-                for batch in pack([examples[j].tokens for j in share], self.token_budget, shared)
-            ]
-            for share in balance(costs, ranks)
-        ]
-        own, passes = plans[self.args.process_index], max(map(len, plans))
-        results: list[tuple[int | str, dict[str, float]]] = []
-        for index in range(passes):
+        size, groups = self.settings.deepspeed.sequence_parallel, [example.tokens for example in examples]
+        teams, (team, member) = ranks.count() // size, divmod(ranks.index(), size)
+        passes = deal_passes(groups, teams, self.token_budget, shares_prompts(self.network))
+        shortest = min(examples, key=lambda example: sum(example.tokens.lengths()))
+        own: list[tuple[int | str, dict[str, float]]] = []
+        for number, dealt in enumerate(passes, 1):
             # A rank that has run out of work still joins each pass's collectives, with a group of no weight.
-            batch = own[index] if index < len(own) else [examples[costs.index(min(costs))]]
-            terms = self._backward(functools.partial(terms_of, batch), ranks * (index < len(own)), index == passes - 1)
-            if index < len(own):
+            batch, weight = [examples[index] for index in dealt[team]] or [shortest], teams * bool(dealt[team])
+            terms = self._backward(functools.partial(terms_of, batch), weight, number == len(passes))
+            if weight and not member:
                 values = {name: term.tolist() for name, term in terms.items()}
-                results += [(example.id, {name: values[name][i] for name in values}) for i, example in enumerate(batch)]
-        results = gather_object(results)
+                own += [(example.id, {name: values[name][i] for name in values}) for i, example in enumerate(batch)]
+        results = [result for each in ranks.gather(own) for result in each]
         self._stop_unless_finite(results)
         totals = {name: sum(values[name] for _, values in results) for name in results[0][1]}
         self.record(totals)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
+from ..data import ranks
 from ..models.generation import SamplingConfig
 
 
@@ -26,6 +26,6 @@ class VllmSource:
         engine.max_completion_length = sampling.max_new_tokens
         # The ranks of a tensor-parallel group must each bring as many prompts.
         rows = [prompt.tolist() for prompt in prompts]
-        rows += [[0]] * (max(gather_object([len(rows)])) - len(rows))
+        rows += [[0]] * (max(ranks.gather(len(rows))) - len(rows))
         responses = engine.generate([row for row in rows for _ in range(n)], None, n)[1]
         return [list(map(torch.tensor, responses[start : start + n])) for start in range(0, len(prompts) * n, n)]

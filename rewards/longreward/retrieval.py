@@ -15,8 +15,8 @@ from ...data.errors import RunError
 from ...data.segmentation import chunks
 from ...data.store import in_chunks
 from ...models.background import result_of, together
-from ...models.loading import default_device
 from ...models.locations import OptionalModelName, local_or_served, locate
+from ...models.placement import default_device
 from ...models.server import RequestError, Server, ServerConfig
 from ...models.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
 from .lexical import Bm25

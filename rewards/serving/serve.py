@@ -48,6 +48,8 @@ class ServeConfig(JobConfig):
     def _keeps_nothing(self) -> Self:
         if self.out or self.wandb.mode != "disabled":
             raise ValueError("`serve` writes no run, so `out` and `wandb` have no effect")
+        if self.launch.kind == "slurm":
+            raise ValueError("launch: `serve` runs where it is started")
         return self
 
 

@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import torch
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 # One step of this changes each weight by exactly minus its gradient. Adam and clipping would hide a wrong scale.
 UNIT_SGD = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "lr_scheduler_type": "constant"}
@@ -42,3 +44,20 @@ def interrupt(folder, after):
         if later.name == "model" or int(later.name.partition("-")[2]) > after:
             shutil.rmtree(later)
     (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"status": "running"}))
+
+
+def assert_loads_plainly(folder, start, scorer=False):
+    """In transformers or peft, with what the files hold. Returns how far training has moved the weights."""
+    folder, tensors = folder / "model", saved(folder)
+    if (folder / "adapter_config.json").exists():
+        kind = AutoPeftModelForSequenceClassification if scorer else AutoPeftModelForCausalLM
+        loaded = kind.from_pretrained(folder, **{"num_labels": 1} if scorer else {}).state_dict()
+        loaded = {key.replace(".modules_to_save", "").replace(".default", ""): own for key, own in loaded.items()}
+        moved = max(float(own.abs().max()) for key, own in tensors.items() if "lora_B" in key)
+    else:
+        loaded = (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_pretrained(folder)
+        loaded, moved = loaded.state_dict(), largest_change(saved(start), tensors)
+    assert all(
+        own.numel() and torch.equal(loaded[key], own) for key, own in tensors.items() if "." in key
+    )  # Not PPO's value head.
+    return moved

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -7,6 +8,7 @@ import tiny
 import torch
 import verdict_task
 import weights
+from rank_pool import matrix
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefloop.data.errors import RunError, UserError
@@ -81,11 +83,28 @@ def test_a_step_is_the_policy_gradient_of_a_plain_forward(run, trained, from_war
     assert max(passes) < prompt.shape[1] + 8 * 16 + 40  # Eight replies have one copy of their request.
 
 
-def test_two_ranks_and_a_resumed_run_train_as_one_process_does(run, from_warm, monkeypatch):
+@pytest.mark.parametrize(
+    ("deepspeed", "lora"), matrix(product(("none", "zero2", "zero3"), ("none", "default")), [("zero3", "default")])
+)
+def test_two_ranks_train_as_one_process_does(run, on_two_ranks, trained, from_warm, deepspeed, lora):
+    keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3), "batch_size=6", f"lora={lora}"]
+    two = on_two_ranks("genrm", *keys, deepspeed=deepspeed, out="two")
+    weights.assert_same(two.folder, run("genrm", *keys, out="one").folder)
+    assert weights.assert_loads_plainly(two.folder, trained.folder / "warm_start") > 1e-4
+
+
+@pytest.mark.matrix
+def test_the_warm_start_runs_in_the_same_ranks(run, trained):
+    keys = [f"{trained.folder}/config.yaml", "trainer.max_steps=2", "deepspeed=zero3", "launch.processes=2"]
+    result = run(*keys, out="two")
+    assert result.summary["warm_start"]["steps"] == 96
+    assert weights.assert_loads_plainly(result.folder, result.folder / "warm_start") > 1e-4
+
+
+def test_a_resumed_run_trains_as_an_uninterrupted_one(run, from_warm, monkeypatch):
     keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3, save_steps=2), "batch_size=6", "lora=default"]
     one = run("genrm", *keys, out="one")
     assert max(own.abs().max() for name, own in weights.saved(one.folder).items() if "lora_B" in name) > 1e-4
-    weights.assert_same(run("genrm", *keys, "launch.processes=2", "deepspeed=zero2", out="two").folder, one.folder)
     stock = GenrmTrainer._sample_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(GenrmTrainer, "_sample_step", lambda self: (stock(self), 1 / (self.state.global_step < 2))[0])

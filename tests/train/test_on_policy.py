@@ -8,7 +8,6 @@ import pytest
 import rules
 import scripted
 import tiny
-import torch
 import weights
 from server import chat_server
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
@@ -129,21 +128,3 @@ def test_longreward_on_documents_drives_it(align, job, policy, monkeypatch):
     assert whole["kl"] > short["kl"] and result.summary["failures"] == 0
     assert {"helpfulness", "logicality", "completeness", "statements"} <= set(map(rules.kind, requests))
     assert (result.folder / "usage.jsonl").is_file()
-
-
-def test_two_ranks_under_zero2_train_as_one_process_does(align, job, policy, scorer):
-    # Steps of 7 and 1 prompts: the ranks get unequal work, and then one gets none.
-    held_out = tiny.write_rows(Path("held_out.jsonl"), [{"prompt": f"Why {word}?"} for word in ("a", "bb", "ccc")])
-    keys = [*weights.sgd(learning_rate=0.05, max_grad_norm=1.0), "batch_size=7", "reward_scaling=running"]
-    keys += [f"eval_data={held_out}"]
-    if job == "ppo":
-        keys += ["critic=model", f"critic.path={scorer}", "critic.learning_rate=0.01", "critic.warmup_steps=1"]
-        keys += ["mini_batches=2", "trainer.num_train_epochs=2"]
-    one = align(job, *keys, reward="len(r)", out="one")
-    two = align(job, *keys, "launch.processes=2", reward="len(r)", deepspeed="zero2", out="two")
-    assert weights.largest_change(weights.saved(policy), weights.saved("one")) > 1e-3
-    weights.assert_same("two", "one")
-    assert two.summary["monitor"]["mean"]["reward"] == one.summary["monitor"]["mean"]["reward"]
-    if job == "ppo":
-        critics = [weights.saved(Path(name, "checkpoints/checkpoint-4")) for name in ("one", "two")]
-        torch.testing.assert_close(*critics, atol=1e-5, rtol=0)

@@ -1,0 +1,73 @@
+"""What the processes of one job tell each other outside a training pass. For a process alone, all of it is trivial.
+
+These exchanges have no time limit, so a rank can wait for another's judge or disk. `launch/membership.py` notices a
+rank that has died.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_group: Any = None
+
+
+def connect(group: Any) -> None:
+    """`group` is a gloo process group of all ranks."""
+    global _group
+    _group = group
+
+
+def connected() -> bool:
+    return _group is not None
+
+
+def count() -> int:
+    return _group.size() if connected() else 1
+
+
+def index() -> int:
+    return _group.rank() if connected() else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if count() == 1:
+        return [value]
+    import torch.distributed
+
+    values: list[Any] = [None] * count()
+    torch.distributed.all_gather_object(values, value, _group)
+    return values
+
+
+def least(number: int) -> int:
+    if count() == 1:
+        return number
+    import torch
+
+    torch.distributed.all_reduce(found := torch.tensor(number), torch.distributed.ReduceOp.MIN, _group)
+    return int(found)
+
+
+def wait() -> None:
+    least(0)
+
+
+def share_of(limit: int) -> int:
+    """This rank's part of a limit that holds for the whole job."""
+    return max(1, limit // count())
+
+
+def stretches(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Consecutive indices for each rank, of about equal cost. Neighbours, which may share a document, stay together."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    total = sum(costs)
+    for place, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
+        shares[(2 * end - cost) * ranks // (2 * total + 1)].append(place)
+    return shares

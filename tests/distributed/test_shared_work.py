@@ -1,0 +1,154 @@
+"""Jobs that do not train, on several ranks or with a model on several devices, and how rows are dealt."""
+
+import json
+import time
+from pathlib import Path
+
+import documents
+import pytest
+import rules
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from server import chat_server
+
+from prefloop.data import ranks
+from prefloop.data.errors import BudgetError, UserError
+from prefloop.data.records import digest
+from prefloop.data.run_folder import RunFolder
+from prefloop.models import loading
+from prefloop.models.batching import deal_passes
+from prefloop.models.passes import TokenGroup
+
+
+def rounded(file):
+    """A row's figures differ in their last digits with the rows that share its pass."""
+    lines = [text] if (text := file.read_text()) and file.suffix == ".json" else text.splitlines()
+    return [json.loads(line, parse_float=lambda number: pytest.approx(float(number), abs=1e-4)) for line in lines]
+
+
+def assert_same_output(actual, expected):
+    names = sorted(file.name for file in expected.glob("*.json*") if file.name not in ("run.json", "usage.jsonl"))
+    assert len(names) > 1
+    for name in names:
+        text = (actual / name).read_text()
+        assert list(map(json.loads, [text] if name.endswith(".json") else text.splitlines())) == rounded(
+            expected / name
+        )
+
+
+@pytest.fixture
+def jobs(policy, scorer, preferences):
+    common = [f"data={preferences}", "reward=model", f"reward.path={scorer}"]
+    sampled = [*common, f"model={policy}", "sampling.max_new_tokens=5"]
+    return {
+        "score": common,
+        "bench": common,
+        "pairs": [*sampled, "sampling.n=3", "allow_cut_off=true"],
+        "compare": [*sampled, f"policies.other={tiny.save('other', seed=1)}"],
+    }
+
+
+@pytest.mark.parametrize("job", ["score", "bench", "pairs", "compare"])
+def test_two_ranks_share_the_tokens_and_give_one_processs_output(run, on_two_ranks, jobs, job):
+    with tiny.embedded_tokens() as passes:
+        one = run(job, *jobs[job], out="one")
+    two = on_two_ranks(job, *jobs[job], out="two", probe="tokens")
+    assert_same_output(two.folder, one.folder)
+    assert all(0.35 < sum(own) / sum(passes) < 0.65 for own in two.summary["seen"])
+    assert (two.folder / "report.html").is_file()
+
+
+def test_a_long_document_is_one_ranks_whole_share(on_two_ranks, scorer):
+    rows = [{"prompt": "with a class " * 100, "chosen": "yes", "rejected": "no"}, *tiny.preference_rows(5)]
+    data = tiny.write_rows(Path("rows.jsonl"), [row | {"prompt": str(row["prompt"])} for row in rows])
+    seen = on_two_ranks("score", "reward=model", f"reward.path={scorer}", data=data, probe="tokens").summary["seen"]
+    assert all(0.3 < sum(own) / sum(map(sum, seen)) < 0.7 for own in seen)
+
+
+def test_work_that_ranks_saved_is_taken_up_by_one_process_and_the_budget_is_the_jobs(run, on_two_ranks, monkeypatch):
+    inputs = [f"{key}={value}" for key, value in documents.write(6).items()]
+    with chat_server(rules.judge) as (url, requests):
+        keys = [*inputs, *documents.reward_keys(url), "reward.judge.concurrency=2"]
+        whole = run("pairs", *keys, out="whole")
+        (usage,) = tiny.read_rows(whole.folder / "usage.jsonl")
+        budget = (usage["prompt_tokens"] + usage["completion_tokens"]) * 3 // 4
+        monkeypatch.setenv("PREFLOOP_CACHE", "another")
+        requests.clear()
+        with pytest.raises(BudgetError):
+            on_two_ranks("pairs", *keys, f"reward.judge.token_budget={budget}", out="paused")
+        spent = tiny.read_rows(Path("paused/usage.jsonl"))
+        assert budget / 2 < sum(row["prompt_tokens"] + row["completion_tokens"] for row in spent) <= budget
+        assert_same_output(run("pairs", *keys, out="paused").folder, whole.folder)
+        assert len(requests) <= usage["calls"] + 2
+
+
+@pytest.mark.matrix
+def test_waiting_for_a_judge_trips_no_time_out(run, policy, scorer, preferences):
+    waits = [25]
+
+    def judge(request):
+        time.sleep(waits.pop() if waits else 0)
+        return "[[7]]"
+
+    with chat_server(judge) as (url, _):
+        keys = ["reward=mix", "reward.parts.a=judge", f"reward.parts.a.judge.url={url}", "reward.parts.a.judge.model=j"]
+        keys += ["reward.parts.b=model", f"reward.parts.b.path={scorer}", "sampling.max_new_tokens=4", "batch_size=1"]
+        keys += ["trainer.ddp_timeout=12", "trainer.max_steps=2", "launch.processes=2", "deepspeed=zero3"]
+        summary = run("rloo", *keys, model=policy, data=preferences).summary
+    assert (summary["steps"], summary["failures"], waits) == (2, 0, [])
+
+
+def test_progress_of_the_first_format_is_taken_up():
+    Path("progress").mkdir()
+    Path(f"progress/{digest('scoring')}.jsonl").write_text('["A","B"]\n["C"]\n["D')
+    done = RunFolder(Path()).resumable("scoring", "abcde", lambda rest: ([letter] for letter in rest))
+    assert list(done) == ["A", "B", "C", "d", "e"]
+
+
+@pytest.mark.parametrize("job", ["pairs", "compare"])
+def test_a_model_whose_layers_are_in_several_places_gives_the_same_output(run, jobs, job, monkeypatch):
+    """Without GPUs, one layer is on disk. The same hooks of accelerate bring a layer and its inputs together."""
+    one = run(job, *jobs[job], out="one")
+    places = {"model.layers.1": "disk"} | dict.fromkeys(["model.layers.0", "model.embed_tokens", "model.norm"], "cpu")
+    places |= dict.fromkeys(["model.rotary_emb", "lm_head", "score"], "cpu")
+    monkeypatch.setattr(loading, "spreading", lambda: {"device_map": places, "offload_folder": "offloaded"})
+    assert_same_output(run(job, *jobs[job], out="spread").folder, one.folder)
+    assert loading.load_policy("other").model.layers[1].mlp.up_proj.weight.is_meta
+
+
+def test_more_devices_or_processes_than_can_be_used_are_refused(run, jobs, policy, preferences):
+    with pytest.raises(UserError, match=r"launch\.devices: 99 for each process is more than"):
+        run("serve", *jobs["score"][1:], "launch.devices=99")
+    with pytest.raises(UserError, match="training spreads a model by deepspeed=zero3"):
+        run("dpo", "launch.devices=2", model=policy, data=preferences)
+    with pytest.raises(UserError, match="runs in one process"):
+        run("inspect", "launch.processes=2", data=preferences)
+
+
+def groups_of(lengths):
+    return [TokenGroup(torch.empty(length - 1), [torch.empty(1)]) for length in lengths]
+
+
+def test_no_rank_waits_for_a_long_document():
+    lengths = [4000] * 16 + [64_000, 30_000, 29_000]
+    passes = deal_passes(groups_of(lengths), 3, 4096, shared=True)
+    assert sum(max(sum(lengths[i] for i in own) for own in each) for each in passes) == 64_000
+
+
+@given(st.lists(st.integers(2, 9000), min_size=1, max_size=40), st.integers(1, 8), st.booleans())
+def test_each_group_is_dealt_once_to_a_pass_that_is_no_larger_than_it_must_be(lengths, count, shared):
+    passes = deal_passes(groups_of(lengths), count, 4096, shared)
+    assert sorted(index for each in passes for own in each for index in own) == list(range(len(lengths)))
+    for each in passes:
+        largest = max(lengths[index] for own in each for index in own)
+        assert len(each) == count and all(sum(lengths[i] for i in own) <= max(4096, largest) for own in each)
+    assert all(all(each) for each in passes[:-1])
+
+
+@given(st.lists(st.integers(0, 9000), max_size=40), st.integers(1, 8))
+def test_stretches_are_in_order_and_within_one_row_of_even(costs, count):
+    shares = ranks.stretches(costs, count)
+    assert [index for own in shares for index in own] == list(range(len(costs)))
+    assert all(sum(costs[i] for i in own) <= sum(costs) / count + max(costs, default=0) + 1 for own in shares)

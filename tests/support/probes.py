@@ -1,0 +1,92 @@
+"""What a test has each rank change or watch while it runs a job."""
+
+import gc
+import os
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import tiny
+import torch
+
+from prefloop.models import loading, logits, sharding
+from prefloop.train.trainer import GroupTrainer
+
+
+@contextmanager
+def small_chunks():
+    """Logits in chunks of five tokens, so that ranks differ in how many they have."""
+    with patch.object(logits, "CHUNK_LOGITS", 5 * tiny.VOCABULARY):
+        yield
+
+
+@contextmanager
+def gatherings():
+    """How often weights are gathered outside training passes, and the share of each loaded model that is here."""
+    seen, least, load = {"gathered": 0, "held": []}, sharding.ranks.least, loading._load
+
+    def counted(number):
+        key = least(number)
+        seen["gathered"] += sys._getframe(1).f_code.co_name == "serve_until" and key != sharding.FINISHED
+        return key
+
+    def loaded(*arguments, **keys):
+        model, new = load(*arguments, **keys)
+        held = sum(getattr(own, "ds_tensor", own).numel() for own in model.parameters())
+        seen["held"].append(held / sum(getattr(own, "ds_numel", own.numel()) for own in model.parameters()))
+        return model, new
+
+    with patch.object(sharding.ranks, "least", counted), patch.object(loading, "_load", loaded):
+        yield seen
+
+
+@contextmanager
+def tokens():
+    """Of each forward pass."""
+    with tiny.embedded_tokens() as passes:
+        yield passes
+
+
+@contextmanager
+def training_tokens():
+    """Of each forward pass with gradients, and of each call of the engine."""
+    seen, backward = {"passes": [], "calls": 0}, GroupTrainer._backward
+
+    def noted(trainer, *arguments):
+        with tiny.embedded_tokens() as passes:
+            terms = backward(trainer, *arguments)
+        seen["passes"] += passes
+        seen["calls"] += 1
+        return terms
+
+    with patch.object(GroupTrainer, "_backward", noted):
+        yield seen
+
+
+@contextmanager
+def infinite_gradient():
+    """On the second rank, from the third step on."""
+    backward = GroupTrainer._backward
+
+    def spoilt(trainer, compute, weight, last):
+        bad = trainer.state.global_step >= 2 and os.environ["RANK"] == "1"
+        return backward(trainer, compute, torch.inf if bad else weight, last)
+
+    with patch.object(GroupTrainer, "_backward", spoilt):
+        yield
+
+
+@contextmanager
+def bytes_left():
+    """Of the tensors that are in memory after the job, and were not before it."""
+
+    def held():
+        gc.collect()
+        storages = [
+            own.untyped_storage() for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter)
+        ]
+        return sum({own.data_ptr(): own.nbytes() for own in storages}.values())
+
+    seen, before = [], held()
+    yield seen
+    seen.append(held() - before)

@@ -1,0 +1,206 @@
+"""A training job's dry run: its steps, its tokens, and whether it fits. No weights are loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from ..data.errors import UserError, first_line
+from ..data.records import Group, as_text, distinct_prompts
+from ..data.selection import select
+from ..models.adapters import LoraConfig, with_adapters
+from ..models.chat import Chat
+from ..models.locations import adapter_base, locate, model_file
+from ..models.passes import TokenGroup
+from ..models.spending import BYTES_PER_TOKEN
+from . import memory
+from .memory import ModelSize, Setting
+from .pair_data import PairData
+from .run_trainer import CPU_TILE_TOKENS
+from .schedule import Schedule
+from .sft import Examples
+from .tokenised import Tokenised, tokenise
+
+GIB = 2**30
+USUAL_GPU = 80 * GIB
+RUNTIME = 2 * GIB  # The libraries, and the buffers of their kernels and collectives.
+USABLE = 0.9  # Of a device. The allocator cannot fill it.
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
+
+
+def plan(job: str, config: Any) -> dict[str, Any]:
+    policy = _size(config.model, job == "rm", config.lora, trained=True)
+    has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
+    window = config.max_length or getattr(policy.config, "max_position_embeddings", 2**20)
+    chat = Chat(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)
+    rows = _rows(job, config, chat)
+    # A response that is yet to be sampled counts as long as it may become.
+    sampled = config.sampling.n * config.sampling.max_new_tokens if hasattr(config, "sampling") else 0
+    lengths = [sum(row.tokens.lengths()) + sampled for row in rows]
+    schedule, fields = Schedule(len(rows), config.batch_size, config.seed), config.trainer
+    steps = fields.get("max_steps", -1)
+    steps = steps if steps > 0 else ceil(fields["num_train_epochs"] * schedule.steps_per_epoch)
+    epochs, rest = divmod(steps, schedule.steps_per_epoch)
+    tokens = epochs * sum(lengths) + sum(
+        lengths[index] for step in range(steps - rest, steps) for index in schedule.step(step)
+    )
+    answers = max(sum(row.tokens.lengths()[1:]) for row in rows) + sampled
+    figures = {"groups": len(rows), "batch_size": config.batch_size, "processes": config.launch.ranks, "steps": steps}
+    figures |= {"tokens": tokens, "longest": max(lengths), "truncated": sum(row.tokens.truncated for row in rows)}
+    figures |= {"parameters": policy.parameters, "trained": policy.trained}
+    found = _memory(job, config, policy, sorted(lengths)[-config.batch_size :], answers)
+    notes = [] if has_tokenizer else [f"{config.model} has no tokenizer, so a token is taken as 4 bytes."]
+    notes += ["Responses count at sampling.max_new_tokens."] if sampled else []
+    return figures | found | {"notes": notes + found["notes"]}
+
+
+def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], answers: int) -> dict[str, Any]:
+    """`longest` are the tokens of the largest step's groups, and `answers` those of a group's responses at most."""
+    setting, launch, split = _setting(config), config.launch, config.deepspeed.sequence_parallel
+    packed = longest[-1] if job in ("sft", "genrm") else min(config.micro_batch_tokens, sum(longest))
+    row = max(longest[-1], packed)
+    trained = [policy]
+    if job == "ppo" and config.critic.kind == "model":
+        trained.append(_size(config.critic_path, True, config.lora, trained=True))
+    together = replace(policy, parameters=sum(m.parameters for m in trained), trained=sum(m.trained for m in trained))
+    parts, host = memory.state(together, setting)
+    frozen, notes = _frozen(job, config, policy)
+    shards = setting.ranks if setting.stage == 3 else 1
+    beside = sum(setting.width * model.parameters / shards for model in frozen)
+    if setting.stage == 3 and setting.offloads("param"):
+        host, beside = host + beside, 0
+    each = [memory.activations(model, setting, ceil(row / split)) for model in trained]
+    passes = sum(own for own, _ in each) + (
+        0 if job == "rm" else memory.logits(policy, max(answers, row - longest[-1]))
+    )
+    sampling = getattr(config, "sampling", None)
+    cached = min(max(sampling.cache_tokens, longest[-1]), sum(longest)) if sampling else 0
+    parts |= {"frozen models": beside, "activations": max(passes, memory.cache(policy, setting, cached))}
+    parts["libraries"] = RUNTIME
+    total, room = sum(parts.values()), _room(config)
+    host = (host + sum(own for _, own in each)) * launch.processes
+    warnings = [_advice(job, config, setting, parts, room)] if total > USABLE * room else []
+    gibibytes = {name: round(size / GIB, 1) for name, size in parts.items() if size}
+    sizes = {"total": total, "device": room, "main_memory": host}
+    return {"memory": gibibytes, "warnings": warnings, "notes": notes} | {
+        k: round(v / GIB, 1) for k, v in sizes.items()
+    }
+
+
+def _setting(config: Any) -> Setting:
+    fields, on_cpu = config.trainer, config.trainer.get("use_cpu")
+    checkpointing = fields["activation_checkpointing"]
+    return Setting(
+        ranks=config.launch.ranks,
+        zero=config.deepspeed.settings() and config.deepspeed.zero(),
+        width=2 if fields.get("fp16") or fields.get("bf16", not on_cpu) else 4,
+        optimiser=fields.get("optim", "adamw"),
+        checkpointing=checkpointing,
+        offloads_activations=not on_cpu and (fields.get("activation_checkpointing_kwargs") or {}).get("offload", False),
+        tile=config.mlp_tile_tokens or (CPU_TILE_TOKENS if on_cpu and checkpointing else None),
+    )
+
+
+def _room(config: Any) -> float:
+    """The plan is for GPUs also where there is none, as on a login node, unless trainer.use_cpu is set."""
+    if config.launch.device_memory:
+        return config.launch.device_memory * GIB
+    if config.trainer.get("use_cpu"):
+        return psutil.virtual_memory().total / config.launch.processes
+    return torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else USUAL_GPU
+
+
+def _frozen(job: str, config: Any, policy: ModelSize) -> tuple[list[ModelSize], list[str]]:
+    """The models that are held while training, and a note on each that is not counted."""
+    monitor = getattr(config, "monitor", None)
+    models, notes = [], []
+    if job in ("ppo", "rloo") or (monitor and monitor.data) or (job == "dpo" and config.benchmarks):
+        is_base = config.lora and not config.reference and not adapter_base(config.model)
+        models += [] if is_base else [_size(config.reference, False, None) if config.reference else policy]
+    rewards = {"reward": getattr(config, "reward", None)}
+    rewards |= {f"monitor.{key}": getattr(monitor, key, None) for key in ("second_reward", "training_reward")}
+    for key, reward in rewards.items():
+        if reward and reward.kind == "model":
+            models.append(_size(reward.path, True, None))
+        elif reward:
+            notes.append(f"Not counted: any model that {key}={reward.kind} loads, and the calls that it makes.")
+    return models, notes + (["Not counted: vLLM."] if config.trainer.get("use_vllm") else [])
+
+
+def _advice(job: str, config: Any, setting: Setting, parts: dict[str, float], room: float) -> str:
+    largest = max(parts, key=parts.__getitem__)
+    if largest == "activations":
+        options = {
+            "mlp_tile_tokens=4096": not setting.tile,
+            "trainer.activation_checkpointing_kwargs.offload=true": not setting.offloads_activations,
+            "a higher deepspeed.sequence_parallel": job in ("rm", "dpo"),
+            "a lower max_length": True,
+        }
+    else:
+        options = {
+            "deepspeed=zero3": setting.stage < 3,
+            "more processes": bool(setting.stage),
+            "deepspeed=zero3_offload": not setting.offloads("optimizer"),
+            "lora=default": not config.lora,
+        }
+    return (
+        f"It will probably not fit: {sum(parts.values()) / GIB:.0f} GiB, where {USABLE * room / GIB:.0f} can be used. "
+        f"The largest part is the {largest}. Try {', or '.join(name for name, helps in options.items() if helps)}."
+    )
+
+
+def _names(model: str) -> list[str]:
+    return list(filter(None, [model, adapter_base(model)]))
+
+
+def _size(name: str, scorer: bool, lora: LoraConfig | None, trained: bool = False) -> ModelSize:
+    kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
+    try:
+        config = AutoConfig.from_pretrained(locate(_names(name)[-1]), trust_remote_code=False)
+        config.num_labels = 1
+        with torch.device("meta"):
+            model = kind.from_config(config, trust_remote_code=False)
+            model = with_adapters(model, lora, [], scorer) if lora else model
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name}: {first_line(error)}") from error
+    counts = [(parameter.numel(), trained and parameter.requires_grad) for parameter in model.parameters()]
+    return ModelSize(config.get_text_config(), sum(n for n, _ in counts), sum(n for n, learns in counts if learns))
+
+
+def _rows(job: str, config: Any, chat: Any) -> Sequence[Tokenised]:
+    """As the job chooses them. A request of `genrm` counts as its pair, without the instructions."""
+    if job == "sft":
+        return Examples("data", config.data, chat).tokenised
+    if job in ("ppo", "rloo"):
+        prompts = distinct_prompts(config.data.read())
+        return tokenise("data", prompts, lambda group: chat.for_sampling(group, config.sampling.max_new_tokens))
+    if job == "rm":
+        return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
+    return PairData.of(select(config), chat.for_policy).train.pairs
+
+
+@dataclass(frozen=True)
+class _RoughChat:
+    """For a folder that has a config and nothing else."""
+
+    max_length: int
+
+    def for_policy(self, group: Group, new_tokens: int = 0) -> TokenGroup:
+        prompt, *responses = (_rough_ids(as_text(own)) for own in (group.prompt, *group.responses))
+        responses = [ids[: self.max_length // 2] for ids in responses]
+        room = max(1, self.max_length - max([new_tokens, *map(len, responses)]))
+        return TokenGroup(prompt[:room], responses, len(prompt) > room)
+
+    for_scorer = for_policy
+
+    def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
+        return self.for_policy(replace(group, responses=()), new_tokens)
+
+
+def _rough_ids(text: str) -> torch.Tensor:
+    data = text.encode()
+    return torch.frombuffer(bytearray(data + bytes(BYTES_PER_TOKEN - len(data) % BYTES_PER_TOKEN)), dtype=torch.int32)
