@@ -1,6 +1,5 @@
 """Other launchers, several nodes, and ranks that fail."""
 
-import socket
 import subprocess
 import time
 from contextlib import ExitStack
@@ -9,17 +8,13 @@ from pathlib import Path
 import killing
 import pytest
 import weights
+from cluster import free_port
 
 from prefloop.data.errors import RunError, UserError
 from prefloop.data.run_folder import RunFolder
 from prefloop.launch.recipes import load_recipe
 
 BIN = killing.COMMAND.parent
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture

@@ -107,6 +107,7 @@ def test_progress_of_the_first_format_is_taken_up():
     assert list(done) == ["A", "B", "C", "d", "e"]
 
 
+@pytest.mark.filterwarnings("ignore:The following device_map keys")
 @pytest.mark.parametrize("job", ["pairs", "compare"])
 def test_a_model_whose_layers_are_in_several_places_gives_the_same_output(run, jobs, job, monkeypatch):
     """Without GPUs, one layer is on disk. The same hooks of accelerate bring a layer and its inputs together."""
