@@ -78,7 +78,8 @@ def set_state(optimizer: Any, parameters: Parameters, state_of: State, sharded: 
         states = {index: _shaped(state_of(by_parameter[own]), own.shape) for index, own in enumerate(order)}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {i: own for i, own in states.items() if own}})
         return
-    flats = getattr(optimizer, "fp32_partitioned_groups_flat", getattr(optimizer, "single_partition_of_fp32_groups", 0))
+    own = vars(optimizer)
+    flats = own.get("fp32_partitioned_groups_flat") or own.get("single_partition_of_fp32_groups")
     if not flats or getattr(optimizer, "swap_optimizer", False):
         raise UserError("deepspeed: with stage 0 or NVMe, a run resumes only with the processes that saved it")
     # DeepSpeed makes its optimiser's state at the first step.

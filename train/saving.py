@@ -122,9 +122,9 @@ class SavingTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
-            self.arrange_groups(super().create_optimizer(*args, **kwargs))
+            self.arrange_groups(optimizer := super().create_optimizer(*args, **kwargs))
             names = {parameter: name for name, parameter in self.trained().items()}
-            self._order = [names[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
+            self._order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
         return self.optimizer
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
@@ -177,7 +177,8 @@ class SavingTrainer(Trainer):
                 with sharding.changing([parameter] if master is None else []):
                     if ranks.is_first():
                         whole[parameter] = (parameter if master is None else master).detach().to("cpu", copy=True)
-        return {key: whole.get(own, own.detach()) for key, own in self.network.state_dict(keep_vars=True).items()}
+        weights: dict[str, Tensor] = self.network.state_dict(keep_vars=True)
+        return {key: whole.get(own, own.detach()) for key, own in weights.items()}
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if generation := getattr(unwrapped(self.network), "generation_config", None):

@@ -26,7 +26,7 @@ def split_rows(model: nn.Module, size: int) -> None:
         raise UserError("deepspeed.sequence_parallel: needs a model that takes the shared-prompt pass")
     if (heads := core.config.get_text_config().num_attention_heads) % size:
         raise UserError(f"deepspeed.sequence_parallel: must divide the model's {heads} attention heads")
-    team, _ = dist.new_subgroups(size)
+    team: Any = dist.new_subgroups(size)[0]
 
     def states(core: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
         if not torch.is_grad_enabled():

@@ -3,7 +3,7 @@
 #
 # The optimiser's settings are those that third parties report. The validation split shares prompts with the training
 # split, and those training rows are removed.
-# Each GPU holds the whole model, which for 70B parameters none can: give it a smaller `model`.
+# A model of this size needs deepspeed=zero3 on several nodes. dry_run=true says whether it fits.
 defaults: [/rm, _self_]
 
 model: meta-llama/Llama-3.3-70B-Instruct

@@ -3,7 +3,7 @@
 #
 # The paper's backbone, Llama-3.3-Nemotron-Super-49B, needs remote code, which prefloop never runs, so this is the
 # model that it was derived from. The warm start and the settings of GRPO are our choice.
-# Each GPU holds the whole model, which for 70B parameters none can: give it a smaller `model`.
+# A model of this size needs deepspeed=zero3 on several nodes. dry_run=true says whether it fits.
 defaults: [/genrm, _self_]
 
 model: meta-llama/Llama-3.3-70B-Instruct

@@ -1,7 +1,7 @@
 # @package _global_
 # HelpSteer3's multilingual reward model: Llama-3.3-70B-Instruct on the multilingual domain alone.
 #
-# Each GPU holds the whole model, which for 70B parameters none can: give it a smaller `model`.
+# A model of this size needs deepspeed=zero3 on several nodes. dry_run=true says whether it fits.
 defaults: [english, _self_]
 
 data: {domains: [multilingual]}
