@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from . import bad_rows
 from .errors import UserError
 
 STAGE_REFERENCE = re.compile(r"(stage|rounds):([\w-]+)")
@@ -133,12 +134,18 @@ class JobConfig(Config):
     """The seed of everything."""
     wandb: Annotated[WandbConfig, OPERATIONAL] = WandbConfig()
     launch: Annotated[LaunchConfig, OPERATIONAL] = LaunchConfig()
+    on_bad_row: Annotated[Literal["stop", "skip"], OPERATIONAL] = "stop"
+    """At a row that cannot be read: `stop`, or `skip` it and write it to bad_rows.jsonl."""
 
     @model_validator(mode="after")
     def _can_be_launched(self) -> Self:
         if self.launch.ranks > 1 and not self.has_ranks:
             raise ValueError("launch: this job runs in one process, on one node")
         return self
+
+    def identity(self) -> dict[str, Any]:
+        with bad_rows.handled(self.on_bad_row):
+            return super().identity()
 
     @field_validator("out")
     @classmethod

@@ -7,6 +7,7 @@ from pydantic import PlainValidator
 
 from .records import Message, Response
 
+SHAREGPT = {"from": "role", "value": "content", "human": "user", "gpt": "assistant", "observation": "tool"}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -42,7 +43,9 @@ def _message(value: Any) -> Message:
         raise ValueError("must be text, or a list of messages with `role` and `content`")
     # Parquet gives every message every key, with None where it had no value.
     message = {key.strip().lower(): item for key, item in value.items() if item is not None}
-    message["role"] = str(message.get("role")).strip().lower()
+    if "role" not in message:
+        message = {SHAREGPT.get(key, key): item for key, item in message.items()}
+    message["role"] = SHAREGPT.get(role := str(message.get("role")).strip().lower(), role)
     if message["role"] not in ROLES:
         raise ValueError(f"has a message whose `role` is not one of {', '.join(ROLES)}")
     if calls := message.pop("tool_calls", None):

@@ -111,10 +111,10 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().strip(" .")
 
 
-def one_spelling(labels: Sequence[str]) -> list[str]:
+def one_spelling(labels: Sequence[str], key: Callable[[str], str] = label_key) -> list[str]:
     """Labels that differ only in how they were typed, such as `Chat` and `chat`, all take their commonest form."""
     commonest: dict[str, str] = {}
-    forms = {label: commonest.setdefault(label_key(label), label) for label, _ in Counter(labels).most_common()}
+    forms = {label: commonest.setdefault(key(label), label) for label, _ in Counter(labels).most_common()}
     return [forms[label] for label in labels]
 
 

@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
+BAD_ROWS_FILE = "bad_rows.jsonl"
 SLURM_FOLDER = "slurm"
 VALIDATIONS_FILE = "validations.jsonl"
 BENCHMARKS_FILE = "benchmarks.jsonl"
@@ -25,7 +26,7 @@ MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE, MONITOR_FILE, MONITOR_SAMPLES_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
-BOOKKEEPING |= {LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last is a run, which guards itself.
+BOOKKEEPING |= {BAD_ROWS_FILE, LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last guards itself.
 
 Item = TypeVar("Item")
 

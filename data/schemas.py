@@ -1,14 +1,17 @@
 """The row formats that are recognised, and how each becomes a group."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Sequence, Set
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from .errors import explain
 from .files import json_line
 from .messages import ConversationField, ResponseField, TextField, ToolsField, simplest
 from .records import UNKNOWN_LANGUAGE, Group, Message, Response, as_messages
+from .segmentation import words
 
 # For the tasks of LongBench whose `input` is empty.
 SUMMARY_REQUESTS = {
@@ -16,6 +19,9 @@ SUMMARY_REQUESTS = {
     "multi_news": "Summarise these news articles together in about one page.",
     "vcsum": "请为这份会议记录写一段总结。",
 }
+TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+WINNER = re.compile(r"(?:(?:model|response|answer)[ _]?)?([ab])|tie.*|draw|both[ _]?bad")
+_RESPONSE = TypeAdapter(ResponseField)
 
 
 class Content(NamedTuple):
@@ -110,6 +116,9 @@ class Preference(Schema):
     strength: float | None = Field(default=None, ge=0)
 
     def content(self) -> Content:
+        strength = 1 if self.strength is None else self.strength
+        if self.prompt is None and isinstance(self.chosen, str) and isinstance(self.rejected, str):
+            return _after_common_start(self.chosen, self.rejected)._replace(strength=strength)
         chosen, rejected = as_messages(self.chosen), as_messages(self.rejected)
         prompt, start = self.prompt, _start_of_last_answer(chosen)
         if start:  # Whole conversations, which repeat the prompt or stand in for it.
@@ -121,7 +130,7 @@ class Preference(Schema):
         if prompt is None:
             raise ValueError("has `chosen` and `rejected` but no `prompt`")
         pair = (simplest(chosen[start:]), simplest(rejected[start:]))
-        return Content(prompt, pair, 1 if self.strength is None else self.strength)
+        return Content(prompt, pair, strength)
 
 
 Texts = Annotated[
@@ -158,6 +167,60 @@ class JudgeBench(Schema):
         return {"pair_id": self.own_id, "label": self.label}
 
 
+class Arena(Schema):
+    """Two answers and a `winner`, or a column for each outcome."""
+
+    prompt: ConversationField | None = None
+    response_a: ResponseField = Field(validation_alias=AliasChoices("response_a", "conversation_a"))
+    response_b: ResponseField = Field(validation_alias=AliasChoices("response_b", "conversation_b"))
+    winner: TextField | None = None
+    winner_model_a: bool = False
+    winner_model_b: bool = False
+    winner_tie: bool = False
+
+    def content(self) -> Content:
+        side = self._side()
+        pair = (self.response_b, self.response_a) if side == "b" else (self.response_a, self.response_b)
+        try:
+            if self.prompt is None and isinstance(pair[0], str):
+                raise ValueError("has two responses but no `prompt`")
+            return Preference(prompt=self.prompt, chosen=pair[0], rejected=pair[1], strength=side != "tie").content()
+        except ValueError as error:
+            raise ValueError(str(error).replace("`chosen` and `rejected`", "the two sides")) from error
+
+    def _side(self) -> str:
+        if self.winner is None:
+            marked = {"a": self.winner_model_a, "b": self.winner_model_b, "tie": self.winner_tie}
+            if sum(marked.values()) != 1:
+                raise ValueError("needs a `winner`, or 1 in just one of winner_model_a, winner_model_b and winner_tie")
+            return max(marked, key=marked.__getitem__)
+        if found := WINNER.fullmatch(self.winner.strip().lower()):
+            return found[1] or "tie"
+        named = [side for side in "ab" if self.winner == (self.model_extra or {}).get(f"model_{side}")]
+        if len(named) != 1:
+            raise ValueError(f"winner: is {self.winner!r:.40}, and must be model_a, model_b or tie")
+        return named[0]
+
+
+class _Completion(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    response: ResponseField
+    # The authors found overall_score to be faulty, and added the mean of the four ratings.
+    score: float = Field(validation_alias=AliasChoices("fine-grained_score", "overall_score"))
+
+
+class UltraFeedback(Schema):
+    instruction: ConversationField
+    completions: list[_Completion] = Field(min_length=1)
+
+    def content(self) -> Content:
+        return Content(self.instruction, [own.response for own in self.completions])
+
+    def kept_columns(self) -> dict[str, Any]:
+        return {"scores": [own.score for own in self.completions]}
+
+
 class Conversation(Schema):
     messages: ConversationField
 
@@ -175,7 +238,12 @@ class Prompt(Schema):
     responses: list[ResponseField] | None = None
 
     def content(self) -> Content:
-        return Content(self.prompt, [*([] if self.response is None else [self.response]), *(self.responses or [])])
+        given = [*([] if self.response is None else [self.response]), *(self.responses or [])]
+        # TRL's name for a response. Its unpaired preferences label those that are not to be learnt as false.
+        extra = {name.strip().lower(): value for name, value in (self.model_extra or {}).items()}
+        if given or extra.get("completion") is None or str(extra.get("label")).strip().lower() in ("false", "0"):
+            return Content(self.prompt, given)
+        return Content(self.prompt, [_RESPONSE.validate_python(extra["completion"])])
 
 
 # A row has the first format whose telling columns it has, so that a pair with a column missing is an error and never
@@ -192,28 +260,52 @@ FORMATS: list[tuple[type[Schema], set[str]]] = [
 ]
 COLUMNS = {name for schema, _ in FORMATS for name in schema.model_fields} | {"category", "source", "subset", "domain"}
 TELLING = {name for _, telling in FORMATS for name in telling}
-# In a row of another format, these are the owner's own columns.
-JUDGEBENCH_COLUMNS = {"pair_id", "question", "response_a", "response_b", "label"}
+# Formats whose columns count only in a row that has the telling one. In any other they are the owner's own.
+WINNERS = {"winner", "winner_model_a"}
+LATER_COLUMNS: dict[type[Schema], set[str]] = {
+    Arena: {*Arena.model_fields, "conversation_a", "conversation_b", "question"},
+    UltraFeedback: {"instruction", "completions"},
+    Conversation: {"conversations"},
+    JudgeBench: {"pair_id", "question", "response_a", "response_b", "label"},
+}
 
 
 def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
     """Known columns in lower case without stray spaces. The others keep the names that their owner gave them."""
-    known = COLUMNS if TELLING & {key.strip().lower() for key in row} else COLUMNS | JUDGEBENCH_COLUMNS
+    names = {key.strip().lower() for key in row}
+    later = _later_format(names)
+    known = COLUMNS | (LATER_COLUMNS[later] if later else set())
     tidy = {(name if (name := key.strip().lower()) in known else key): value for key, value in row.items()}
     if len(tidy) < len(row):
         raise ValueError("has two columns whose names differ only in letter case or spaces")
+    if later is Conversation:  # ShareGPT, whose conversation is the prompt where the row has a pair.
+        tidy["prompt" if "chosen" in names else "messages"] = tidy.pop("conversations")
+    if later is Arena and "question" in tidy and "prompt" not in tidy:
+        tidy["prompt"] = tidy.pop("question")
     return tidy
 
 
+def _later_format(names: Set[str]) -> type[Schema] | None:
+    telling = TELLING & names
+    if names & WINNERS and names & {"response_a", "conversation_a"} and telling <= {"prompt"}:
+        return Arena
+    if "conversations" in names and telling <= {"chosen", "rejected"}:
+        return Conversation
+    if not telling and (names & {"completions", "response_a", "response_b"}):
+        return UltraFeedback if "completions" in names else JudgeBench
+    return None
+
+
 def recognise(row: dict[str, Any]) -> type[Schema]:
-    for schema, telling in [*FORMATS, (JudgeBench, {"response_a", "response_b"})]:
+    if later := _later_format(row.keys()):
+        return later
+    for schema, telling in FORMATS:
         if telling & row.keys():
             has_texts = schema is Preference and any(_is_texts(row.get(name)) for name in telling)
             return ResponseLists if has_texts else schema
     raise ValueError(
-        f"the columns {', '.join(row)} match no known format. Expected prompt, chosen, rejected; "
-        "context, response1, response2, overall_preference; context, query; context, input; messages; prompt; or "
-        "question, response_A, response_B, label"
+        f"the columns {', '.join(row):.300} match no known format, such as prompt, chosen, rejected. Say which is "
+        "which, as in data.columns.prompt=NAME"
     )
 
 
@@ -221,9 +313,9 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     """Raises ValueError, with the column and the cause."""
     try:
         record = recognise(row).model_validate(row)
+        prompt, responses, strength = record.content()
     except ValidationError as error:
         raise ValueError(explain(error).replace("\n", "; ")) from error
-    prompt, responses, strength = record.content()
     if not prompt or prompt[-1]["role"] not in ("user", "tool"):
         raise ValueError("the prompt must end with a user message or a tool result")
     if not any(message["content"].strip() for message in prompt):
@@ -250,6 +342,23 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     )
     json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
     return group
+
+
+def _after_common_start(chosen: str, rejected: str) -> Content:
+    """Two texts that each hold the prompt: transcripts as in Anthropic's HH, or TRL's implicit prompts."""
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    if turns := TURN.match(common) and list(TURN.finditer(common)):
+        parts, last = TURN.split(common[: turns[-1].start()])[1:], turns[-1]
+        if last[1] != "Assistant":
+            raise ValueError("`chosen` and `rejected` are transcripts that differ before the last answer")
+        roles = ["user" if name == "Human" else "assistant" for name in parts[::2]]
+        prompt = [{"role": role, "content": text} for role, text in zip(roles, parts[1::2], strict=True)]
+        return Content(prompt, [text[last.end() :].removeprefix(" ") for text in (chosen, rejected)])
+    # A word that they start alike belongs to the responses, as does the space before it.
+    end = len(re.sub(r"\s+[a-zA-Z0-9]{0,40}\Z", "", common[-80:])) + max(0, len(common) - 80)
+    if not common[:end].strip() or (len(words(common[:end])) < 2):
+        raise ValueError("has `chosen` and `rejected` but no `prompt`, nor a start in common that could be it")
+    return Content([{"role": "user", "content": common[:end]}], [chosen[end:], rejected[end:]])
 
 
 def _is_texts(value: Any) -> bool:

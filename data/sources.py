@@ -14,9 +14,11 @@ from typing import Annotated, Any, NamedTuple
 import xxhash
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
+from . import bad_rows
 from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError, explain
 from .labels import as_pairs, domain_of
+from .language_names import language_key
 from .messages import ResponseField
 from .records import Group, Message, Sample, digest, label_key, one_spelling
 from .rows import Row, read_rows
@@ -39,6 +41,8 @@ class Source(Config):
     """The split of a hub data set or folder; required where there are several."""
     revision: str | None = None
     """The hub data set's branch, tag or commit."""
+    columns: dict[str, str] = {}
+    """Your names for a format's columns, as in data.columns.prompt=Question."""
     limit: int | None = Field(default=None, ge=1)
     """Take only this many rows, from the start."""
     domains: Names = []
@@ -50,7 +54,7 @@ class Source(Config):
 
     def rows(self) -> Iterator[Row]:
         documents: dict[Path, _Documents] = {}
-        for row in read_rows(self.path, self.config, self.split, self.revision):
+        for row in read_rows(self.path, self.config, self.split, self.revision, self.columns):
             yield _with_domain(_with_document(row, documents))
 
     def identity(self) -> dict[str, Any]:
@@ -75,12 +79,13 @@ class Source(Config):
 
     def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group, bool]]:
         """Each row, and whether it passes the filters. Rows that have no id are numbered from `first_id`."""
-        filters = [set(map(label_key, names)) for names in (self.domains, self.languages)]
+        domains, languages = set(map(label_key, self.domains)), set(map(language_key, self.languages))
         seen: Counter[tuple[str, str]] = Counter()
         count = 0
         for row, group in self._groups(first_id):
-            seen[labels := (domain_of(group), group.language)] += 1
-            taken = all(not names or label_key(label) in names for names, label in zip(filters, labels, strict=True))
+            seen[domain := domain_of(group), group.language] += 1
+            taken = not domains or label_key(domain) in domains
+            taken &= not languages or language_key(group.language) in languages
             yield row, group, taken
             if (count := count + taken) == self.limit:
                 return
@@ -88,26 +93,42 @@ class Source(Config):
             found = ", ".join(f"{domain} in {language}" for (domain, language), _ in seen.most_common(20))
             raise UserError(f"{self.path}: no row passes `domains` and `languages`. It has {found}")
 
-    def report_filters(self, taken: set[str], count: int, filtered: int) -> None:
+    def report(self, taken: set[str], count: int, filtered: int) -> None:
         """`taken` is the domains and languages of the `count` rows that passed."""
+        if bad := self._skipped():
+            log.warning("%d bad rows are skipped, such as %s: %s", len(bad), bad[0]["where"], bad[0]["cause"])
         if self.domains or self.languages:
             log.info("%s: %d rows pass the filters, and %d do not.", self.path, count, filtered)
-        present = set(map(label_key, taken))
-        if missing := [name for name in (*self.domains, *self.languages) if label_key(name) not in present]:
+        present = set(map(language_key, taken))
+        if missing := [name for name in (*self.domains, *self.languages) if language_key(name) not in present]:
             log.warning("%s: no row was taken for %s.", self.path, ", ".join(missing))
 
     def _groups(self, first_id: int) -> Iterator[tuple[Row, Group]]:
         first: tuple[Row, type[Schema]] | None = None
-        for number, row in enumerate(self.rows(), first_id):
+        count = 0
+        for row in self.rows():
             try:
-                first = first or (row, recognise(row.columns))
-                if recognise(row.columns) is not first[1]:
+                schema = recognise(row.columns)
+                if first and schema is not first[1]:
                     raise ValueError(f"its columns are of another format than those of {first[0].where}")
-                yield row, to_group(row.columns, number)
+                group = to_group(row.columns, first_id + count)
             except ValueError as error:
-                raise UserError(f"{row.where}: {error}") from error
-        if first is None:
+                bad_rows.reject(row.where, str(error), row.columns)
+            else:
+                first, count = first or (row, schema), count + 1
+                yield row, group
+        bad = self._skipped()
+        if len(bad) > count:
+            cause = f"{bad[-1]['where']}: {bad[-1]['cause']}"
+            raise UserError(
+                f"{self.path}: {len(bad)} of its {len(bad) + count} rows are bad, too many to skip. {cause}"
+            )
+        if not count:
             raise UserError(f"{self.path}: holds no rows")
+
+    def _skipped(self) -> list[dict[str, Any]]:
+        own = str(Path(self.path).expanduser())
+        return [row for where, row in bad_rows.so_far().items() if where.startswith((f"{own},", f"{own}/"))]
 
 
 class Rows(NamedTuple):
@@ -169,10 +190,10 @@ class DataConfig(Config):
                         yield group.prompt, replace(group, prompt=[])
                 spans.append(range(first, len(languages)))
                 filtered.append(passed_over)
-                source.report_filters(labels, len(spans[-1]), passed_over)
+                source.report(labels, len(spans[-1]), passed_over)
 
         rows = stored(halves())
-        spelling = dict(zip(languages, one_spelling(languages), strict=True))
+        spelling = dict(zip(languages, one_spelling(languages, language_key), strict=True))
         groups = Lazy[Group](lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
         return Rows(groups, spans, sum(filtered))
 

@@ -16,6 +16,7 @@ class Finding(NamedTuple):
 ALIGNING = ("dpo", "ppo", "rloo")
 # Counts that are worth a line whenever they are not zero.
 TROUBLES = {
+    "bad_rows": "rows skipped as unreadable (see bad_rows.jsonl)",
     "failures": "failed to score",
     "truncated": "truncated",
     "probes_left_out": "changes of style left out as unscored or truncated",

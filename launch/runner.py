@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data import ranks
+from ..data import bad_rows, ranks
 from ..data.benchmarks import BenchmarkConfig
 from ..data.config import JobConfig
 from ..data.errors import BudgetError, RunError, UserError
 from ..data.files import write_json, write_text
 from ..data.records import digest
-from ..data.run_folder import RunFolder
+from ..data.run_folder import BAD_ROWS_FILE, RunFolder
 from ..eval.benchmarks.items import Benchmark
 from ..eval.page import page
 from ..models.placement import spread_over
@@ -54,7 +54,8 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
         identity = config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
     if getattr(config, "dry_run", False):
-        return Result(job, run.path, job_of(config).dry_run(config))
+        with bad_rows.handled(config.on_bad_row):
+            return Result(job, run.path, job_of(config).dry_run(config))
     return run_in(config, identity, run)
 
 
@@ -105,7 +106,7 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
         if ranks.gather(finished)[0]:
             return
         try:
-            with membership.together(end), _disk_full():
+            with membership.together(end), _disk_full(), _keeping_bad_rows(config, run):
                 _execute(config, identity, run)
         except BaseException as error:
             end(error)
@@ -144,8 +145,21 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
             function(config, run)
             return
         with tracked(config, run):
-            write_json(run.path / "summary.json", function(config, run))
+            summary = function(config, run)
+            if skipped := bad_rows.so_far():
+                summary["bad_rows"] = len(skipped)
+            write_json(run.path / "summary.json", summary)
     write_text(run.path / "report.html", page(run, job.name))
+
+
+@contextmanager
+def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
+    with bad_rows.handled(config.on_bad_row) as skipped:
+        try:
+            yield
+        finally:
+            if skipped and ranks.is_first():
+                bad_rows.write(skipped, run.path / BAD_ROWS_FILE)
 
 
 @contextmanager

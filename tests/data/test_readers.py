@@ -162,7 +162,12 @@ def test_a_bad_row_is_named_by_file_line_and_cause(second_line, cause):
     [
         ("a.jsonl", b"\n", "holds no rows"),
         ("a.jsonl", json.dumps(PAIR).encode("utf-16"), "is not UTF-8"),
-        ("a.csv", b"prompt\nQ", "only .jsonl"),
+        ("a.xlsx", b"PK", "Save the sheet as CSV"),
+        ("a.csv.gz", b"prompt\nQ", "Not a gzipped file"),
+        ("a.csv", b"Frage,Besser\nQ,A", "data.columns.prompt=Frage"),
+        ("a.csv", b"prompt,id,id\nQ,1,2", "two columns named id"),
+        ("a.tsv", b'prompt\tid\n"Q" he said\t1', "line 2: .* must be in quotes"),
+        ("a.json", b"[" * 10**5, "nested more than 64"),
         ("a.parquet", b"text", "Parquet"),
     ],
 )

@@ -1,0 +1,92 @@
+"""Rows of a CSV or TSV file, with the values that the same rows would have in JSON."""
+
+import ast
+import csv
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+SEPARATORS = ",;\t|"
+LINES_ABOVE_HEADER = 20
+RESPONSES = [("chosen", "rejected"), ("response1", "response2"), ("response_a", "response_b")]
+RESPONSES += [("win_response", "lose_response")]
+# In these a cell is text, whatever it looks like, and an empty one is an empty text.
+TEXTS = {"prompt", "question", "instruction", "context", "query", "input", "response", "completion", "answer", "text"}
+TEXTS |= {name for pair in RESPONSES for name in pair}
+NESTED = {"responses", "ranks", "scores", "answers", "tools", "meta", "completions", "individual_preference"}
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
+
+
+def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest: int) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, with its cells by their headings, or with the ValueError that it is.
+
+    The header is the line, under whichever separator, that has the most of the `known` names.
+    """
+    top = list(islice(lines, LINES_ABOVE_HEADER))
+    order = sorted(SEPARATORS, key=lambda separator: separator != "\t" if ".tsv" in name.lower() else False)
+    csv.field_size_limit(max(largest, csv.field_size_limit()))
+    candidates = [(above, own, _cells(line, own)) for above, line in enumerate(top) for own in order]
+    if not any(cells for *_, cells in candidates):
+        return
+    above, separator, header = max(
+        candidates, key=lambda own: (sum(cell.lower() in known for cell in own[2]), -own[0], len(own[2]))
+    )
+    if not any(cell.lower() in known for cell in header):
+        raise ValueError(
+            f"has no header with a known column. Name its columns as in data.columns.prompt={header[0]:.40}"
+        )
+    if titles := [line.strip() for line in top[:above] if line.strip(f'{SEPARATORS}" \n')]:
+        log.info("%s: the header is on line %d, below %r.", name, above + 1, " ".join(titles)[:100])
+    if repeated := next((cell for cell in header if cell and header.count(cell) > 1), None):
+        raise ValueError(f"has two columns named {repeated}")
+    padded = top[above].count(f"{separator} ") == len(header) - 1 > 0  # As someone would type it.
+    reader = csv.reader(chain(top[above + 1 :], lines), delimiter=separator, skipinitialspace=padded, strict=True)
+    line = above + 2
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+                yield line, _by_heading(header, cells, separator)
+            line = above + 2 + reader.line_num
+    except csv.Error as error:  # Where the next row starts is then unknown.
+        raise ValueError(f'line {line}: {error}. A cell with a " must be in quotes, with that " doubled') from error
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+
+def _by_heading(header: list[str], cells: list[str], separator: str) -> dict[str, str] | ValueError:
+    named = max(place for place, heading in enumerate(header, 1) if heading)
+    if len(cells) < named or any(cells[len(header) :]):
+        hint = f". A cell with {separator!r} or a line break must be in quotes"
+        return ValueError(f"has {len(cells)} cells, and the header has {named}{hint}", cells)
+    both = enumerate(zip(header, cells, strict=False), 1)
+    return {heading or f"column {place}": cell for place, (heading, cell) in both if heading or cell}
+
+
+def typed(row: dict[str, str]) -> dict[str, Any]:
+    """`NA` and `null` stay text. Outside the columns of text, an empty cell is no value. Raises ValueError."""
+    for pair in RESPONSES:
+        if all(name in row and not row[name].strip() for name in pair):
+            raise ValueError(f"{' and '.join(pair)} are both empty")
+    return {name: _value(name, cell) for name, cell in row.items() if cell.strip() or name in TEXTS}
+
+
+def _value(name: str, cell: str) -> Any:
+    if MESSAGES.match(cell) or (name in NESTED and cell.lstrip().startswith(("[", "{"))):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        try:
+            return ast.literal_eval(cell.strip())  # As pandas writes a list.
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+            raise ValueError(f"{name}: starts as a list, and is not valid JSON") from error
+    if name not in TEXTS and NUMBER.fullmatch(cell.strip()) and str(number := json.loads(cell)) == cell.strip():
+        return number
+    return cell
