@@ -192,6 +192,7 @@ class RunTrainer(SavingTrainer):
             return
         if "loss" in logs:
             logs = self.with_recorded(logs)
+        self.state.epoch = self.state.global_step / self.schedule.steps_per_epoch  # It would count a rank's passes.
         super().log(logs, start_time)
         if self.is_world_process_zero():
             self.run.log_metrics({"step": self.state.global_step} | logs)
