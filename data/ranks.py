@@ -4,9 +4,11 @@ These exchanges have no time limit, so a rank can wait for another's judge or di
 rank that has died.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
+
+from .errors import BudgetError
 
 T = TypeVar("T")
 
@@ -43,6 +45,21 @@ def gather(value: T) -> list[T]:
 
     values: list[Any] = [None] * count()
     torch.distributed.all_gather_object(values, value, _group)
+    return values
+
+
+def pausable(work: Callable[[], T]) -> T | BudgetError:
+    """For `gather_unless_paused`. A rank that has spent its budget lets the others' calls finish and be recorded."""
+    try:
+        return work()
+    except BudgetError as error:
+        return error
+
+
+def gather_unless_paused(value: T | BudgetError) -> list[T]:
+    values: list[Any] = gather(value)
+    if pause := next((own for own in values if isinstance(own, BudgetError)), None):
+        raise pause
     return values
 
 

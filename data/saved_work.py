@@ -36,8 +36,8 @@ class SavedWork:
             missing = ranks.gather(missing)[0]
             share = ranks.stretches([cost(items[index]) for index in missing], ranks.count())[ranks.index()]
             missing = [missing[place] for place in share]
-        self._compute(missing, items, work, len(places) // ranks.count())
-        ranks.wait()
+        done = len(places) // ranks.count()
+        ranks.gather_unless_paused(ranks.pausable(lambda: self._compute(missing, items, work, done)))
         places, line = self._places(), lru_cache(maxsize=1)(_line)
         return Lazy(lambda place: line(*place[:2])[place[2]], [places[index] for index in range(len(items))])
 

@@ -52,8 +52,7 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
     import torch
     import torch.distributed as dist
 
-    trainer = getattr(config, "trainer", None)
-    options = trainer or {}
+    options = getattr(config, "trainer", {})
     if on_gpu := not options.get("use_cpu") and torch.cuda.is_available():
         first, devices = int(os.environ["LOCAL_RANK"]) * config.launch.devices, config.launch.devices
         if first + devices > (visible := torch.cuda.device_count()):
@@ -62,7 +61,7 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
     else:
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     if not dist.is_initialized():
-        backend = options.get("ddp_backend") or ("nccl" if on_gpu and trainer is not None else "gloo")
+        backend = options.get("ddp_backend") or ("nccl" if on_gpu else "gloo")
         dist.init_process_group(backend, timeout=timedelta(seconds=options.get("ddp_timeout", 1800)))
     ranks.connect(dist.new_group(backend="gloo", timeout=FOREVER))
     _beats, _report = dist.new_group(backend="gloo", timeout=SILENCE), report

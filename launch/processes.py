@@ -1,13 +1,13 @@
 """Starting a job's ranks on this machine, as one node of the job, through torchrun."""
 
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,10 @@ def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder
     with tempfile.TemporaryDirectory() as name:
         mailbox, job = Path(name), {"keys": keys, "identity": identity, "folder": str(run.path), "owner": os.getpid()}
         write_json(mailbox / "job.json", job)
-        # torchrun would kill the ranks 30 seconds after a SIGTERM, which Slurm sends to every process. So it gets none.
-        command = ["sh", "-c", 'trap "" TERM; exec "$@"', "sh", *_torchrun(config), "-m", f"{__package__}.worker", name]
+        command = [*_torchrun(config), "-m", f"{__package__}.worker", name]
         launcher = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
         try:
-            with on_sigterm((mailbox / "terminate").touch):
+            with on_sigterm(partial(_pass_on, mailbox)):
                 while launcher.poll() is None and not any(mailbox.glob("error-*.json")):
                     time.sleep(0.1)
                 with suppress(subprocess.TimeoutExpired):  # The first rank records how the run has ended.
@@ -45,16 +44,22 @@ def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder
         except KeyboardInterrupt:
             (mailbox / "interrupt").touch()
             with suppress(subprocess.TimeoutExpired):
-                launcher.wait(2 * SECONDS_TO_STOP)
+                launcher.wait(2 * SECONDS_TO_STOP * (mailbox / "started").exists())
             raise
         finally:
             (mailbox / "stop").touch()
-            launcher.send_signal(signal.SIGKILL)
+            launcher.kill()
             launcher.wait()
         for report in map(read_json, sorted(mailbox.glob("error-*.json"))):
             raise next(kind for kind in KINDS if kind.__name__ == report["kind"])(report["message"])
     if launcher.returncode:
         raise RunError(f"A process of `{job_of(config).name}` failed. Its error is above.")
+
+
+def _pass_on(mailbox: Path) -> None:
+    if not (mailbox / "started").exists():  # The node is still starting, or waits for the others.
+        raise KeyboardInterrupt
+    (mailbox / "terminate").touch()
 
 
 def _torchrun(config: JobConfig) -> list[str]:
@@ -63,7 +68,7 @@ def _torchrun(config: JobConfig) -> list[str]:
         raise UserError("launch.rendezvous: is required for several nodes, as the first one's HOST:PORT")
     endpoint = launch.rendezvous if launch.nodes > 1 else "127.0.0.1:0"
     # -P keeps the working folder, with whatever `data` or `train` it holds, off the import path.
-    command = [sys.executable, "-P", "-m", "torch.distributed.run", "--signals-to-handle=SIGHUP"]
+    command = [sys.executable, "-P", "-m", f"{__package__}.agent"]
     command += [f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.processes}"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
     return command + (["--local-addr=127.0.0.1"] if str(endpoint).partition(":")[0] in LOOPBACK else [])

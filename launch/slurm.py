@@ -19,6 +19,7 @@ from .recipes import to_yaml
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LOOKS = 5
+IDLE_REQUEUES = 3
 RECORD = "submitted-v1.json"
 SCRIPT = """\
 #!/bin/bash
@@ -31,11 +32,14 @@ recipe={recipe}
 
 # The tasks get SIGTERM on pre-emption and before the time limit. They save, and exit with 130.
 trap : TERM
-status=0
+export SRUN_CPUS_PER_TASK="${{SLURM_CPUS_PER_TASK:-1}}"
+status=0 started=$(date +%s)
 srun --wait=60 {python} -P -m {module} "$recipe" || status=$?
 
-# A job that was cancelled, or that Slurm has requeued by itself, is no longer running.
-if [ $status = 130 ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {requeues} ] &&
+# A start that saved nothing may never have the time to. A job that was cancelled or requeued is no longer running.
+saved=$(find {out} -newermt "@$started" \\( -name complete -o -path '*/progress/*' \\) -print -quit)
+if [ -n "$saved" ]; then limit={requeues}; else limit={idle_requeues}; fi
+if [ $status = 130 ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt $limit ] &&
     [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
@@ -65,7 +69,9 @@ def script(config: JobConfig, run: RunFolder) -> str:
         recipe=shlex.quote(f"\n{to_yaml(keys)}"),
         python=shlex.quote(sys.executable),
         module=f"{__package__}.slurm_task",
+        out=shlex.quote(str(folder)),
         requeues=launch.max_requeues,
+        idle_requeues=min(IDLE_REQUEUES, launch.max_requeues),
     )
 
 

@@ -23,11 +23,14 @@ SIGNALS = {"terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 
 
 def main(mailbox: Path) -> int:
+    if not mailbox.exists():  # The command was stopped while this rank started.
+        return 0
     job, report = read_json(mailbox / "job.json"), partial(_report, mailbox)
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits none.
         with interruptible():
             threading.Thread(target=_follow, args=(job["owner"], mailbox), daemon=True).start()
+            (mailbox / "started").touch()
             configure_logging()
             membership.join(config := validate(job["keys"]), report)
             run_in(config, job["identity"], RunFolder(Path(job["folder"])))

@@ -3,10 +3,10 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from ..data.errors import UserError
 from ..data.files import read_json, read_jsonl, replacing, write_json, write_jsonl
+from ..data.records import digest
 from ..data.run_folder import STEP_LOGS, RunFolder
 
 MARKER = "complete"
@@ -49,12 +49,23 @@ def remove_incomplete(folder: Path) -> None:
             remove(checkpoint)
 
 
-def check_origin(name: str, own: dict[str, Any]) -> None:
-    """Whether the run with this record can go on from another's checkpoint."""
+def origin_fingerprint(name: str) -> str:
+    """Of the run and the step, so that it outlasts the checkpoint, which that run may go on to remove."""
     checkpoint = Path(name).expanduser().resolve()
-    if not (checkpoint / MARKER).is_file() or not (record := RunFolder(checkpoint.parents[1]).record()):
-        raise UserError(f"resume_from: {name} is not a complete checkpoint in a run's checkpoints/")
-    before, now = (each["identity"] | {"job": each["job"]} for each in (record, own))
+    if checkpoint.parent.name != "checkpoints" or not (record := RunFolder(checkpoint.parents[1]).record()):
+        raise UserError(f"{name} is not a complete checkpoint in a run's checkpoints/")
+    return f"{checkpoint.name} of {digest(record['identity'])}"
+
+
+def check_origin(name: str, run: RunFolder) -> None:
+    """Whether this run can go on from another's checkpoint, unless it has one of its own."""
+    if complete_checkpoints(run.path / "checkpoints"):
+        return
+    checkpoint = Path(name).expanduser().resolve()
+    if not (checkpoint / MARKER).is_file():
+        raise UserError(f"resume_from: {name} is not a complete checkpoint")
+    records = (own.record() or {} for own in (RunFolder(checkpoint.parents[1]), run))
+    before, now = (each["identity"] | {"job": each["job"]} for each in records)
     keys = sorted(key for key in before.keys() | now.keys() if key.startswith(("job", *INHERITED)))
     if changed := [key for key in keys if before.get(key) != now.get(key)]:
         raise UserError(f"resume_from: {', '.join(changed)} must stay as in {checkpoint.parents[1] / 'config.yaml'}")

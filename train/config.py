@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator, model
 from pydantic.errors import PydanticUserError
 from transformers import TrainingArguments
 
-from ..data.config import OPERATIONAL, JobConfig
+from ..data.config import OPERATIONAL, Fingerprint, JobConfig
 from ..data.errors import UserError, first_line
 from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
@@ -18,8 +18,8 @@ from ..models.adapters import LoraConfig
 from ..models.batching import DEFAULT_TOKENS
 from ..models.chat import ChatConfig
 from ..models.loading import uses_bf16
-from ..models.locations import ModelName, OptionalModelName
-from .checkpoints import check_origin
+from ..models.locations import ModelName
+from .checkpoints import check_origin, origin_fingerprint
 from .parallel import DeepSpeedConfig
 
 FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
@@ -75,7 +75,7 @@ class TrainConfig(ChatConfig, JobConfig):
     trainer: Annotated[dict[str, Any], OPERATIONAL] = Field(default={}, validate_default=True)
     """Any TrainingArguments field that the other keys do not settle."""
     deepspeed: DeepSpeedConfig = DeepSpeedConfig()
-    resume_from: OptionalModelName = None
+    resume_from: Annotated[str | None, Fingerprint(origin_fingerprint)] = None
     """Another run's checkpoint, to go on from with changed settings. `model` stays that run's starting model."""
     dry_run: Annotated[bool, OPERATIONAL] = False
     """Print the steps, the tokens and an estimate of each device's memory, and load no weights."""
@@ -84,11 +84,14 @@ class TrainConfig(ChatConfig, JobConfig):
     def _can_be_shared_out(self) -> Self:
         if self.launch.devices > 1:
             raise ValueError("launch.devices: training spreads a model by deepspeed=zero3")
-        if self.deepspeed.sequence_parallel > 1:
+        if (team := self.deepspeed.sequence_parallel) > 1:
             if not self.splits_rows:
                 raise ValueError("deepspeed.sequence_parallel: is for `dpo` and `rm`")
             if self.deepspeed.kind == "none" and not self.deepspeed.config:
                 raise ValueError("deepspeed.sequence_parallel: needs DeepSpeed, as in deepspeed=zero3")
+            # A single process may yet turn out to be one of a launcher's.
+            if (self.launch.ranks > 1 or self.launch.kind == "slurm") and self.launch.ranks % team:
+                raise ValueError(f"deepspeed.sequence_parallel: must divide the {self.launch.ranks} processes")
         return self
 
     @field_validator("trainer")
@@ -123,7 +126,9 @@ class TrainConfig(ChatConfig, JobConfig):
     def training_arguments(self, folder: Path, kind: Any = TrainingArguments, **own: Any) -> TrainingArguments:
         """Of this `kind`, with a job's `own` fields."""
         if self.resume_from:
-            check_origin(self.resume_from, RunFolder(folder).record() or {})
+            check_origin(self.resume_from, RunFolder(folder))
+        if self.trainer.get("fp16") and self.deepspeed.zero()["stage"] == 3:
+            raise UserError("trainer.fp16: is not supported under ZeRO-3. Use bf16, or deepspeed=zero2")
         on_cpu = self.trainer.get("use_cpu") or not torch.cuda.is_available()
         fields: dict[str, Any] = {
             "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),

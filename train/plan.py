@@ -24,6 +24,7 @@ from .run_trainer import CPU_TILE_TOKENS
 from .schedule import Schedule
 from .sft import Examples
 from .tokenised import Tokenised, tokenise
+from .ulysses import check_team
 
 GIB = 2**30
 USUAL_GPU = 80 * GIB
@@ -34,6 +35,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "voc
 
 def plan(job: str, config: Any) -> dict[str, Any]:
     policy = _size(config.model, job == "rm", config.lora, trained=True)
+    check_team(config.deepspeed.sequence_parallel, config.launch.ranks, policy.config)
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
     window = config.max_length or getattr(policy.config, "max_position_embeddings", 2**20)
     chat = Chat(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)

@@ -118,7 +118,7 @@ class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
         self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
     ) -> None:
         if (team := config.deepspeed.sequence_parallel) > 1:
-            split_rows(model, team)
+            split_rows(model, team, args.ddp_timeout_delta)
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
 

@@ -108,8 +108,8 @@ class RunTrainer(SavingTrainer):
         """`work`'s result for each index, on every rank. Each rank computes its share, without gradients."""
         own = balance(costs, self.args.world_size)[self.args.process_index]
         with self.inference():
-            found = list(zip(own, work(own), strict=True))
-        results = dict(chain.from_iterable(ranks.gather(found)))
+            found = ranks.pausable(lambda: list(zip(own, work(own), strict=True)))
+        results = dict(chain.from_iterable(ranks.gather_unless_paused(found)))
         return [results[index] for index in range(len(costs))]
 
     def check_gradient(self, ids: Sequence[int | str]) -> None:

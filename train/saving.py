@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import Trainer
@@ -171,8 +172,9 @@ class SavingTrainer(Trainer):
 
         self.release_weights()
         whole: dict[Tensor, Tensor] = {}
+        wanted = _saved_parameters(self.network)
         for parameter in self.network.parameters():
-            if parameter.requires_grad or not isinstance(self.network, PeftModel):
+            if parameter in wanted:
                 master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
                 with sharding.changing([parameter] if master is None else []):
                     if ranks.is_first():
@@ -218,12 +220,23 @@ class SavingTrainer(Trainer):
                     self.state.save_to_json(str(file))
 
 
+def _saved_parameters(model: nn.Module) -> set[Tensor]:
+    """Of its base, peft saves the embeddings and the head where either has an adapter."""
+    if not isinstance(model, PeftModel):
+        return set(model.parameters())
+    ends = list(filter(None, (unwrapped(model).get_input_embeddings(), unwrapped(model).get_output_embeddings())))
+    ends = ends if any(isinstance(end, BaseTunerLayer) for end in ends) else []
+    return {own for own in model.parameters() if own.requires_grad} | {own for end in ends for own in end.parameters()}
+
+
 @contextmanager
 def _writing(folder: Path) -> Generator[None]:
     """torch and safetensors report a full disk with errors of their own."""
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RuntimeError) and "inline_container" not in str(error):  # The source of torch's writer.
+            raise
         free = shutil.disk_usage(folder.parents[1]).free / 2**30
         for partial in (folder.with_name(f".{folder.name}.partial"), folder):
             if not (partial / checkpoints.MARKER).exists():

@@ -1,6 +1,7 @@
 """Sequence parallelism: a team of ranks splits each shared row by its tokens, and for attention by its heads."""
 
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from math import lcm
 from typing import Any
 
@@ -14,19 +15,24 @@ from ..models.attention import Rule, SharedRow
 from ..models.passes import row_states, shares_prompts, unwrapped
 
 
-def split_rows(model: nn.Module, size: int) -> None:
+def check_team(size: int, ranks: int, config: Any) -> None:
+    if ranks % size or config.num_attention_heads % size:
+        raise UserError(
+            f"deepspeed.sequence_parallel: must divide the {ranks} processes and the model's "
+            f"{config.num_attention_heads} attention heads"
+        )
+
+
+def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
     """In passes with gradients, which every `size` neighbouring ranks must then make on the same groups.
 
     Each of them gets the whole loss, so their gradients add up to `size` times its gradient.
     """
     core = unwrapped(model)
-    if dist.get_world_size() % size:
-        raise UserError(f"deepspeed.sequence_parallel: needs a multiple of {size} as launch.processes")
     if not shares_prompts(model):
         raise UserError("deepspeed.sequence_parallel: needs a model that takes the shared-prompt pass")
-    if (heads := core.config.get_text_config().num_attention_heads) % size:
-        raise UserError(f"deepspeed.sequence_parallel: must divide the model's {heads} attention heads")
-    team: Any = dist.new_subgroups(size)[0]
+    check_team(size, dist.get_world_size(), core.config.get_text_config())
+    team: Any = dist.new_subgroups(size, timeout=timeout)[0]
 
     def states(core: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
         if not torch.is_grad_enabled():

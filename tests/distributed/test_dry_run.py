@@ -4,6 +4,7 @@ import pytest
 import tiny
 from transformers import LlamaConfig
 
+from prefloop.data.errors import UserError
 from prefloop.launch.command import main
 
 GIB = 2**30
@@ -62,6 +63,8 @@ def test_each_key_for_long_rows_lowers_the_activations(run):
     assert sizes[0] - sizes[1] == pytest.approx(32 * 65536 * 4096 * 2 / GIB, abs=0.2)  # Each layer's input.
     assert sizes[2] < sizes[0] - 5
     assert plan("deepspeed.sequence_parallel=4")["memory"]["activations"] == pytest.approx(sizes[0] / 4, rel=0.05)
+    with pytest.raises(UserError, match="the model's 32 attention heads"):
+        plan("deepspeed.sequence_parallel=3", "launch.processes=6")
     assert plan("lora=default")["trained"] == 41_943_040
 
 

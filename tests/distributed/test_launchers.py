@@ -76,6 +76,17 @@ def test_nodes_that_disagree_both_say_so(keys, other, message):
             assert message in node.communicate()[1] and node.returncode == 2
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(("how", "status"), [("terminate", 130), ("kill", -9)])
+def test_a_node_that_waits_for_the_others_can_be_stopped(keys, how, status):
+    with killing.started("dpo", *keys, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}") as node:
+        killing.wait_until(lambda: any(own.net_connections() for own in killing.family(node)[1:]), node, pause=0.5)
+        everyone = killing.family(node)
+        getattr(node, how)()
+        killing.assert_gone(everyone, seconds=30)
+    assert node.returncode == status
+
+
 def failing(second_rank):
     """A reward with which the first rank is busy for good, while the second does this."""
     body = f"    time.sleep(1e4 * (os.environ['RANK'] == '0'))\n    {second_rank}\n"

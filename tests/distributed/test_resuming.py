@@ -1,6 +1,7 @@
 """Pre-emption, kills and a full disk, and going on with other processes."""
 
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -137,6 +138,9 @@ def test_resume_from_takes_new_settings_and_keeps_the_reference(run, on, keys, l
         run("dpo", *keys, lora="default", resume_from=origin)
     with pytest.raises(UserError, match="is not a complete checkpoint"):
         run("dpo", *keys, resume_from="origin")
+    weights.interrupt("same", after=4)
+    shutil.rmtree(origin)
+    assert_same_run(run("dpo", *keys, resume_from=origin, out="same").folder, "origin")
 
 
 @pytest.mark.parametrize(

@@ -79,9 +79,10 @@ def test_work_that_ranks_saved_is_taken_up_by_one_process_and_the_budget_is_the_
         with pytest.raises(BudgetError):
             on_two_ranks("pairs", *keys, f"reward.judge.token_budget={budget}", out="paused")
         spent = tiny.read_rows(Path("paused/usage.jsonl"))
+        assert (len(spent), sum(row["calls"] for row in spent)) == (2, len(requests))
         assert budget / 2 < sum(row["prompt_tokens"] + row["completion_tokens"] for row in spent) <= budget
         assert_same_output(run("pairs", *keys, out="paused").folder, whole.folder)
-        assert len(requests) <= usage["calls"] + 2
+        assert len(requests) == usage["calls"]
 
 
 @pytest.mark.matrix

@@ -40,6 +40,24 @@ def test_the_printed_script_has_the_options_and_keeps_text_as_text(keys, capsys,
 
 
 @pytest.mark.parametrize(
+    ("task", "restarts", "state", "requeued"),
+    [
+        ("return 130", 2, "RUNNING", True),
+        ("return 130", 3, "RUNNING", False),
+        ("touch -d tomorrow run/complete; return 130", 3, "RUNNING", True),
+        ("touch -d tomorrow run/complete; return 130", 100, "RUNNING", False),
+        ("return 130", 0, "COMPLETING", False),
+        ("return 1", 0, "RUNNING", False),
+    ],
+)
+def test_the_script_requeues_only_a_running_job_that_gets_somewhere(run, keys, task, restarts, state, requeued):
+    script = run("dpo", *keys, "launch=slurm", "launch.submit=false", out="run").summary["slurm"]["script"]
+    stand_ins = f"srun() {{ {task}; }}; squeue() {{ echo {state}; }}; scontrol() {{ touch $1; }}"
+    ended = subprocess.run(["bash", "-c", f"{stand_ins}; SLURM_RESTART_COUNT={restarts}\n{script}"], check=False)
+    assert (ended.returncode, Path("requeue").exists()) == (int(task.split()[-1]), requeued)
+
+
+@pytest.mark.parametrize(
     ("key", "message"),
     [
         ("launch.sbatch.time=86400", "hours, minutes and seconds"),
