@@ -108,8 +108,8 @@ class RunTrainer(SavingTrainer):
         """`work`'s result for each index, on every rank. Each rank computes its share, without gradients."""
         own = balance(costs, self.args.world_size)[self.args.process_index]
         with self.inference():
-            found = list(zip(own, work(own), strict=True))
-        results = dict(chain.from_iterable(ranks.gather(found)))
+            found = ranks.pausable(lambda: list(zip(own, work(own), strict=True)))
+        results = dict(chain.from_iterable(ranks.gather_unless_paused(found)))
         return [results[index] for index in range(len(costs))]
 
     def check_gradient(self, ids: Sequence[int | str]) -> None:
@@ -192,6 +192,7 @@ class RunTrainer(SavingTrainer):
             return
         if "loss" in logs:
             logs = self.with_recorded(logs)
+        self.state.epoch = self.state.global_step / self.schedule.steps_per_epoch  # It would count a rank's passes.
         super().log(logs, start_time)
         if self.is_world_process_zero():
             self.run.log_metrics({"step": self.state.global_step} | logs)
