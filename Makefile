@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install browser demo test test-all lint bench gpu-check
+.PHONY: install browser demo test test-all lint reference bench gpu-check
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+reference: install
+	$(BIN)/python -m prefloop.launch.reference
 
 bench: install
 	$(BIN)/python -m benchmarks.cpu $(ARGS)

@@ -1,13 +1,14 @@
 """The keys that name a benchmark and its rows, and where the hub keeps each."""
 
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
 from .config import Config
 from .rows import card_configs
 from .sources import DataConfig, Names
+from .user_code import CODE, Target
 
 BenchmarkName = Literal["preferences", "m_rewardbench", "rewardbench", "rewardbench2", "rm_bench", "judgebench"]
 BENCHMARK_NAMES = get_args(BenchmarkName)
@@ -33,6 +34,15 @@ class BenchmarkConfig(Config):
     """Its rows; by default the benchmark's own, from the hub."""
     group_by: Names = []
     """Columns of the data, for each value of which there is an accuracy."""
+
+    grader: Annotated[Target | None, CODE] = None
+    """Your own rule, as FILE.py:NAME. NAME(chosen, rejected, meta) gets two lists of scores, and returns 0 to 1."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if self.grader and self.benchmark != "preferences":
+            raise ValueError(f"grader: takes the place of a benchmark's rule, so unset benchmark={self.benchmark}")
+        return self
 
     @model_validator(mode="before")
     @classmethod

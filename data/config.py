@@ -137,6 +137,9 @@ class JobConfig(Config):
     on_bad_row: Annotated[Literal["stop", "skip"], OPERATIONAL] = "stop"
     """At a row that cannot be read: `stop`, or `skip` it and write it to bad_rows.jsonl."""
 
+    trust_remote_code: Annotated[bool, OPERATIONAL] = False
+    """Let this job's models run Python code that comes with their files."""
+
     @model_validator(mode="after")
     def _can_be_launched(self) -> Self:
         if self.launch.ranks > 1 and not self.has_ranks:

@@ -18,7 +18,7 @@ ALIGNING = ("dpo", "ppo", "rloo")
 TROUBLES = {
     "bad_rows": "rows skipped as unreadable (see bad_rows.jsonl)",
     "failures": "failed to score",
-    "truncated": "truncated",
+    "truncated": "truncated to `max_length`",
     "probes_left_out": "changes of style left out as unscored or truncated",
     "not_drawn": "rows not drawn in rebalancing",
     "cut_off": "responses cut off",

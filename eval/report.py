@@ -88,7 +88,11 @@ def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
             f"{name} has not recorded its columns, and is not grouped." for name in items if name not in results
         ]
     for place, own in enumerate(benches):
-        earlier = [other for other in benches[:place] if other.summary["benchmark"] == own.summary["benchmark"]]
+        earlier = [
+            other
+            for other in benches[:place]
+            if all(other.summary.get(key) == own.summary.get(key) for key in ("benchmark", "grader"))
+        ]
         for other in sorted(earlier, key=lambda other: (other.stage != own.stage, _rows(other) != _rows(own))):
             can_match = _rows(other) == _rows(own) or all(run.summary.get("has_ids", True) for run in (own, other))
             rule = RULES[own.summary["benchmark"]]

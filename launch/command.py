@@ -11,14 +11,14 @@ from ..data import ranks
 from ..data.config import JobConfig
 from ..data.errors import UserError
 from ..data.signals import interruptible
-from . import membership, overrides, recipes, terminal
+from . import membership, overrides, recipes
+from .help import USAGE, print_keys, print_recipes
 from .jobs import as_recipe, job_named, validate
+from .logs import configure_logging
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "prefloop", terminal.USAGE.removeprefix("Usage: "), add_help=False, allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser("prefloop", USAGE, add_help=False, allow_abbrev=False)
     parser.add_argument("recipe", nargs="?")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def guarded(work: Callable[[], None]) -> int:
     """The exit status."""
-    terminal.configure_logging()
+    configure_logging()
     try:
         with interruptible():
             work()
@@ -46,13 +46,13 @@ def guarded(work: Callable[[], None]) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     if options.recipe is None:
-        terminal.print_recipes(recipes.built_in())
+        print_recipes(recipes.built_in())
         return
     runs = [
         recipes.resolve(options.recipe, changes) for changes in overrides.parse(options.overrides, options.multirun)
     ]
     if options.help:
-        terminal.print_keys(job_named(runs[0].get("job")).config_type(), runs[0])
+        print_keys(job_named(runs[0].get("job")).name, runs[0])
         return
     if options.cfg:
         print("---\n".join(recipes.to_yaml(_with_defaults(keys)) for keys in runs), end="")
@@ -65,6 +65,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def run_and_print(config: JobConfig, name: str | None = None) -> None:
+    from . import terminal  # These take seconds to import, and --help needs neither.
     from .runner import run_job
 
     result = run_job(config, name)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ..data.config import JobConfig
 from ..data.errors import UserError, explain
-from ..data.run_folder import RunFolder
+from .help import suggestion
 
 
 class Job(NamedTuple):
@@ -36,7 +36,7 @@ class Job(NamedTuple):
             return {"plan": import_module("..train.plan", __package__).plan(self.name, config)}
         return {"forecast": self.forecast(config)}
 
-    def earlier_jobs(self, config: JobConfig, run: RunFolder) -> list[JobConfig]:
+    def earlier_jobs(self, config: JobConfig, run: Any) -> list[JobConfig]:
         """Those that must have finished in its folder before it starts."""
         plan = getattr(import_module(self.module, __package__), "earlier_jobs", None)
         return plan(config, run) if plan else []
@@ -94,7 +94,16 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         message = re.sub(rf"\breward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
         message = re.sub(r"(monitor\.\w+_reward)\.\w+(?=[.:])", r"\1", message)
         message = re.sub(r"(reward\.base)\.\w+(?=[.:])", r"\1", message)
-        raise UserError(re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)) from error
+        message = re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)
+        raise UserError(
+            "\n".join(_with_suggestion(line, keys["job"], prefix) for line in message.splitlines())
+        ) from error
+
+
+def _with_suggestion(line: str, job: str, prefix: str) -> str:
+    name, unknown, _ = line.removeprefix(prefix).partition(": is not a known key")
+    meant = unknown and suggestion(job, name.replace(".sources.0.", "."))
+    return f"{line}. Did you mean {prefix}{meant}?" if meant else line
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ..data.errors import UserError, first_line
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|(policies|runs|benchmarks|columns)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup"
+    r"|(policies|runs|benchmarks|columns)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup|grader"
     r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.

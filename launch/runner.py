@@ -4,6 +4,7 @@ import errno
 import gc
 import logging
 import os
+import re
 import time
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -15,12 +16,13 @@ from typing import Any
 from ..data import bad_rows, ranks
 from ..data.benchmarks import BenchmarkConfig
 from ..data.config import JobConfig
-from ..data.errors import BudgetError, RunError, UserError
+from ..data.errors import BudgetError, RunError, UserError, first_line
 from ..data.files import write_json, write_text
 from ..data.records import digest
 from ..data.run_folder import BAD_ROWS_FILE, RunFolder
 from ..eval.benchmarks.items import Benchmark
 from ..eval.page import page
+from ..models.hub import remote_code
 from ..models.placement import spread_over
 from . import membership, slurm
 from .jobs import as_recipe, job_of, validate
@@ -29,6 +31,12 @@ from .recipes import to_yaml
 from .tracking import tracked
 
 log = logging.getLogger(__name__)
+
+LESS_MEMORY = (
+    "Memory has run out. The same run goes on with a lower micro_batch_tokens or sampling.cache_tokens, with more "
+    "launch.devices, or in training with mlp_tile_tokens=4096 or deepspeed=zero3. A lower max_length or lora=default "
+    "makes a new run. For training, dry_run=true shows what takes the room."
+)
 
 
 @dataclass(frozen=True)
@@ -48,13 +56,13 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     if membership.is_rank():
         membership.join(config := _as_launched(config))
     if (job := job_of(config).name) == "serve":
-        with spread_over(config.launch.devices):
+        with _applying(config):
             return Result(job, Path(), job_of(config).function()(config))
     with membership.together():
         identity = config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
     if getattr(config, "dry_run", False):
-        with bad_rows.handled(config.on_bad_row):
+        with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code):
             return Result(job, run.path, job_of(config).dry_run(config))
     return run_in(config, identity, run)
 
@@ -99,14 +107,14 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
                 run.end("interrupted" if paused else "failed" if error else "finished", time.monotonic() - started)
 
     with ExitStack() as held:
-        with membership.together(), _disk_full():
+        with membership.together(), _out_of_room():
             if len(set(ranks.gather(digest([job, identity])))) > 1:
                 raise UserError("launch: the nodes were given different settings or files")
             finished = ranks.is_first() and _claim(job, identity, run, held)
         if ranks.gather(finished)[0]:
             return
         try:
-            with membership.together(end), _disk_full(), _keeping_bad_rows(config, run):
+            with membership.together(end), _applying(config), _keeping_bad_rows(config, run):
                 _execute(config, identity, run)
         except BaseException as error:
             end(error)
@@ -140,7 +148,7 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
     if (benchmarks := getattr(config, "benchmarks", None)) is not None:
         function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
     deepspeed: Any = getattr(config, "deepspeed", None) if hasattr(config, "trainer") else None
-    with spread_over(config.launch.devices), deepspeed.in_force() if deepspeed else nullcontext():
+    with deepspeed.in_force() if deepspeed else nullcontext():
         if not ranks.is_first():
             function(config, run)
             return
@@ -163,9 +171,20 @@ def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
 
 
 @contextmanager
-def _disk_full() -> Generator[None]:
+def _applying(config: JobConfig) -> Generator[None]:
+    """The keys that hold wherever a job loads a model."""
+    with _out_of_room(), spread_over(config.launch.devices), remote_code(config.trust_remote_code):
+        yield
+
+
+@contextmanager
+def _out_of_room() -> Generator[None]:
     try:
         yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise RunError(f"{first_line(error):.200}\n{LESS_MEMORY}") from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,52 +1,15 @@
-"""What the command prints: log lines, the list of recipes, a recipe's keys and a run's results."""
+"""What the command prints of a run: its results, or a dry run's figures."""
 
-import json
-import logging
-import os
-from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel
 from rich.console import Console
-from rich.logging import RichHandler
 from rich.table import Column, Table
 
 from ..data.progress import console as error_console
 from ..eval.findings import caveats, findings, interval, number, sentences
 from ..stats.intervals import Estimate
-from .membership import is_rank
 
-USAGE = "Usage: prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
 COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
-
-
-def configure_logging() -> None:
-    quiet = is_rank() and os.environ["RANK"] != "0"
-    # Loading reports would list a reward model's new head as if it were a fault. `models/loading.py` checks them.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if quiet or not error_console.is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Wherever DeepSpeed is installed, accelerate imports it, and it warns of a missing GPU even when it is not used.
-    logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in record.getMessage())
-    logger = logging.getLogger(__name__.partition(".")[0])
-    logger.setLevel(logging.ERROR if quiet else logging.INFO)
-    if error_console.is_terminal:
-        logger.handlers = [RichHandler(console=error_console, show_path=False, show_level=False, log_time_format="%X")]
-    else:
-        logger.handlers = [logging.StreamHandler()]
-        logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%X"))
-
-
-def print_recipes(recipes: dict[str, str]) -> None:
-    print(f"{USAGE}\n\nRECIPE is the path of your own YAML file, or one of:\n")
-    for name, purpose in recipes.items():
-        print(f"  {name:<{max(map(len, recipes)) + 2}}{purpose}")
-
-
-def print_keys(config_type: type[BaseModel], recipe: dict[str, Any]) -> None:
-    print(f"{USAGE}\n")
-    for key, value, meaning in _keys(config_type, recipe):
-        print((f"{key} = {value}" if value else key) + (f"\n    {meaning}" if meaning else ""))
 
 
 def print_result(job: str, summary: dict[str, Any], report: str) -> None:
@@ -109,52 +72,3 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 def _print(table: Table) -> None:
     Console(markup=False, emoji=False, highlight=False, width=None if error_console.is_terminal else 120).print(table)
-
-
-def _keys(config_type: type[BaseModel], recipe: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each dotted key, with its value in the recipe or else its default, and its meaning."""
-    for name, field in config_type.model_fields.items():
-        key, meaning, value = prefix + name, field.description or "", recipe.get(name, field.default)
-        nested = _configs_in(field.annotation)
-        own = value if isinstance(value, dict) else {}
-        if name == "trainer":
-            yield f"{key}.FIELD", "", meaning
-            yield from _leaves(key, config_type.check_trainer({}) | own)  # pyright: ignore[reportAttributeAccessIssue]
-        elif name == "stages":
-            yield f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys."
-            yield from _leaves(key, own)
-        elif name in ("policies", "parts", "benchmarks"):
-            yield f"{key}.NAME", "", meaning
-        elif name in ("base", "second_reward", "training_reward"):
-            yield key, "", meaning
-        elif len(nested) > 1:
-            kinds = {kind.model_fields["kind"].default: kind for kind in nested}
-            yield key, own.get("kind", "(required)" if field.is_required() else "null"), f"One of {', '.join(kinds)}."
-            for kind, kind_type in kinds.items():
-                for sub_key, shown, text in _keys(kind_type, own if own.get("kind") == kind else {}, f"{key}."):
-                    yield from [] if sub_key == f"{key}.kind" else [(sub_key, shown, f"For {key}={kind}. {text}")]
-        elif nested:
-            if meaning:
-                yield key, "(required)" if field.is_required() and not own else _shown(own.get("path", value)), meaning
-            sources = nested[0].model_fields.get("sources")
-            yield from _keys(_configs_in(sources.annotation)[0] if sources else nested[0], own, f"{key}.")
-        else:
-            yield key, "(required)" if field.is_required() and name not in recipe else _shown(value), meaning
-
-
-def _configs_in(annotation: Any) -> list[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [config for argument in get_args(annotation) for config in _configs_in(argument)]
-
-
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, str, str]]:
-    if isinstance(value, dict) and value:
-        for name, item in value.items():
-            yield from _leaves(f"{key}.{name}", item)
-    else:
-        yield key, _shown(value), ""
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -16,8 +16,8 @@ from ..data.run_folder import RunFolder
 from ..data.signals import interruptible
 from . import membership
 from .jobs import validate
+from .logs import configure_logging
 from .runner import run_in
-from .terminal import configure_logging
 
 SIGNALS = {"terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 

@@ -20,6 +20,7 @@ from ..data.errors import UserError, first_line
 from ..data.files import file_fingerprint, read_json, write_json
 from ..data.records import Group, Message, Response, as_messages, digest
 from .branch_cache import common_prefix
+from .hub import is_trusted, not_loaded
 from .locations import NOTES_FILE, Notes, adapter_base, locate, model_file, read_notes
 from .passes import TokenGroup
 from .truncation import fit
@@ -70,10 +71,12 @@ class Chat:
         self._base = base or name
         try:
             source = name if model_file(name, "tokenizer_config.json") else self._base
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(locate(source), trust_remote_code=False)
-            model_config = AutoConfig.from_pretrained(locate(self._base), trust_remote_code=False).get_text_config()
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(locate(source), trust_remote_code=is_trusted())
+            model_config = AutoConfig.from_pretrained(
+                locate(self._base), trust_remote_code=is_trusted()
+            ).get_text_config()
         except (OSError, ValueError) as error:
-            raise UserError(f"{name}: {first_line(error)}") from error
+            raise not_loaded(name, error) from error
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + 1:
             raise UserError(f"{name} has no tokenizer files")  # transformers makes up an empty one.
         self.model_config: Any = model_config

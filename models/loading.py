@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ..data.errors import UserError, first_line
+from ..data.errors import UserError
 from ..data.files import read_json
 from . import sharding
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
+from .hub import is_trusted, not_loaded
 from .locations import adapter_base, locate, model_file, model_fingerprint, read_notes
 from .logits import chunk_inside
 from .lora import reorder_adapters
@@ -124,16 +125,21 @@ def _load(
     base, scorer = adapter_base(name), pad is not None
     source, sharded = locate(base or name), sharding.is_active() and not whole
     try:
-        config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config: Any = AutoConfig.from_pretrained(source, trust_remote_code=is_trusted())
         if pad is not None:
             _make_scorer_config(config, name, pad, any_labels)
         kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
         with sharding.loading(dtype) if sharded else nullcontext():
             model, report = kind.from_pretrained(
-                source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False, **placing or {}
+                source,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=is_trusted(),
+                **placing or {},
             )
     except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"{name}: {first_line(error)}") from error
+        raise not_loaded(name, error) from error
     if not scorer and _is_classifier(config.architectures):
         raise UserError(f"{name} is a reward model, and a language model is needed here")
     new_modules = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})

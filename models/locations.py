@@ -8,10 +8,11 @@ from pydantic import BaseModel
 from transformers.utils import cached_file
 
 from ..data.config import STAGE_REFERENCE, Fingerprint
-from ..data.errors import UserError, first_line
+from ..data.errors import UserError
 from ..data.files import file_fingerprint, read_json
 from ..data.records import digest
 from ..data.run_folder import RunFolder
+from .hub import not_loaded
 
 NOTES_FILE = "prefloop.json"
 NOTES_VERSION = 1
@@ -55,11 +56,11 @@ def locate(name: str) -> str:
     return str(folder.resolve())
 
 
-def model_file(name: str, file: str) -> Path | None:
+def model_file(name: str, file: str, required: bool = False) -> Path | None:
     try:
-        found = cached_file(locate(name), file, _raise_exceptions_for_missing_entries=False)
+        found = cached_file(locate(name), file, _raise_exceptions_for_missing_entries=required)
     except (OSError, ValueError) as error:
-        raise UserError(f"{name} is no folder, and did not load from the hub: {first_line(error)}") from error
+        raise not_loaded(name, error) from error
     return Path(found) if found else None
 
 
@@ -106,9 +107,10 @@ def read_notes(name: str) -> Notes:
 def model_fingerprint(name: str) -> str:
     """A hash of a folder's weights, tokenizer and settings, or a hub model's commit. An adapter's covers its base."""
     folder, base = Path(locate(name)), adapter_base(name)
-    config = model_file(name, "adapter_config.json" if base else "config.json")
+    # Of a file that is not required, transformers does not say that the hub could not be reached.
+    config = model_file(name, "adapter_config.json" if base else "config.json", required=not folder.is_dir())
     if config is None:
-        raise UserError(f"{name} is not a model: no config.json was found, in a folder or on the hub")
+        raise UserError(f"{name} is not a model: its folder has no config.json")
     if not folder.is_dir():
         own = f"{name}@{config.parent.name}"
     else:

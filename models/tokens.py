@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from ..data.errors import UserError, first_line
 from ..data.store import Lazy
+from .hub import is_trusted, not_loaded
 from .locations import locate
 
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -23,9 +23,11 @@ def token_starts(model: str, text: str) -> Sequence[int]:
 @cache
 def load_tokenizer(model: str) -> Tokenizer:
     try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(locate(model), trust_remote_code=False).backend_tokenizer
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
+            locate(model), trust_remote_code=is_trusted()
+        ).backend_tokenizer
     except (OSError, ValueError) as error:
-        raise UserError(f"{model}: {first_line(error)}") from error
+        raise not_loaded(model, error) from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -100,7 +101,10 @@ class TrainConfig(ChatConfig, JobConfig):
         fields = DEFAULTS | cls.trainer_defaults
         for name, value in given.items():
             if name not in cls.trainer_fields:
-                raise ValueError(f"trainer.{name} is not a field of TrainingArguments")
+                close = "".join(
+                    f". Did you mean trainer.{own}?" for own in get_close_matches(name, cls.trainer_fields, 1)
+                )
+                raise ValueError(f"trainer.{name} is not a field of TrainingArguments{close}")
             if advice := next((advice for advice, names in SETTLED.items() if name in names.split()), None):
                 raise ValueError(f"trainer.{name} cannot be set: {advice}")
             try:

@@ -9,11 +9,11 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ..data.errors import UserError, first_line
 from ..data.records import Group, as_text, distinct_prompts
 from ..data.selection import select
 from ..models.adapters import LoraConfig, with_adapters
 from ..models.chat import Chat
+from ..models.hub import is_trusted, not_loaded
 from ..models.locations import adapter_base, locate, model_file
 from ..models.passes import TokenGroup
 from ..models.spending import BYTES_PER_TOKEN
@@ -162,13 +162,13 @@ def _names(model: str) -> list[str]:
 def _size(name: str, scorer: bool, lora: LoraConfig | None, trained: bool = False) -> ModelSize:
     kind: Any = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
     try:
-        config = AutoConfig.from_pretrained(locate(_names(name)[-1]), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(locate(_names(name)[-1]), trust_remote_code=is_trusted())
         config.num_labels = 1
         with torch.device("meta"):
-            model = kind.from_config(config, trust_remote_code=False)
+            model = kind.from_config(config, trust_remote_code=is_trusted())
             model = with_adapters(model, lora, [], scorer) if lora else model
     except (OSError, ValueError) as error:
-        raise UserError(f"{name}: {first_line(error)}") from error
+        raise not_loaded(name, error) from error
     counts = [(parameter.numel(), trained and parameter.requires_grad) for parameter in model.parameters()]
     return ModelSize(config.get_text_config(), sum(n for n, _ in counts), sum(n for n, learns in counts if learns))
 

@@ -13,10 +13,11 @@ from ...data.labels import as_pairs, comparisons
 from ...data.records import UNKNOWN_LANGUAGE, Group, as_text, clusters, one_spelling
 from ...data.sources import DataConfig
 from ...data.store import Lazy
+from ...data.user_code import CODE
 from ...rewards.interface import RewardKind, Score, order_disagreement
 from .accuracy import check_columns, summarise
 from .languages import ENGLISH
-from .rules import RULES, Item, Order, margins
+from .rules import RULES, Item, Order, OwnRule, margins
 
 TRANSLATION_SUBSET = re.compile(r"translat|(?<![a-z])(en[\W_2]*(de|zh)|(de|zh)[\W_2]*en)(?![a-z])", re.IGNORECASE)
 ID_COLUMNS = {"id", "idx", "pair_id"}
@@ -26,7 +27,8 @@ LONGEST_LABEL, WORST_SHOWN, SHOWN_CHARACTERS = 100, 10, 3000
 class Benchmark:
     def __init__(self, config: BenchmarkConfig, reward: RewardKind | None = None) -> None:
         """Without a `reward`, it is for one that scores each response by itself."""
-        self._config, self._rule, self._counts = config, RULES[config.benchmark], Counter(rows=0)
+        self._config, self._counts = config, Counter(rows=0)
+        self._rule = OwnRule(config.grader) if config.grader else RULES[config.benchmark]
         own = list(self._read(config.data))
         places = own + list(self._read(companions) if (companions := config.companions()) else ())
         self._rows = Lazy[Group](lambda place: place[0][place[1]], places)
@@ -54,7 +56,9 @@ class Benchmark:
     def summary(self, scores: Sequence[list[Score]], items: list[Item] | None = None) -> dict[str, Any]:
         figures = summarise(items or self.items(scores), self._rule, self._config.group_by)
         disagreement = order_disagreement(scores, [self._labels[n]["cluster"] for n, _ in self._orders])
-        return {"benchmark": self._config.benchmark, "has_ids": self._has_ids} | self._counts | figures | disagreement
+        grader = {"grader": CODE.of(self._config.grader)} if self._config.grader else {}
+        about = {"benchmark": self._config.benchmark, "has_ids": self._has_ids} | grader
+        return about | self._counts | figures | disagreement
 
     def worst(self, scores: Sequence[list[Score]]) -> Iterator[dict[str, Any]]:
         """The pairs that the reward got most wrong. Each language's worst comes before any language's second."""

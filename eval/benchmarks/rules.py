@@ -12,6 +12,7 @@ from ...data.benchmarks import M_REWARDBENCH_LANGUAGES
 from ...data.errors import UserError
 from ...data.labels import value_of
 from ...data.records import Group
+from ...data.user_code import describe, load_function
 from ...rewards.interface import RewardKind, Score
 
 Item = dict[str, Any]
@@ -184,6 +185,27 @@ class RewardBench2(Rule):
                 item["error"] = item["error"] or "the other row of its couple is missing, or has no score"
 
 
+class OwnRule(Rule):
+    has_lists = True
+
+    def __init__(self, target: str) -> None:
+        self._function = load_function("grader", target)
+
+    def orders(self, row: Group, reward: RewardKind) -> list[Order]:
+        chosen_count(row)
+        return [tuple(range(len(row.responses)))]
+
+    def grade(self, row: Group, scores: dict[Order, list[Score]]) -> Item:
+        values, right = [score.value for own in scores.values() for score in own], chosen_count(row)
+        try:
+            earned = float(self._function(values[:right], values[right:], dict(row.meta)))
+        except Exception as error:
+            raise UserError(f"grader: failed on row {row.id}: {describe(error)}") from error
+        if not 0 <= earned <= 1:
+            raise UserError(f"grader: must return a number from 0 to 1, and returned {earned} for row {row.id}")
+        return {"correct": earned}
+
+
 SIDES = ("ref", "tied")
 RULES: dict[str, Rule] = {
     "preferences": Rule(),
@@ -206,7 +228,7 @@ def chosen_count(row: Group) -> int:
     """How many of its responses, from the first, are the right ones."""
     ranks = [1, 2] if row.strength else value_of(row, "ranks")
     if not isinstance(ranks, list) or [*dict.fromkeys(ranks)] != [1, 2] or ranks != sorted(ranks):
-        raise UserError(f"data: row {row.id} needs lists of texts in `chosen` and `rejected`")
+        raise UserError(f"data: row {row.id} needs lists of texts in `chosen` and `rejected`, and no tie")
     return ranks.count(1)
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 # HelpSteer3's English generative reward model. For the multilingual one, set data.domains and eval_data.domains.
 #
-# The paper's backbone, Llama-3.3-Nemotron-Super-49B, needs remote code, which prefloop never runs, so this is the
+# The paper's backbone, Llama-3.3-Nemotron-Super-49B, needs remote code, and has not been tried here, so this is the
 # model that it was derived from. The warm start and the settings of GRPO are our choice.
 # A model of this size needs deepspeed=zero3 on several nodes. dry_run=true says whether it fits.
 defaults: [/genrm, _self_]

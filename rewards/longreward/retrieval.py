@@ -15,6 +15,7 @@ from ...data.errors import RunError
 from ...data.segmentation import chunks
 from ...data.store import in_chunks
 from ...models.background import result_of, together
+from ...models.hub import is_trusted
 from ...models.locations import OptionalModelName, local_or_served, locate
 from ...models.placement import default_device
 from ...models.server import RequestError, Server, ServerConfig
@@ -103,7 +104,9 @@ class Retriever:
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
-        model: Any = SentenceTransformer(locate(self.config.model), device=str(self._device))
+        model: Any = SentenceTransformer(
+            locate(self.config.model), device=str(self._device), trust_remote_code=is_trusted()
+        )
         # A chunk with its special tokens must fit, or its end would not count.
         wanted = max(model.max_seq_length, self.config.chunk_tokens + 8)
         model.max_seq_length = min(wanted, getattr(model[0].config, "max_position_embeddings", wanted))

@@ -2,6 +2,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,8 @@ import tiny
 import yaml
 
 from prefloop.data.run_folder import RunFolder
-from prefloop.launch import recipes
+from prefloop.data.errors import UserError
+from prefloop.launch import recipes, reference
 from prefloop.launch.command import main
 from prefloop.launch.jobs import JOBS
 from prefloop.launch.recipes import load_recipe
@@ -37,10 +40,45 @@ def test_recipes_are_listed_and_each_has_help_and_shows_its_config(prefloop):
     assert "beta = 0.15\n" in prefloop("dpo", "--help")
 
 
+def test_help_imports_nothing_slow():
+    script = "from prefloop.launch.command import main; import sys; main(['demo', '--help']); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    assert "hydra" in imported and not {"torch", "numpy", "scipy", "transformers"} & set(imported)
+
+
+def test_the_reference_is_that_of_the_configs():
+    for file, text in reference.generated().items():
+        assert file.read_text("utf-8") == text, "Run `make reference`."
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meant"),
+    [
+        (["dpo", "betta=1"], "beta"),
+        (["dpo", "learning_rate=1"], "trainer.learning_rate"),
+        (["dpo", "trainer.lerning_rate=1"], "trainer.learning_rate"),
+        (["dpo", "data.limt=1"], "data.limit"),
+        (["ppo", "reward=model", "reward.pth=m"], "reward.path"),
+        (["ppo", "samplng.n=2"], "sampling"),
+        (["dpoo"], "dpo"),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(prefloop, arguments, meant):
+    assert f"Did you mean {meant}?" in prefloop(*arguments, "model=m", "data=d", status=2)
+
+
+def test_every_recipe_is_valid_but_for_the_keys_that_it_needs():
+    for name in recipes.built_in():
+        try:
+            load_recipe(name)
+        except UserError as error:
+            assert all(re.search("is required|needs either", line) for line in str(error).splitlines()), (name, error)
+
+
 def test_every_command_in_the_docs_is_valid():
     text = "\n".join(file.read_text("utf-8") for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     commands = [shlex.split(line) for line in re.findall(r"^prefloop (.*)", text.replace("\\\n", " "), re.MULTILINE)]
-    runnable = [words for words in commands if words[0] in recipes.built_in() and not any(w[0] == "-" for w in words)]
+    runnable = [words for words in commands if not any(word[0] == "-" for word in words)]
     assert len(runnable) > 5
     for words in runnable:
         load_recipe(*words)

@@ -45,6 +45,15 @@ def test_the_loop_goes_from_a_folder_of_documents_to_a_comparison(run, policy):
     assert stages["compare"]["policies"]["dpo"]["mean"]["rating"]["value"] == 50
 
 
+def test_questions_are_written_on_long_documents_only(run):
+    Path("docs").mkdir()
+    Path("docs/short.txt").write_text(text := documents.row(0)["context"])
+    Path("docs/long.txt").write_text(" ".join([text] * (50_000 // len(text))))
+    with chat_server(llm) as (url, _):
+        folder = run("longreward/questions", f"writer.url={url}", "writer.model=llm", data="docs").folder
+    assert {row["document"] for row in tiny.read_rows(folder / "prompts.jsonl")} == {"long.txt"}
+
+
 def test_the_recipes_on_longreward_10ks_layout(run, policy, scorer):
     rows = [documents.row(n) | {"win_response": "none", "lose_response": "none"} for n in range(2)]
     sft = tiny.write_rows(Path("sft.jsonl"), rows)

@@ -1,0 +1,71 @@
+"""The list of recipes, a recipe's keys, and the key that a mistyped one may have meant. It imports nothing heavy."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .overrides import SHORTHANDS
+
+USAGE = "prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
+KEYS_FILE = Path(__file__).with_name("keys.json")
+REQUIRED = "(required)"
+
+
+class Key(NamedTuple):
+    name: str
+    default: str
+    meaning: str
+    kind: str | None = None
+    """Of the reward that has this key."""
+
+    def explained(self) -> str:
+        return f"For reward={self.kind}. {self.meaning}" if self.kind else self.meaning
+
+
+@cache
+def keys_of(job: str) -> list[Key]:
+    saved = json.loads(KEYS_FILE.read_bytes())
+    return [Key(*saved["keys"][place]) for place in saved["jobs"][job]]
+
+
+def print_recipes(recipes: dict[str, str]) -> None:
+    print(f"Usage: {USAGE}\n\nRECIPE is the path of your own YAML file, or one of:\n")
+    for name, purpose in recipes.items():
+        print(f"  {name:<{max(map(len, recipes)) + 2}}{purpose}")
+
+
+def print_keys(job: str, recipe: dict[str, Any]) -> None:
+    """Each with its value in the recipe, or else its default. What else the recipe sets comes last."""
+    values, keys = dict(_leaves(recipe)), keys_of(job)
+    print(f"Usage: {USAGE}\n")
+    for key in keys:
+        own = values if key.kind in (None, values.get("reward.kind")) else {}
+        value = own.get(key.name) or own.get(f"{key.name}.{SHORTHANDS.get(key.name.rpartition('.')[2])}") or key.default
+        value = "" if value == REQUIRED and any(name.startswith(f"{key.name}.") for name in own) else value
+        print((f"{key.name} = {value}" if value else key.name) + (f"\n    {text}" if (text := key.explained()) else ""))
+    listed = {"job", "reward.kind", *(key.name for key in keys)}
+    print("".join(f"{name} = {value}\n" for name, value in values.items() if name not in listed), end="")
+
+
+def suggestion(job: str, name: str) -> str | None:
+    """A key of like spelling, or one that ends alike, as trainer.learning_rate does for learning_rate."""
+    names = [key.name for key in keys_of(job)]
+    parents = [own.rpartition(".")[0] for own in names]
+    ending = [own for own in names if own.endswith(f".{name.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(name, [*names, *parents], 1, 0.8)
+    return next((own for own in close + sorted(ending, key=len) if own != name), None)
+
+
+def _leaves(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in keys.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", shown(value)
+
+
+def shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

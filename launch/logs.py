@@ -1,0 +1,26 @@
+"""Log lines on standard error, from the first rank."""
+
+import logging
+import os
+
+from rich.logging import RichHandler
+
+from ..data.progress import console as error_console
+from .membership import is_rank
+
+
+def configure_logging() -> None:
+    quiet = is_rank() and os.environ["RANK"] != "0"
+    # Loading reports would list a reward model's new head as if it were a fault. `models/loading.py` checks them.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if quiet or not error_console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Wherever DeepSpeed is installed, accelerate imports it, and it warns of a missing GPU even when it is not used.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in record.getMessage())
+    logger = logging.getLogger(__name__.partition(".")[0])
+    logger.setLevel(logging.ERROR if quiet else logging.INFO)
+    if error_console.is_terminal:
+        logger.handlers = [RichHandler(console=error_console, show_path=False, show_level=False, log_time_format="%X")]
+    else:
+        logger.handlers = [logging.StreamHandler()]
+        logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%X"))

@@ -1,0 +1,84 @@
+"""What a newcomer runs into, and the message that says what to do."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import constants
+
+from prefloop.data.errors import RunError, UserError
+from prefloop.train.dpo import DpoTrainer
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [(403, "GatedRepo", "is gated. Ask for access"), (404, "RepoNotFound", "the hub has no such model")],
+)
+def test_a_model_that_the_hub_refuses(run, preferences, monkeypatch, status, code, advice):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        with pytest.raises(UserError, match=f"model: lab/model .*{advice}"):
+            run("dpo", model="lab/model", data=preferences)
+        hub.shutdown()
+
+
+def test_no_network(run, preferences, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"the hub cannot be reached.*`hf download`"):
+        run("dpo", model="lab/model", data=preferences)
+
+
+def test_running_out_of_memory(run, policy, preferences, monkeypatch):
+    monkeypatch.setattr(DpoTrainer, "train_on", lambda *_: torch.empty(2**58))
+    with pytest.raises(RunError, match=r"(?s)allocate.*lower micro_batch_tokens"):
+        run("dpo", model=policy, data=preferences)
+
+
+def test_a_models_own_code_runs_only_when_it_is_allowed(run, preferences, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").resolve()))
+    folder = Path(tiny.save("own", scorer=True))
+    (folder / "own.py").write_text(
+        "from transformers import AutoModel, LlamaConfig, LlamaForSequenceClassification, LlamaModel\n"
+        "open('ran', 'w').close()\n"
+        "class Settings(LlamaConfig):\n    model_type = 'own'\n"
+        "class Scorer(LlamaForSequenceClassification):\n    config_class = Settings\n"
+        "class Body(LlamaModel):\n    config_class = Settings\n"
+        "AutoModel.register(Settings, Body, exist_ok=True)\n"
+    )
+    classes = {"AutoConfig": "own.Settings", "AutoModelForSequenceClassification": "own.Scorer"}
+    settings = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(settings))
+    keys = ["score", "reward=model", "reward.path=own", f"data={preferences}"]
+    with pytest.raises(UserError, match="set trust_remote_code=true"):
+        run(*keys)
+    assert not Path("ran").exists()
+    assert run(*keys, "trust_remote_code=true").summary["failures"] == 0
+    assert Path("ran").exists()
+
+
+def test_a_benchmark_of_ones_own(run, function_reward):
+    rows = [
+        {"prompt": "A?", "chosen": ["123456", "12"], "rejected": ["123"], "gap": 2},
+        {"prompt": "B?", "chosen": ["12345"], "rejected": ["1", "12"], "gap": 2},
+    ]
+    source = "def grade(chosen, rejected, meta):\n"
+    source += "    return sum(own >= max(rejected) + meta['gap'] for own in chosen) / len(chosen)\n"
+    Path("own.py").write_text(source + "def wrong(chosen, rejected, meta):\n    return 7\n")
+    keys = ["bench", *function_reward("len(r)"), f"data={tiny.write_rows(Path('rows.jsonl'), rows)}"]
+    result = run(*keys, "grader=own.py:grade")
+    assert [item["correct"] for item in tiny.read_rows(result.folder / "items.jsonl")] == [0.5, 1]
+    assert result.summary["overall"]["value"] == 0.75
+    with pytest.raises(UserError, match="must return a number from 0 to 1"):
+        run(*keys, "grader=own.py:wrong")
