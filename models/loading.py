@@ -157,6 +157,8 @@ def _load(
         role = "a trained reward model" if scorer else "a language model"
         raise UserError(f"{name} is not {role}: it has no weights for {', '.join(new_modules[:3])}")
     if sharded:
+        # A sharded load notes every renaming that it knows as one that it made, and saving would undo them all.
+        unwrapped(model)._weight_conversions = None
         sharding.register(unwrapped(model).to(default_device()))
     if shared:
         with sharding.weights_on_demand() if sharded else nullcontext():

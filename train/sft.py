@@ -1,7 +1,7 @@
 """The `sft` job: supervised fine-tuning on responses, through TRL."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -67,14 +67,13 @@ class StepSampler:
     schedule: Schedule
     ranks: int
     lengths: Sequence[int]
-    epoch: int = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    present_step: Callable[[], int]
+    """It gives the epoch, which accelerate does not pass on to a sharded loader that resumes in the middle of one."""
 
     def __iter__(self) -> Iterator[int]:
         steps, blank = self.schedule.steps_per_epoch, self.schedule.size
-        for step in range(self.epoch * steps, (self.epoch + 1) * steps):
+        first = self.present_step() // steps * steps
+        for step in range(first, first + steps):
             indices = self.schedule.step(step)
             if self.ranks > 1:  # Rows of like length then run side by side.
                 indices.sort(key=lambda index: -self.lengths[index])
@@ -136,7 +135,8 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
     # What follows overrides the Trainer.
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        return StepSampler(self.schedule, self.args.world_size, [own.tokens.longest() for own in self._train.tokenised])
+        lengths = [own.tokens.longest() for own in self._train.tokenised]
+        return StepSampler(self.schedule, self.args.world_size, lengths, lambda: self.state.global_step)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.accelerator.sync_gradients:

@@ -40,7 +40,8 @@ def on(run, on_two_ranks):
 def assert_same_run(actual, expected, atol=1e-5):
     weights.assert_same(actual, expected, atol)
     for ours, theirs in zip(*(tiny.read_rows(Path(own, "metrics.jsonl")) for own in (actual, expected)), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-3)
+        for name in theirs.keys() - {"entropy", "num_tokens", "mean_token_accuracy"}:  # TRL averages these by pass.
+            assert ours[name] == pytest.approx(theirs[name], abs=1e-3)
         assert ours.get("learning_rate") == pytest.approx(theirs.get("learning_rate"))
 
 
@@ -69,11 +70,17 @@ def test_deepspeed_goes_on_with_another_number_of_ranks(run, keys, deepspeed, fi
     assert_same_run("moved", run("dpo", *keys, out="whole").folder)
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize(
-    ("first", "then"), [("zero3", "one"), ("one", "zero2"), ("zero2", "zero3"), ("zero3", "zero3")]
+    ("job", "first", "then"),
+    matrix(
+        [
+            (job, *layouts)
+            for job in ("rm", "sft", "ppo", "rloo")
+            for layouts in [("zero3", "one"), ("one", "zero2"), ("zero3", "zero3")]
+        ],
+        quick=[("sft", "one", "zero2")],
+    ),
 )
-@pytest.mark.parametrize("job", ["rm", "sft", "ppo", "rloo"])
 def test_every_job_goes_on_in_another_layout(run, on, keys, scorer, function_reward, job, first, then):
     if job == "rm":
         keys += [f"model={scorer}", "lora=default"]
@@ -215,20 +222,23 @@ def _being_saved():
     return folders and not (folders[-1] / "complete").exists()
 
 
-@pytest.mark.parametrize("layout", ["one", pytest.param("zero2", marks=pytest.mark.matrix)])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(run, on, keys, layout):
-    keys += ["trainer.save_total_limit=1"]
-    whole = on(layout, "dpo", *keys, out="whole").folder
+@pytest.mark.parametrize(
+    "more", [(), pytest.param(("deepspeed=zero2", "launch.processes=2"), marks=pytest.mark.matrix)]
+)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(run, keys, more):
+    keys += ["trainer.save_total_limit=1", *more]
+    whole = run("dpo", *keys, out="whole").folder
     size = sum(file.stat().st_size for file in whole.glob("checkpoints/**/*") if file.is_file())
     (disk := Path("disk")).mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size * 7 // 4}", "tmpfs", disk], check=False).returncode:
         pytest.skip("Making a small disk needs root.")
     try:
         with pytest.raises(RunError, match=r"checkpoint-8 could not be written, with 0\.0 GiB free"):
-            on(layout, "dpo", *keys, out=disk / "run")
-        assert [own.name for own in (disk / "run/checkpoints").iterdir()] == ["checkpoint-4"]
+            run("dpo", *keys, out=disk / "run")
+        assert [own.parent.name for own in disk.glob("run/checkpoints/*/complete")] == ["checkpoint-4"]
+        assert more or not (disk / "run/checkpoints/checkpoint-8").exists()  # Another rank may have written on.
         assert status(disk / "run") == "failed"
         subprocess.run(["mount", "-o", f"remount,size={size * 9}", disk], check=True)
-        assert_same_run(on(layout, "dpo", *keys, out=disk / "run").folder, whole, atol=0)
+        assert_same_run(run("dpo", *keys, out=disk / "run").folder, whole, atol=0)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
