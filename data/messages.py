@@ -42,7 +42,7 @@ def _message(value: Any) -> Message:
     if not isinstance(value, dict):
         raise ValueError("must be text, or a list of messages with `role` and `content`")
     # Parquet gives every message every key, with None where it had no value.
-    message = {key.strip().lower(): item for key, item in value.items() if item is not None}
+    message: Any = {key.strip().lower(): item for key, item in value.items() if item is not None}
     if "role" not in message:
         message = {SHAREGPT.get(key, key): item for key, item in message.items()}
     message["role"] = SHAREGPT.get(role := str(message.get("role")).strip().lower(), role)

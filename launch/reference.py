@@ -81,22 +81,30 @@ def _page(by_job: dict[str, list[Key]]) -> str:
     page += _table("Every job", everywhere)
     shared: dict[str, list[Key]] = {}
     for job, keys in by_job.items():
-        own = []
+        own: list[Key] = []
         for key in (key for key in keys if key not in everywhere):
-            parts = key.name.split(".")
-            depth = next((depth for depth, part in enumerate(parts[:-1]) if part in SHARED), None)
-            if depth is None:
-                own.append(key)
-                continue
-            parent, section = ".".join(parts[: depth + 1]), SHARED[parts[depth]]
-            own.append(Key(f"{parent}.…", "", f"See [`{section}`](#{section})."))
-            shared.setdefault(section, []).append(key._replace(name=".".join([section, *parts[depth + 1 :]])))
+            table, (*parents, last), prefix = own, key.name.split("."), ""
+            for parent in parents:
+                prefix += f"{parent}."
+                if section := SHARED.get(parent):
+                    kind = key.kind if table is not own else None
+                    table.append(Key(f"{prefix}…", "", f"See [`{section}`](#{section}).", kind))
+                    table, prefix = shared.setdefault(section, []), f"{section}."
+                    key = key if section == "reward" else key._replace(kind=None)
+            table.append(key._replace(name=prefix + last))
         page += _table(f"The job `{job}`", own)
     return "\n".join([*page, *(line for name, keys in shared.items() for line in _table(f"`{name}`", keys)), ""])
 
 
 def _table(title: str, keys: list[Key]) -> list[str]:
-    return ["", f"## {title}", "", "| Key | Default | Meaning |", "| --- | --- | --- |", *map(_table_row, dict.fromkeys(keys))]
+    return [
+        "",
+        f"## {title}",
+        "",
+        "| Key | Default | Meaning |",
+        "| --- | --- | --- |",
+        *map(_table_row, dict.fromkeys(keys)),
+    ]
 
 
 def _table_row(key: Key) -> str:

@@ -220,7 +220,7 @@ class SavingTrainer(Trainer):
                     self.state.save_to_json(str(file))
 
 
-def _saved_parameters(model: nn.Module) -> set[Tensor]:
+def _saved_parameters(model: nn.Module) -> set[Any]:
     """Of its base, peft saves the embeddings and the head where either has an adapter."""
     if not isinstance(model, PeftModel):
         return set(model.parameters())

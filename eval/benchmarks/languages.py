@@ -8,6 +8,7 @@ ENGLISH = "eng_Latn"
 
 
 class Language(NamedTuple):
+    short: str
     name: str
     script: str
     family: str
@@ -18,31 +19,31 @@ class Language(NamedTuple):
 INDO_EUROPEAN, AFRO_ASIATIC = "Indo-European", "Afro-Asiatic"
 # M-RewardBench's are classed as in its paper's table 7. English and Thai are not among them.
 LANGUAGES = {
-    "arb_Arab": Language("Arabic", "Arabic", AFRO_ASIATIC, 3),
-    "ces_Latn": Language("Czech", "Latin", INDO_EUROPEAN, 4),
-    "deu_Latn": Language("German", "Latin", INDO_EUROPEAN, 5),
-    "ell_Grek": Language("Greek", "Greek", INDO_EUROPEAN, 3),
-    "eng_Latn": Language("English", "Latin", INDO_EUROPEAN, 5),
-    "fra_Latn": Language("French", "Latin", INDO_EUROPEAN, 5),
-    "heb_Hebr": Language("Hebrew", "Hebrew", AFRO_ASIATIC, 3),
-    "hin_Deva": Language("Hindi", "Devanagari", INDO_EUROPEAN, 4),
-    "ind_Latn": Language("Indonesian", "Latin", "Austronesian", 3),
-    "ita_Latn": Language("Italian", "Latin", INDO_EUROPEAN, 4),
-    "jpn_Jpan": Language("Japanese", "Japanese", "Japonic", 5),
-    "kor_Hang": Language("Korean", "Hangul", "Koreanic", 4),
-    "nld_Latn": Language("Dutch", "Latin", INDO_EUROPEAN, 4),
-    "pes_Arab": Language("Persian", "Arabic", INDO_EUROPEAN, 4),
-    "pol_Latn": Language("Polish", "Latin", INDO_EUROPEAN, 4),
-    "por_Latn": Language("Portuguese", "Latin", INDO_EUROPEAN, 4),
-    "ron_Latn": Language("Romanian", "Latin", INDO_EUROPEAN, 3),
-    "rus_Cyrl": Language("Russian", "Cyrillic", INDO_EUROPEAN, 4),
-    "spa_Latn": Language("Spanish", "Latin", INDO_EUROPEAN, 5),
-    "tha_Thai": Language("Thai", "Thai", "Kra-Dai", 3),
-    "tur_Latn": Language("Turkish", "Latin", "Turkic", 4),
-    "ukr_Cyrl": Language("Ukrainian", "Cyrillic", INDO_EUROPEAN, 3),
-    "vie_Latn": Language("Vietnamese", "Latin", "Austroasiatic", 4),
-    "zho_Hant": Language("Traditional Chinese", "Hant", "Sino-Tibetan", 0),
-    "zho_Hans": Language("Chinese", "Han", "Sino-Tibetan", 4),
+    "arb_Arab": Language("ar", "Arabic", "Arabic", AFRO_ASIATIC, 3),
+    "ces_Latn": Language("cs", "Czech", "Latin", INDO_EUROPEAN, 4),
+    "deu_Latn": Language("de", "German", "Latin", INDO_EUROPEAN, 5),
+    "ell_Grek": Language("el", "Greek", "Greek", INDO_EUROPEAN, 3),
+    "eng_Latn": Language("en", "English", "Latin", INDO_EUROPEAN, 5),
+    "fra_Latn": Language("fr", "French", "Latin", INDO_EUROPEAN, 5),
+    "heb_Hebr": Language("he", "Hebrew", "Hebrew", AFRO_ASIATIC, 3),
+    "hin_Deva": Language("hi", "Hindi", "Devanagari", INDO_EUROPEAN, 4),
+    "ind_Latn": Language("id", "Indonesian", "Latin", "Austronesian", 3),
+    "ita_Latn": Language("it", "Italian", "Latin", INDO_EUROPEAN, 4),
+    "jpn_Jpan": Language("ja", "Japanese", "Japanese", "Japonic", 5),
+    "kor_Hang": Language("ko", "Korean", "Hangul", "Koreanic", 4),
+    "nld_Latn": Language("nl", "Dutch", "Latin", INDO_EUROPEAN, 4),
+    "pes_Arab": Language("fa", "Persian", "Arabic", INDO_EUROPEAN, 4),
+    "pol_Latn": Language("pl", "Polish", "Latin", INDO_EUROPEAN, 4),
+    "por_Latn": Language("pt", "Portuguese", "Latin", INDO_EUROPEAN, 4),
+    "ron_Latn": Language("ro", "Romanian", "Latin", INDO_EUROPEAN, 3),
+    "rus_Cyrl": Language("ru", "Russian", "Cyrillic", INDO_EUROPEAN, 4),
+    "spa_Latn": Language("es", "Spanish", "Latin", INDO_EUROPEAN, 5),
+    "tha_Thai": Language("th", "Thai", "Thai", "Kra-Dai", 3),
+    "tur_Latn": Language("tr", "Turkish", "Latin", "Turkic", 4),
+    "ukr_Cyrl": Language("uk", "Ukrainian", "Cyrillic", INDO_EUROPEAN, 3),
+    "vie_Latn": Language("vi", "Vietnamese", "Latin", "Austroasiatic", 4),
+    "zho_Hant": Language("zh", "Traditional Chinese", "Hant", "Sino-Tibetan", 0),
+    "zho_Hans": Language("zh", "Chinese", "Han", "Sino-Tibetan", 4),
 }
 
 

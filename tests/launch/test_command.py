@@ -10,8 +10,8 @@ import pytest
 import tiny
 import yaml
 
-from prefloop.data.run_folder import RunFolder
 from prefloop.data.errors import UserError
+from prefloop.data.run_folder import RunFolder
 from prefloop.launch import recipes, reference
 from prefloop.launch.command import main
 from prefloop.launch.jobs import JOBS
