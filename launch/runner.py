@@ -173,7 +173,8 @@ def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
 @contextmanager
 def _applying(config: JobConfig) -> Generator[None]:
     """The keys that hold wherever a job loads a model."""
-    with _out_of_room(), spread_over(config.launch.devices), remote_code(config.trust_remote_code):
+    devices = 1 if job_of(config).name == "loop" else config.launch.devices  # Its stages may run elsewhere.
+    with _out_of_room(), spread_over(devices), remote_code(config.trust_remote_code):
         yield
 
 

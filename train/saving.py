@@ -70,12 +70,8 @@ class SavingTrainer(Trainer):
     def fit(self) -> None:
         """Train, from the newest complete checkpoint if there is one, and save model/."""
         newest = ranks.gather(self._newest_checkpoint() if ranks.is_first() else None)[0]
-        self._layout = self.settings.deepspeed.layout(ranks.count())
-        # Old checkpoints go only when every rank has finished the new one.
-        self._limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
-            with ExitStack() as self._until_trained:
-                self.train(resume_from_checkpoint=None if newest is None else str(self.checkpoint(newest)))
+            self.train(resume_from_checkpoint=None if newest is None else str(self.checkpoint(newest)))
         except FloatingPointError as error:
             raise RunError(f"Step {self.state.global_step + 1}: {error}") from error
         # Every rank takes part in saving, and the first one writes.
@@ -120,6 +116,13 @@ class SavingTrainer(Trainer):
             engine.global_steps = steps
 
     # What follows overrides the Trainer.
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._layout = self.settings.deepspeed.layout(ranks.count())
+        # Old checkpoints go only when every rank has finished the new one.
+        self._limit, self.args.save_total_limit = self.args.save_total_limit, None
+        with ExitStack() as self._until_trained:
+            return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:

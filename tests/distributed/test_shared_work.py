@@ -125,6 +125,9 @@ def test_more_devices_or_processes_than_can_be_used_are_refused(run, jobs, polic
         run("serve", *jobs["score"][1:], "launch.devices=99")
     with pytest.raises(UserError, match="training spreads a model by deepspeed=zero3"):
         run("dpo", "launch.devices=2", model=policy, data=preferences)
+    stages = {"dpo": {"job": "dpo", "data": preferences}}
+    Path("own.yaml").write_text(json.dumps({"job": "loop", "model": policy, "stages": stages}))
+    assert run("own.yaml", "launch.devices=99").summary["stages"]["dpo"]["steps"] == 1  # No stage here uses them.
     with pytest.raises(UserError, match="runs in one process"):
         run("inspect", "launch.processes=2", data=preferences)
 
