@@ -49,7 +49,8 @@ def test_a_response_that_ends_early_takes_nothing_from_the_next_one():
 
     prompt = SimpleNamespace(id=0, tokens=TokenGroup(tensor([1]), []))
     rollouts = [rollout([2.0], [1.0]), rollout([0.0, -2.0], [7.0, 4.0])]
-    experience = Experience.of(Rewarded(prompt, rollouts, [5.0, 1.0], kl_coef=0.5), gamma=0.5, lam=0.5)
+    values = [own.others[0] for own in rollouts]
+    experience = Experience.of(Rewarded(prompt, rollouts, [5.0, 1.0], kl_coef=0.5), values, gamma=0.5, lam=0.5)
     # r = (5 − 1) and (0, 1 + 1), so δ = (4 − 1) and (0 + 0.5·4 − 7, 2 − 4).
     assert_close(experience.advantages, tensor([3.0, -5 + 0.25 * -2, -2.0]))
     assert_close(experience.returns, tensor([4.0, 1.5, 2.0]))
