@@ -121,6 +121,7 @@ def test_longreward_on_documents_drives_it(align, job, policy, monkeypatch):
     scripted.dictate(monkeypatch, responses := [[*tiny.tokenizer().encode(text), scripted.END] for text in texts])
     keys = [*weights.sgd(learning_rate=1e-3, max_steps=2), "sampling.n=2", "sampling.max_new_tokens=200"]
     keys += [f"data={documents.write(1)['data']}"]
+    keys += ["gae_lambda=1"] if job == "ppo" else []  # Or a new critic credits only the last tokens.
     with chat_server(rules.judge) as (url, requests):
         result = align(job, *keys, *documents.reward_keys(url), reward=None)
     short, whole = rows(result)[2:]
