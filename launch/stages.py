@@ -68,7 +68,7 @@ class StagesConfig(ChatConfig, PaidJobConfig):
                     raise UserError(f"stages.{name}: rounds:{other} can only be a source of `data`")
                 return str(configs[other].out) if folder else reference
 
-            if folder and keys.get("data"):
+            if folder and "rounds" in dict(STAGE_REFERENCE.findall(str(keys.get("data")))):
                 keys["data"] = _grown(keys["data"], [*earlier, configs])
             keys = _with_references(keys, place)
             if name in renewed:
