@@ -254,10 +254,10 @@ def test_m_rewardbench_from_the_hub_brings_english_and_the_translation_task(
             tmp_path / "r", {"default": {"raw": items("0", "subset"), "filtered": items("11", "subset")}}
         ),
     }
-    read = row_readers._hub_rows
+    read = row_readers._hub_values
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("prefloop.data.benchmarks.M_REWARDBENCH_LANGUAGES", ["deu_Latn", "zho_Hant"])
-    monkeypatch.setattr(row_readers, "_hub_rows", lambda path, *rest: read(str(copies.get(path, path)), *rest))
+    monkeypatch.setattr(row_readers, "_hub_values", lambda path, *rest: read(str(copies.get(path, path)), *rest))
     keys = (*function_reward("float(r)"), "benchmark=m_rewardbench")
     summary = run("bench", *keys).summary
     assert values(summary["languages"]) == {"deu_Latn": 0.5, "eng_Latn": 1, "zho_Hant": 0.5}
