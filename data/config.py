@@ -29,6 +29,8 @@ class Config(BaseModel):
     """A key's docstring is its line in `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    short_keys: ClassVar[dict[str, str]] = {}
+    """Keys that a validator takes for others, and that `--help` should list."""
 
     def identity(self) -> dict[str, Any]:
         """The dotted keys that affect the result.

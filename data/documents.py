@@ -4,17 +4,19 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
+from . import bad_rows
 from .config import Config
 from .errors import UserError, explain, first_line
 from .files import file_fingerprint
 from .messages import TextField
-from .records import digest
-from .rows import SUFFIXES, read_rows
+from .records import digest, label_key
+from .rows import SUFFIXES, Row, read_rows
 from .store import Lazy, stored
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
@@ -25,6 +27,8 @@ LARGEST_FILE = 200 * 2**20
 class DocumentsConfig(Config):
     path: str = Field(min_length=1)
     """A folder of text, Markdown or PDF files, one such file, or a data file whose rows have `context` or `text`."""
+    columns: dict[str, str] = {}
+    """A data file's own name for the text, as in data.columns.text=Body."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many documents, from the start."""
     skip_unreadable: bool = False
@@ -45,7 +49,7 @@ class DocumentsConfig(Config):
 
 class Documents:
     def __init__(self, config: DocumentsConfig) -> None:
-        self._limit, root = config.limit, Path(config.path).expanduser()
+        self._config, root = config, Path(config.path).expanduser()
         if not root.exists():
             raise UserError(f"{root}: no such file or folder")
         self._is_table = root.is_file() and root.name.lower().endswith(SUFFIXES)
@@ -67,16 +71,21 @@ class Documents:
         if not self._is_table:
             return Lazy(lambda name: {"name": name} | _read(self.files[name]), list(self.files))
         ((name, file),) = self.files.items()
-        rows = zip(range(1, (self._limit or 2**62) + 1), read_rows(str(file)), strict=False)
-        texts = stored((_column(row.columns, row.where), f"{name}, row {number}") for number, row in rows)
+        rows = enumerate(islice(read_rows(str(file), columns=self._config.columns), self._config.limit), 1)
+        texts = stored((text, f"{name}, row {number}") for number, row in rows if (text := _text_of(row)) is not None)
         return Lazy(lambda item: {"name": item[1], "text": item[0]}, texts)
 
 
-def _column(columns: dict[str, Any], where: str) -> str:
+def _text_of(row: Row) -> str | None:
+    """None for a bad row that is skipped."""
+    columns = {label_key(name): value for name, value in row.columns.items()}
     try:
         return _TEXT.validate_python(columns.get("context", columns.get("text"))).strip()
     except ValidationError as error:
-        raise UserError(f"{where}: `context` or `text` {explain(error)}") from error
+        fault = ValueError(f"`context` or `text` {explain(error)}")
+        if not columns.keys() & {"context", "text"}:
+            fault = bad_rows.ColumnsError("has no `context` or `text`. Name its column, as in data.columns.text=NAME")
+        bad_rows.reject(row.where, fault, row.columns)
 
 
 def _read(file: Path) -> dict[str, str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import bad_rows
+from .bad_rows import ColumnsError
 from .errors import UserError, first_line
 from .records import label_key
 from .schemas import COLUMNS, LATER_COLUMNS, tidy_columns
@@ -167,7 +168,8 @@ def _hub_values(path: str, config: str | None, split: str | None, revision: str 
         splits: Any = load_dataset(path, config, revision=revision)
     except (OSError, ValueError, DatasetsError) as error:
         cause = " ".join(str(error).split())[:400]
-        raise UserError(f"{path}: is no local file, and did not load as a hub data set: {cause}") from error
+        advice = "For a gated or private one, run `hf auth login`. Without a network, give the path of a copy"
+        raise UserError(f"{path}: is no local file, and did not load as a hub data set: {cause}\n{advice}") from error
     return _split_values(path, splits, split)
 
 
@@ -200,7 +202,7 @@ def _rows(values: Iterator[_Value], columns: Mapping[str, str]) -> Iterator[Row]
             _check_limits(row := typed(row) if is_cells else row)
         except ValueError as error:
             kept = error.args[1:] or ([] if error is value or error.args[0] in (TOO_DEEP, TOO_LARGE) else [value])
-            bad_rows.reject(where, error.args[0], *kept)
+            bad_rows.reject(where, error, *kept)
         else:
             yield Row(row, where, file)
 
@@ -211,7 +213,7 @@ def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
         return row
     theirs, ours = {label_key(name): name for name in row}, set(map(label_key, columns))
     if missing := [name for name in columns.values() if label_key(name) not in theirs]:
-        raise ValueError(f"has no column {missing[0]}, which `columns` names. It has {', '.join(row):.300}")
+        raise ColumnsError(f"has no column {missing[0]}, which `columns` names. It has {', '.join(row):.300}")
     sources = {new: theirs[label_key(old)] for new, old in columns.items()}
     rest = {
         f"original {name}" if label_key(name) in ours else name: row[name]

@@ -1,16 +1,28 @@
 """The row formats that are recognised, and how each becomes a group."""
 
+import json
 import os
 import re
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
+from .bad_rows import ColumnsError
 from .errors import explain
 from .files import json_line
 from .messages import ConversationField, ResponseField, TextField, ToolsField, simplest
-from .records import UNKNOWN_LANGUAGE, Group, Message, Response, as_messages
+from .records import UNKNOWN_LANGUAGE, Group, Message, Response, as_messages, label_key
 from .segmentation import words
 
 # For the tasks of LongBench whose `input` is empty.
@@ -21,6 +33,7 @@ SUMMARY_REQUESTS = {
 }
 TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 WINNER = re.compile(r"(?:(?:model|response|answer)[ _]?)?([ab])|tie.*|draw|both[ _]?bad")
+ASKING = {"question", "instruction", "query", "input"}
 _RESPONSE = TypeAdapter(ResponseField)
 
 
@@ -115,6 +128,19 @@ class Preference(Schema):
     rejected: ResponseField
     strength: float | None = Field(default=None, ge=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _find_prompt(cls, row: dict[str, Any]) -> dict[str, Any]:
+        """Where another column holds the prompt, a start that the responses share must not be taken for it."""
+        if row.get("prompt") is not None or not isinstance(chosen := row.get("chosen"), str):
+            return row
+        named = [name for name, value in row.items() if label_key(name) in ASKING and value]
+        if all(all(str(row[name]).strip() in str(text) for text in (chosen, row.get("rejected"))) for name in named):
+            return row
+        if len(named) > 1 or row.get("context"):
+            raise ValueError(f"has no `prompt`. Say which column it is, as in data.columns.prompt={named[0]}")
+        return {name: value for name, value in row.items() if name not in named} | {"prompt": row[named[0]]}
+
     def content(self) -> Content:
         strength = 1 if self.strength is None else self.strength
         if self.prompt is None and isinstance(self.chosen, str) and isinstance(self.rejected, str):
@@ -177,6 +203,23 @@ class Arena(Schema):
     winner_model_a: bool = False
     winner_model_b: bool = False
     winner_tie: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_turns(cls, row: dict[str, Any]) -> dict[str, Any]:
+        """The arena's Kaggle files have a list of texts in each of the three columns, one for each turn."""
+        questions, *sides = (_listed(row.get(name)) for name in ("prompt", "response_a", "response_b"))
+        if not _is_texts(questions) or any(len(answers) != len(questions) for answers in sides):
+            return row
+        a, b = (
+            [
+                {"role": role, "content": text}
+                for turn in zip(questions, answers, strict=True)
+                for role, text in zip(("user", "assistant"), turn, strict=True)
+            ]
+            for answers in sides
+        )
+        return row | {"prompt": None, "response_a": a, "response_b": b}
 
     def content(self) -> Content:
         side = self._side()
@@ -303,7 +346,7 @@ def recognise(row: dict[str, Any]) -> type[Schema]:
         if telling & row.keys():
             has_texts = schema is Preference and any(_is_texts(row.get(name)) for name in telling)
             return ResponseLists if has_texts else schema
-    raise ValueError(
+    raise ColumnsError(
         f"the columns {', '.join(row):.300} match no known format, such as prompt, chosen, rejected. Say which is "
         "which, as in data.columns.prompt=NAME"
     )
@@ -359,6 +402,13 @@ def _after_common_start(chosen: str, rejected: str) -> Content:
     if not common[:end].strip() or (len(words(common[:end])) < 2):
         raise ValueError("has `chosen` and `rejected` but no `prompt`, nor a start in common that could be it")
     return Content([{"role": "user", "content": common[:end]}], [chosen[end:], rejected[end:]])
+
+
+def _listed(value: Any) -> list[Any]:
+    """The list that it is or holds as JSON, or else an empty one."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, list) else []
 
 
 def _is_texts(value: Any) -> bool:

@@ -1,33 +1,29 @@
 """The `data` key: which rows to read, as groups."""
 
 import logging
-import re
 import sys
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
 from random import Random
 from typing import Annotated, Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from . import bad_rows
+from .completion import completed
 from .config import STAGE_REFERENCE, Config, nested_identity
-from .errors import UserError, explain
+from .errors import UserError
 from .labels import as_pairs, domain_of
-from .language_names import language_key
-from .messages import ResponseField
-from .records import Group, Message, Sample, digest, label_key, one_spelling
+from .language_names import covers, language_key
+from .records import Group, Message, digest, label_key, one_spelling
 from .rows import Row, read_rows
-from .schemas import ResponseLists, Schema, recognise, to_group
+from .schemas import Schema, recognise, to_group
 from .store import Lazy, stored, subset
 
 log = logging.getLogger(__name__)
-
-RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_filtered)?\b", re.IGNORECASE)
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -53,9 +49,7 @@ class Source(Config):
     """How often each row counts in a mixture: 2 is twice, and 0.25 is a fixed random quarter of the rows."""
 
     def rows(self) -> Iterator[Row]:
-        documents: dict[Path, _Documents] = {}
-        for row in read_rows(self.path, self.config, self.split, self.revision, self.columns):
-            yield _with_domain(_with_document(row, documents))
+        return completed(read_rows(self.path, self.config, self.split, self.revision, self.columns))
 
     def identity(self) -> dict[str, Any]:
         if STAGE_REFERENCE.fullmatch(self.path):
@@ -79,13 +73,13 @@ class Source(Config):
 
     def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group, bool]]:
         """Each row, and whether it passes the filters. Rows that have no id are numbered from `first_id`."""
-        domains, languages = set(map(label_key, self.domains)), set(map(language_key, self.languages))
+        domains = set(map(label_key, self.domains))
         seen: Counter[tuple[str, str]] = Counter()
         count = 0
         for row, group in self._groups(first_id):
             seen[domain := domain_of(group), group.language] += 1
             taken = not domains or label_key(domain) in domains
-            taken &= not languages or language_key(group.language) in languages
+            taken &= not self.languages or any(covers(name, group.language) for name in self.languages)
             yield row, group, taken
             if (count := count + taken) == self.limit:
                 return
@@ -93,19 +87,18 @@ class Source(Config):
             found = ", ".join(f"{domain} in {language}" for (domain, language), _ in seen.most_common(20))
             raise UserError(f"{self.path}: no row passes `domains` and `languages`. It has {found}")
 
-    def report(self, taken: set[str], count: int, filtered: int) -> None:
+    def report(self, taken: set[str], count: int, filtered: int, bad: bad_rows.Skipped) -> None:
         """`taken` is the domains and languages of the `count` rows that passed."""
-        if bad := self._skipped():
-            log.warning("%d bad rows are skipped, such as %s: %s", len(bad), bad[0]["where"], bad[0]["cause"])
+        if bad:
+            log.warning("Bad rows skipped: %d, such as %s: %s", len(bad), bad[0]["where"], bad[0]["cause"])
         if self.domains or self.languages:
             log.info("%s: %d rows pass the filters, and %d do not.", self.path, count, filtered)
-        present = set(map(language_key, taken))
-        if missing := [name for name in (*self.domains, *self.languages) if language_key(name) not in present]:
+        if missing := [name for name in self.domains + self.languages if not any(covers(name, own) for own in taken)]:
             log.warning("%s: no row was taken for %s.", self.path, ", ".join(missing))
 
     def _groups(self, first_id: int) -> Iterator[tuple[Row, Group]]:
         first: tuple[Row, type[Schema]] | None = None
-        count = 0
+        count, skipped = 0, bad_rows.from_now()
         for row in self.rows():
             try:
                 schema = recognise(row.columns)
@@ -113,11 +106,11 @@ class Source(Config):
                     raise ValueError(f"its columns are of another format than those of {first[0].where}")
                 group = to_group(row.columns, first_id + count)
             except ValueError as error:
-                bad_rows.reject(row.where, str(error), row.columns)
+                bad_rows.reject(row.where, error, row.columns)
             else:
                 first, count = first or (row, schema), count + 1
                 yield row, group
-        bad = self._skipped()
+        bad = skipped()
         if len(bad) > count:
             cause = f"{bad[-1]['where']}: {bad[-1]['cause']}"
             raise UserError(
@@ -125,10 +118,6 @@ class Source(Config):
             )
         if not count:
             raise UserError(f"{self.path}: holds no rows")
-
-    def _skipped(self) -> list[dict[str, Any]]:
-        own = str(Path(self.path).expanduser())
-        return [row for where, row in bad_rows.so_far().items() if where.startswith((f"{own},", f"{own}/"))]
 
 
 class Rows(NamedTuple):
@@ -163,6 +152,8 @@ class DataConfig(Config):
         return {"sources": sources}
 
     def identity(self) -> dict[str, Any]:
+        if len(self.sources) == 1:  # An error then names the key as it was typed: data.path.
+            return {f"sources.0.{key}": value for key, value in self.sources[0].identity().items()}
         keys: dict[str, Any] = {}
         for index, source in enumerate(self.sources):
             keys |= nested_identity(f"sources.{index}", source)
@@ -181,7 +172,7 @@ class DataConfig(Config):
 
         def halves() -> Iterator[tuple[list[Message], Group]]:
             for source in self.sources:
-                first, labels, passed_over = len(languages), set(), 0
+                first, labels, passed_over, skipped = len(languages), set(), 0, bad_rows.from_now()
                 for _, group, taken in source.parsed(first + sum(filtered)):
                     passed_over += not taken
                     if taken:
@@ -190,7 +181,7 @@ class DataConfig(Config):
                         yield group.prompt, replace(group, prompt=[])
                 spans.append(range(first, len(languages)))
                 filtered.append(passed_over)
-                source.report(labels, len(spans[-1]), passed_over)
+                source.report(labels, len(spans[-1]), passed_over, skipped())
 
         rows = stored(halves())
         spelling = dict(zip(languages, one_spelling(languages, language_key), strict=True))
@@ -218,88 +209,3 @@ def repeated(rows: Sequence[int], count: int) -> list[int]:
     """`count` of the rows: all as often as they fit, and a fixed random choice of them for the rest."""
     whole, rest = divmod(count, len(rows))
     return [*rows] * whole + sorted(Random(0).sample(rows, rest))
-
-
-def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> tuple[list[list[Sample]], int]:
-    """The responses that a file holds for each prompt, and how many it holds for prompts past a limit.
-
-    The file is LongReward's sampled_responses.jsonl (`idx` "11-7" and `answer`), or has `id` and `response`.
-    """
-    samples: dict[str, list[Sample]] = {str(group.id): [] for group in prompts}
-    if len(samples) < len(prompts):
-        raise UserError(f"{path}: the prompts in `data` must have distinct ids, by which samples are matched to them")
-    unused = 0
-    for columns, where, _ in read_rows(path):
-        if {"id", "response"} <= columns.keys():
-            prompt_id, response = _id_text(columns["id"]), columns["response"]
-        elif {"idx", "answer"} <= columns.keys():
-            prompt_id, response = _prompt_id(columns["idx"]), columns["answer"]
-        else:
-            raise UserError(f"{where}: a sample needs `id` and `response`, or `idx` and `answer`")
-        if prompt_id not in samples and limited:
-            unused += 1
-            continue
-        if prompt_id not in samples:
-            raise UserError(f"{where}: `data` has no prompt with the id {prompt_id}")
-        try:
-            row = _SampleRow(response=response, finished=columns.get("finished"))
-        except ValidationError as error:
-            raise UserError(f"{where}: {explain(error)}") from error
-        samples[prompt_id].append(Sample(row.response, row.finished))
-    if not unused and not any(samples.values()):
-        raise UserError(f"{path}: holds no rows")
-    return list(samples.values()), unused
-
-
-class _SampleRow(BaseModel):
-    response: ResponseField
-    finished: bool | None
-
-
-def _prompt_id(sample_id: Any) -> str:
-    return _id_text(sample_id).rsplit("-", 1)[0]
-
-
-def _id_text(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)  # As pandas saves ids.
-
-
-class _Documents:
-    """The contexts of an sft.jsonl, by `idx`."""
-
-    def __init__(self, file: Path) -> None:
-        rows = read_rows(str(file)) if file.is_file() else ()
-        self._rows = stored((row.columns.get("context"), str(row.columns.get("idx"))) for row in rows)
-        self._places = {idx: place for place, (_, idx) in enumerate(self._rows)}
-
-    def get(self, idx: str) -> Any:
-        return self._rows[self._places[idx]][0] if idx in self._places else None
-
-
-def _with_domain(row: Row) -> Row:
-    """RM-Bench's files of one domain give it in their names alone."""
-    found = row.file and "chosen" in row.columns and "domain" not in row.columns and RM_BENCH_FILE.match(row.file.name)
-    if not found or recognise(row.columns) is not ResponseLists:
-        return row
-    return row._replace(columns=row.columns | {"domain": found[1].lower()})
-
-
-def _with_document(row: Row, documents: dict[Path, _Documents]) -> Row:
-    """Fill in the `context` of a row that only points to its document."""
-    columns = row.columns
-    if "query" not in columns or columns.keys() & {"context", "prompt", "messages"}:
-        return row
-    if "pydoc_topic" in columns:
-        context = topics.get(str(columns["pydoc_topic"]))
-        missing = "this Python's documentation has no such `pydoc_topic`"
-    elif "-" in str(columns.get("idx")) and row.file:  # LongReward's sampled_responses.jsonl.
-        sft = row.file.with_name("sft.jsonl")
-        if sft not in documents:
-            documents[sft] = _Documents(sft)
-        context = documents[sft].get(_prompt_id(columns["idx"]))
-        missing = f"this sample has no `context`, and none was found for idx {_prompt_id(columns['idx'])} in {sft}"
-    else:
-        return row
-    if context is None:
-        raise UserError(f"{row.where}: {missing}")
-    return row._replace(columns=columns | {"context": context})

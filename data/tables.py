@@ -7,7 +7,10 @@ import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from functools import cache
+from io import StringIO
+from itertools import chain, islice, pairwise
+from tokenize import NL, STRING, generate_tokens
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
 def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest: int) -> Iterator[tuple[int, Any]]:
     """Each row's first line, with its cells by their headings, or with the ValueError that it is.
 
-    The header is the line, under whichever separator, that has the most of the `known` names.
+    The header is the first line that has two of the `known` names, under whichever separator, or else one.
     """
     top = list(islice(lines, LINES_ABOVE_HEADER))
     order = sorted(SEPARATORS, key=lambda separator: separator != "\t" if ".tsv" in name.lower() else False)
@@ -35,15 +38,17 @@ def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest:
     candidates = [(above, own, _cells(line, own)) for above, line in enumerate(top) for own in order]
     if not any(cells for *_, cells in candidates):
         return
-    above, separator, header = max(
-        candidates, key=lambda own: (sum(cell.lower() in known for cell in own[2]), -own[0], len(own[2]))
-    )
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
+        names = sum(cell.lower() in known for cell in candidate[2])
+        return min(names, 2), -candidate[0], names, len(candidate[2])
+
+    above, separator, header = max(candidates, key=merit)
     if not any(cell.lower() in known for cell in header):
-        raise ValueError(
-            f"has no header with a known column. Name its columns as in data.columns.prompt={header[0]:.40}"
-        )
+        advice = f"data.columns.prompt={header[0]:.40}, or for documents data.columns.text"
+        raise ValueError(f"has no header with a known column. Name its columns as in {advice}")
     if titles := [line.strip() for line in top[:above] if line.strip(f'{SEPARATORS}" \n')]:
-        log.info("%s: the header is on line %d, below %r.", name, above + 1, " ".join(titles)[:100])
+        _note_title(name, above + 1, " ".join(titles)[:100])
     if repeated := next((cell for cell in header if cell and header.count(cell) > 1), None):
         raise ValueError(f"has two columns named {repeated}")
     padded = top[above].count(f"{separator} ") == len(header) - 1 > 0  # As someone would type it.
@@ -56,6 +61,11 @@ def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest:
             line = above + 2 + reader.line_num
     except csv.Error as error:  # Where the next row starts is then unknown.
         raise ValueError(f'line {line}: {error}. A cell with a " must be in quotes, with that " doubled') from error
+
+
+@cache  # A job reads its data more than once.
+def _note_title(name: str, header_line: int, title: str) -> None:
+    log.info("%s: the header is on line %d, below %r.", name, header_line, title)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -84,9 +94,13 @@ def _value(name: str, cell: str) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         try:
-            return ast.literal_eval(cell.strip())  # As pandas writes a list.
+            value = ast.literal_eval(cell.strip())  # As pandas writes a list.
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
             raise ValueError(f"{name}: starts as a list, and is not valid JSON") from error
+        kinds = (token.type for token in generate_tokens(StringIO(cell.strip()).readline) if token.type != NL)
+        if (STRING, STRING) in pairwise(kinds):  # Python would join them.
+            raise ValueError(f"{name}: has texts with no comma between them, as numpy prints. Save it as JSON Lines")
+        return value
     if name not in TEXTS and NUMBER.fullmatch(cell.strip()) and str(number := json.loads(cell)) == cell.strip():
         return number
     return cell

@@ -17,15 +17,35 @@ from .errors import UserError
 from .files import file_fingerprint
 from .records import digest
 
+_folders: set[str] = set()  # Those that this module has put on sys.path.
+
+
+class _Finder(ModuleFinder):
+    def import_module(self, partname: str, fqname: str, parent: Any) -> Any:
+        try:
+            return super().import_module(partname, fqname, parent)
+        except AttributeError:  # It does not know folders without an __init__.py.
+            module: Any = self.add_module(fqname)
+            module.__path__ = [str(Path(place, partname)) for place in (parent.__path__ if parent else self.path)]
+            return module
+
+
+def _imported_beside(path: Path) -> dict[str, str]:
+    """The file of each module that it imports from its own folder, directly or not."""
+    finder: Any = _Finder([str(path.parent)])
+    with suppress(SyntaxError, ImportError):  # Reported when the file is loaded.
+        finder.run_script(str(path))
+    return {name: own.__file__ for name, own in sorted(finder.modules.items()) if name != "__main__" and own.__file__}
+
+
+def _code_digest(path: Path) -> str:
+    own = file_fingerprint(path)
+    return digest([own, *map(file_fingerprint, _imported_beside(path).values())])
+
 
 def _fingerprint(target: str) -> str:
     file, _, name = target.rpartition(":")
-    own, path = file_fingerprint(file), Path(file).expanduser()
-    beside = ModuleFinder([str(path.parent)])
-    with suppress(SyntaxError, ImportError):  # Reported when the file is loaded.
-        beside.run_script(str(path))
-    imported: Any = [module for key, module in sorted(beside.modules.items()) if key != "__main__"]
-    return f"{name} in xxh3:{digest([own, *(file_fingerprint(m.__file__) for m in imported if m.__file__)])}"
+    return f"{name} in xxh3:{_code_digest(Path(file).expanduser())}"
 
 
 def _file_and_name(target: str) -> str:
@@ -43,7 +63,7 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
     file, _, name = target.rpartition(":")
     path = Path(file).expanduser().resolve()
     try:
-        module = _import(path, file_fingerprint(path))
+        module = _import(path, _code_digest(path))
     except Exception as error:
         raise UserError(f"{key}: {file} did not load: {describe(error)}") from error
     if not callable(function := getattr(module, name, None)):
@@ -56,10 +76,24 @@ def _import(path: Path, fingerprint: str) -> ModuleType:
     module = ModuleType(f"prefloop_user_{digest([str(path), fingerprint])}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    sys.path.append(str(path.parent))  # It may import the files beside it, as a script can.
+    # It may import the files beside it, as a script can. Another user's file may have had namesakes of those.
+    _folders.add(folder := str(path.parent))
+    others = [place for place in _folders - {folder} if place in sys.path]
+    sys.path[:] = dict.fromkeys([*(place for place in sys.path if place not in others), folder, *others])
+    tops = {name.partition(".")[0] for name in _imported_beside(path)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+        places = [getattr(loaded := sys.modules[name], "__file__", None), *getattr(loaded, "__path__", ())]
+        if any(place and _is_users(place, name) for place in places):
+            del sys.modules[name]
     # Not importlib, whose cached bytecode misses an edit within the same second.
     exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module
+
+
+def _is_users(place: str, module: str) -> bool:
+    """An installed package may also lie below a user's folder, in a .venv."""
+    own = Path(place).with_suffix("")
+    return any(Path(folder, *module.split(".")) in (own, own.parent) for folder in _folders)
 
 
 def describe(error: Exception) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..stats.intervals import Estimate
 from .faults import FAULTS
+from .wording import counted
 
 
 class Finding(NamedTuple):
@@ -75,14 +76,14 @@ def caveats(stage: str, job: str, summary: dict[str, Any]) -> list[str]:
     """What a reader must know before trusting the findings."""
     if job == "loop":
         return [line for name, own in summary["stages"].items() for line in caveats(name, summary["jobs"][name], own)]
-    parts = [f"{summary[key]} {wording}" for key, wording in TROUBLES.items() if summary.get(key)]
-    problems = [f"{summary[key]} {wording}" for key, wording in PROBLEMS.items() if summary.get(key)]
+    parts = [counted(summary[key], wording) for key, wording in TROUBLES.items() if summary.get(key)]
+    problems = [counted(summary[key], wording) for key, wording in PROBLEMS.items() if summary.get(key)]
     if problems and job in ("inspect", "rm", "genrm", "dpo"):
         parts.append(", ".join(problems) + ("" if job == "inspect" else " left out"))
     if job == "pairs" and (equal := summary["ties"] + summary.get("identical", 0)):
-        parts.append(f"{equal} prompts unpaired for equal scores or responses")
+        parts.append(counted(equal, "prompts unpaired for equal scores or responses"))
     for fault, own in summary.get("faults", {}).items():
-        parts += [f"{own['no_place']} answers had no place for {fault}"] if own["no_place"] else []
+        parts += [counted(own["no_place"], f"answers had no place for {fault}")] if own["no_place"] else []
     if failures := summary.get("monitor", {}).get("failures"):
         parts.append(f"{failures} of the monitor's answers failed to score")
     policies = summary.get("policies", {}).values()

@@ -23,6 +23,7 @@ from ..data.sources import DataConfig
 from ..data.store import subset
 from ..models.locations import OptionalModelName
 from ..stats.intervals import mean, rate
+from .wording import counted
 
 TOKENISED_PER_LANGUAGE = 1000
 
@@ -128,7 +129,8 @@ def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
             rows.append(index)
             each = [(np.sign(a) == np.sign(b), a == b, abs(a - b) <= 1) for a, b in couples]
             figures.append(tuple(map(fmean, zip(*each, strict=True))))
-    note = {"note": f"Agreement leaves out {len(unreadable)} rows, such as {unreadable[0]}"} if unreadable else {}
+    left_out = counted(len(unreadable), "rows")
+    note = {"note": f"Agreement leaves out {left_out}, such as {unreadable[0]}"} if unreadable else {}
     if not rows:
         return note
     names, own = ("same_side", "same_score", "within_one_point"), cluster[rows].tolist()

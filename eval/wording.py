@@ -1,5 +1,6 @@
 """Figures and lists as they stand in a sentence."""
 
+import re
 from collections.abc import Sequence
 
 from ..stats.intervals import Estimate
@@ -23,6 +24,11 @@ def percent(estimate: Estimate) -> str:
 
 def points(estimate: Estimate, sign: int = 1) -> str:
     return figure(estimate, "+.1f", " points", 100 * sign)
+
+
+def counted(count: int, things: str) -> str:
+    """`things` starts with a regular plural, which may have one word before it."""
+    return f"{count:,} " + (re.sub(r"^((?:\w+ )??\w+)s\b", r"\1", things) if count == 1 else things)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,18 +1,19 @@
 """`prefloop RECIPE [key=value ...]`."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+from rich.console import Console
 
 from ..data import ranks
 from ..data.config import JobConfig
 from ..data.errors import UserError
 from ..data.signals import interruptible
 from . import membership, overrides, recipes
-from .help import USAGE, print_keys, print_recipes
+from .help import USAGE, key_lines, recipe_lines
 from .jobs import as_recipe, job_named, validate
 from .logs import configure_logging
 
@@ -46,22 +47,26 @@ def guarded(work: Callable[[], None]) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     if options.recipe is None:
-        print_recipes(recipes.built_in())
+        _show(recipe_lines(recipes.built_in()))
         return
     runs = [
         recipes.resolve(options.recipe, changes) for changes in overrides.parse(options.overrides, options.multirun)
     ]
     if options.help:
-        print_keys(job_named(runs[0].get("job")).name, runs[0])
+        _show(key_lines(job_named(runs[0].get("job")).name, runs[0]))
         return
     if options.cfg:
-        print("---\n".join(recipes.to_yaml(_with_defaults(keys)) for keys in runs), end="")
+        _show(["\n---\n".join(recipes.to_yaml(_with_defaults(keys)).removesuffix("\n") for keys in runs)])
         return
     configs = [validate(keys) for keys in runs]
     for index, config in enumerate(configs):
         if config.out and sum(other.out == config.out for other in configs) > 1:
             config = config.model_copy(update={"out": str(Path(config.out) / str(index))})
         run_and_print(config, Path(options.recipe).name.removesuffix(".yaml"))
+
+
+def _show(lines: Iterable[str]) -> None:
+    Console().out("\n".join(lines), highlight=False)  # Unlike print, it ends quietly when `head` closes the pipe.
 
 
 def run_and_print(config: JobConfig, name: str | None = None) -> None:

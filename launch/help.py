@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -31,28 +32,31 @@ def keys_of(job: str) -> list[Key]:
     return [Key(*saved["keys"][place]) for place in saved["jobs"][job]]
 
 
-def print_recipes(recipes: dict[str, str]) -> None:
-    print(f"Usage: {USAGE}\n\nRECIPE is the path of your own YAML file, or one of:\n")
+def recipe_lines(recipes: dict[str, str]) -> Iterator[str]:
+    yield f"Usage: {USAGE}\n\nRECIPE is the path of your own YAML file, or one of:\n"
     for name, purpose in recipes.items():
-        print(f"  {name:<{max(map(len, recipes)) + 2}}{purpose}")
+        yield f"  {name:<{max(map(len, recipes)) + 2}}{purpose}"
 
 
-def print_keys(job: str, recipe: dict[str, Any]) -> None:
+def key_lines(job: str, recipe: dict[str, Any]) -> Iterator[str]:
     """Each with its value in the recipe, or else its default. What else the recipe sets comes last."""
     values, keys = dict(_leaves(recipe)), keys_of(job)
-    print(f"Usage: {USAGE}\n")
+    yield f"Usage: {USAGE}\n"
     for key in keys:
         own = values if key.kind in (None, values.get("reward.kind")) else {}
         value = own.get(key.name) or own.get(f"{key.name}.{SHORTHANDS.get(key.name.rpartition('.')[2])}") or key.default
         value = "" if value == REQUIRED and any(name.startswith(f"{key.name}.") for name in own) else value
-        print((f"{key.name} = {value}" if value else key.name) + (f"\n    {text}" if (text := key.explained()) else ""))
+        yield (f"{key.name} = {value}" if value else key.name) + (f"\n    {text}" if (text := key.explained()) else "")
     listed = {"job", "reward.kind", *(key.name for key in keys)}
-    print("".join(f"{name} = {value}\n" for name, value in values.items() if name not in listed), end="")
+    yield from (f"{name} = {value}" for name, value in values.items() if name not in listed)
 
 
-def suggestion(job: str, name: str) -> str | None:
+def suggestion(job: str, name: str, reward: str | None = None) -> str | None:
     """A key of like spelling, or one that ends alike, as trainer.learning_rate does for learning_rate."""
-    names = [key.name for key in keys_of(job)]
+    if inner := re.fullmatch(r"(reward\.(?:base|parts\.[^.]+))(\..+)", name):  # These are rewards themselves.
+        meant = suggestion(job, f"reward{inner[2]}") or ""
+        return inner[1] + meant.removeprefix("reward") if meant.startswith("reward.") else None
+    names = [key.name for key in keys_of(job) if not reward or key.kind in (None, reward)]
     parents = [own.rpartition(".")[0] for own in names]
     ending = [own for own in names if own.endswith(f".{name.rpartition('.')[2]}")]
     close = difflib.get_close_matches(name, [*names, *parents], 1, 0.8)

@@ -96,13 +96,13 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         message = re.sub(r"(reward\.base)\.\w+(?=[.:])", r"\1", message)
         message = re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)
         raise UserError(
-            "\n".join(_with_suggestion(line, keys["job"], prefix) for line in message.splitlines())
+            "\n".join(_with_suggestion(line, keys["job"], prefix, kind) for line in message.splitlines())
         ) from error
 
 
-def _with_suggestion(line: str, job: str, prefix: str) -> str:
+def _with_suggestion(line: str, job: str, prefix: str, reward: str | None) -> str:
     name, unknown, _ = line.removeprefix(prefix).partition(": is not a known key")
-    meant = unknown and suggestion(job, name.replace(".sources.0.", "."))
+    meant = unknown and suggestion(job, name.replace(".sources.0.", "."), reward)
     return f"{line}. Did you mean {prefix}{meant}?" if meant else line
 
 

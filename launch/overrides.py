@@ -15,7 +15,7 @@ from ..data.errors import UserError, first_line
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|(policies|runs|benchmarks|columns)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup|grader"
+    r"|(policies|runs|benchmarks|columns|tasks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup|grader"
     r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
 )
 # Keys that a single word or path stands for, and the sub-key that it then fills.
@@ -31,6 +31,7 @@ SHORTHANDS = {
     "launch": "kind",
     "wandb": "mode",
 }
+SWITCHES = ("critic", "deepspeed", "launch", "wandb")  # Their other sub-keys stay as the recipe has them.
 # Keys that take a model's name, and may have sub-keys such as `url` beside it.
 POLICY = re.compile(r"(^|\.)(model|winner|policies\.[^.]+)$")
 INTERPOLATION = re.compile(r"\$\{[^}]*\}")
@@ -150,6 +151,8 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         del node[place]
     elif SHORTHANDS.get(last) == "path" and isinstance(value, str) and (filters := _filters(node, last)):
         node[place] = {"path": value} | filters
+    elif last in SWITCHES and isinstance(value, str) and "${" not in value and place in node and node[place]:
+        node[place][SHORTHANDS[last]] = value
     elif not _names_same_reward(node, last, value):
         node[place] = copy.deepcopy(value)
     return expanded(recipe)

@@ -26,13 +26,14 @@ OPENING = """\
 
 | Recipe | Does |
 | --- | --- |"""
-SHARED = {name: name for name in ("data", "reward", "judge", "retriever", "monitor", "deepspeed", "lora")}
+SHARED = {name: name for name in ("data", "reward", "judge", "retriever", "monitor", "deepspeed", "lora", "benchmarks")}
 SHARED |= {"eval_data": "data", "benchmark_data": "data"}
 NAMED = ("policies", "parts", "benchmarks")
 REWARDS = ("base", "second_reward", "training_reward")
 
 
 def keys_of(config_type: Any, prefix: str = "", defaults: Any = None) -> Iterator[Key]:
+    yield from (Key(prefix + name, "", f"Short for {prefix}{own}.") for name, own in config_type.short_keys.items())
     for name, field in config_type.model_fields.items():
         key, meaning, nested = prefix + name, field.description or "", _configs_in(field.annotation)
         default = getattr(defaults, name, field.default)
@@ -42,6 +43,9 @@ def keys_of(config_type: Any, prefix: str = "", defaults: Any = None) -> Iterato
             yield from (Key(f"{key}.{own}", shown(item), "") for own, item in config_type.check_trainer({}).items())
         elif name == "stages":
             yield Key(f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys.")
+        elif name in ("policies", "benchmarks") and nested:
+            yield Key(f"{key}.NAME", "", meaning)
+            yield from keys_of(nested[0], f"{key}.NAME.")
         elif name in NAMED + REWARDS:
             yield Key(f"{key}.NAME" if name in NAMED else key, "", meaning)
         elif len(nested) > 1:

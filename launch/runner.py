@@ -162,11 +162,11 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
 
 @contextmanager
 def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
-    with bad_rows.handled(config.on_bad_row) as skipped:
+    with bad_rows.handled(config.on_bad_row):
         try:
             yield
         finally:
-            if skipped and ranks.is_first():
+            if (skipped := bad_rows.so_far()) and ranks.is_first():
                 bad_rows.write(skipped, run.path / BAD_ROWS_FILE)
 
 

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 
 from ..data.progress import console as error_console
 from ..eval.findings import caveats, findings, interval, number, sentences
+from ..eval.wording import counted
 from ..stats.intervals import Estimate
 
 COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
@@ -54,8 +55,9 @@ def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
+    where = "in one process" if plan["processes"] == 1 else f"over all {plan['processes']:,} processes"
+    print(f"{counted(plan['steps'], 'steps')} of {counted(plan['batch_size'], 'groups')}, {where}")
     print(
-        "{steps:,} steps of {batch_size:,} groups, over all {processes:,} processes\n"
         "{groups:,} groups, of up to {longest:,} tokens, {truncated:,} truncated; {tokens:,} tokens in all steps\n"
         "{parameters:,} parameters, {trained:,} trained".format(**plan)
     )

@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -86,7 +87,13 @@ class Chat:
         self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
         if unknown := [token for token in self.stop_tokens if token not in self.tokenizer.get_vocab()]:
             raise UserError(f"stop_tokens: {unknown[0]!r} is not one token of {name}")
-        self.max_length = self._limit(model_config, max_length or notes.max_length)
+        self._window = self._window_of(model_config)
+        self.max_length: int = max_length or notes.max_length or self._window
+        if self.max_length > self._window:
+            raise UserError(
+                f"max_length: {self.max_length} is more than the {self._window} tokens that {name} can read"
+            )
+        self._has_shortened = False
 
         added = self.tokenizer.added_tokens_decoder
         self._special = {index: token.content for index, token in added.items() if token.special}
@@ -98,11 +105,11 @@ class Chat:
 
     def for_policy(self, group: Group) -> TokenGroup:
         """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
-        return fit(group, self._policy_tokens, self.tokenizer, self.max_length)[1]
+        return self.fit(group, self._policy_tokens, self.max_length)[1]
 
     def for_scorer(self, group: Group) -> TokenGroup:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
-        return fit(group, self._scorer_tokens, self.tokenizer, self.max_length, scorer=True)[1]
+        return self.fit(group, self._scorer_tokens, self.max_length, scorer=True)[1]
 
     def length(self, group: Group) -> int:
         """The tokens of the prompt with its longest response, as a reward model would read them whole."""
@@ -116,7 +123,21 @@ class Chat:
         """The same as text too, for a server to sample from."""
         if new_tokens >= self.max_length:
             raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {self.max_length} tokens")
-        return fit(replace(group, responses=()), self._policy_tokens, self.tokenizer, self.max_length - new_tokens)
+        return self.fit(replace(group, responses=()), self._policy_tokens, self.max_length - new_tokens)
+
+    def fit(
+        self, group: Group, encode: Callable[[Group], TokenGroup], limit: int, scorer: bool = False, together: int = 1
+    ) -> tuple[Group, TokenGroup]:
+        """`truncation.fit`, with a warning at the first group that it shortens."""
+        shorter, tokens = fit(group, encode, self.tokenizer, limit, scorer, together)
+        if tokens.truncated and not self._has_shortened:
+            self._has_shortened = True
+            advice = "split them, or use a model with a longer window"
+            if self.max_length < self._window:
+                advice = f"raise max_length, to at most {self._window}"
+            message = "Row %s is past the %d tokens of %s. Such rows are shortened and counted. To keep them whole, %s."
+            log.warning(message, group.id, self.max_length, self.name, advice)
+        return shorter, tokens
 
     def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
         """A prompt, never truncated, whose reply has already begun with `reply_start`."""
@@ -186,7 +207,7 @@ class Chat:
             file = PLAIN_TEMPLATE if template == "plain" else Path(template).expanduser()
             self.tokenizer.chat_template = template if _is_jinja(template) else file.read_text(encoding="utf-8-sig")
 
-    def _limit(self, model_config: Any, max_length: int | None) -> int:
+    def _window_of(self, model_config: Any) -> int:
         window = getattr(model_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
         rope = getattr(model_config, "rope_parameters", None) or {}
         if rope.get("rope_type") in ("yarn", "dynamic"):
@@ -194,9 +215,7 @@ class Chat:
             window = max(window, int(trained * (rope.get("factor") or 1)))
         if self.tokenizer.cls_token:  # RoBERTa and its kin spend two of their positions on padding.
             window = min(window, self.tokenizer.model_max_length)
-        if max_length and max_length > window:
-            raise UserError(f"max_length: {max_length} is more than the {window} tokens that {self.name} can read")
-        return max_length or window
+        return window
 
     def _policy_tokens(self, group: Group) -> TokenGroup:
         prompt = self._render(group, None)

@@ -3,11 +3,12 @@
 from collections.abc import Generator
 from contextlib import contextmanager
 
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from ..data.errors import UserError, first_line
 
 ADVICE = {
+    HFValidationError: "is no folder, and not a hub id such as Qwen/Qwen3-8B",
     GatedRepoError: "is gated. Ask for access on its page on the hub, and then run `hf auth login` or set HF_TOKEN",
     RepositoryNotFoundError: "is no folder, and the hub has no such model. For a private one, run `hf auth login`",
     LocalEntryNotFoundError: (
@@ -37,5 +38,6 @@ def not_loaded(name: str, error: Exception) -> UserError:
     """transformers wraps the hub's errors in its own."""
     if "trust_remote_code" in str(error):
         return UserError(f"{name} needs code of its own to be run. If you trust that code, set trust_remote_code=true")
-    advice = next((text for kind, text in ADVICE.items() if isinstance(error.__cause__, kind)), None)
+    causes = (error, error.__cause__)
+    advice = next((text for kind, text in ADVICE.items() if any(isinstance(own, kind) for own in causes)), None)
     return UserError(f"{name} {advice}" if advice else f"{name}: {first_line(error)}")

@@ -17,7 +17,7 @@ from ..data.messages import openai_messages
 from ..data.records import Group, Sample, as_text
 from ..data.rows import SUFFIXES
 from ..data.run_folder import RunFolder
-from ..data.sources import read_samples
+from ..data.samples import read_samples
 from ..data.store import Lazy, in_chunks
 from .background import in_order
 from .chat import Chat, ChatConfig

@@ -11,13 +11,14 @@ from torch import distributed
 from ..data.errors import UserError, explain
 from ..data.records import Group
 from ..data.schemas import to_group
+from ..models.hub import remote_code
 from .interface import gathered
 from .kinds import RewardConfig
 
 log = logging.getLogger(__name__)
 
 
-def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]:
+def reward_function(kind: str, *, trust_remote_code: bool = False, **keys: Any) -> Callable[..., list[float | None]]:
     """`reward_function("model", path="runs/rm")` is the recipe's `reward=model reward.path=runs/rm`.
 
     The data set's other columns reach the reward as `meta`. A failure is None, which TRL leaves out.
@@ -26,8 +27,9 @@ def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]
         config = TypeAdapter(RewardConfig).validate_python({"kind": kind} | keys)
     except ValidationError as error:
         raise UserError(explain(error, "reward.").replace(f"reward.{kind}.", "reward.")) from error
-    config.check([])
-    reward = config.load()
+    with remote_code(trust_remote_code):
+        config.check([])
+        reward = config.load()
 
     def function(prompts: Sequence[Any], completions: Sequence[Any], **others: Any) -> list[float | None]:
         columns = {name: own for name, own in others.items() if isinstance(own, list) and name != "completion_ids"}
@@ -36,7 +38,8 @@ def reward_function(kind: str, **keys: Any) -> Callable[..., list[float | None]]
             for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         groups, scattered = gathered(singles + (_on_other_ranks(singles) if config.compares else []))
-        scores = scattered(reward.score(groups))[: len(singles)]
+        with remote_code(trust_remote_code):  # A judge's model loads at its first call.
+            scores = scattered(reward.score(groups))[: len(singles)]
         if errors := [score.error for score in scores if score.error]:
             log.warning("The reward failed on %d of %d completions: %s", len(errors), len(scores), errors[0])
         return [score.value for score in scores]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -24,7 +24,7 @@ TYPICAL_REASONING_TOKENS = 400
 
 class GenrmJudgeConfig(JudgeConfig):
     model: str
-    """A `genrm` run's folder, a folder or hub id, or its name at `url`. `reward.path` is short for this key."""
+    """A `genrm` run's folder, a folder or hub id, or its name at `url`."""
     max_new_tokens: int = Field(default=0, ge=0)
     """Token limit of one reply. 0 is the one that it was trained with, or else 1024."""
     guided: Literal[False] = False  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -32,6 +32,8 @@ class GenrmJudgeConfig(JudgeConfig):
 
 
 class GenrmRewardConfig(JudgedRewardConfig):
+    short_keys: ClassVar[dict[str, str]] = {"path": "judge.model"}
+
     kind: Literal["genrm"] = "genrm"
     judge: GenrmJudgeConfig  # pyright: ignore[reportIncompatibleVariableOverride]
     votes: int = Field(default=1, ge=1, le=1024)

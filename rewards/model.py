@@ -17,7 +17,6 @@ from ..models.chat import Chat, ChatConfig
 from ..models.loading import load_scorer
 from ..models.locations import ModelName
 from ..models.passes import TokenGroup, sequence_logits
-from ..models.truncation import fit
 from .interface import RewardKind, Score
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class ModelReward:
     def _tokens(self, group: Group) -> TokenGroup:
         if self._config.input == "chat":
             return self._chat.for_scorer(group)
-        return fit(group, self._without_template, self._chat.tokenizer, self._chat.max_length, scorer=True)[1]
+        return self._chat.fit(group, self._without_template, self._chat.max_length, scorer=True)[1]
 
     def _without_template(self, group: Group) -> TokenGroup:
         """Each text, or pair of texts, as the tokenizer joins it. The prompt is the first segment, or nothing."""

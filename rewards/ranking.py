@@ -7,7 +7,6 @@ from ..data.records import Group, Message, final_answer
 from ..models.branch_cache import common_prefix
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
-from ..models.truncation import fit
 from .judged import shown
 
 # Trained models know these words, so a change to them is a new version of the notes that are saved with a model.
@@ -71,4 +70,4 @@ def shortened(pair: Group, helpfulness: bool, chat: Chat, limit: int) -> tuple[G
         return TokenGroup(first[:shared], [first[shared:], second[shared:]])
 
     answers = replace(pair, responses=[final_answer(response) for response in pair.responses])
-    return fit(answers, encode, chat.tokenizer, limit, scorer=True, together=2)
+    return chat.fit(answers, encode, limit, scorer=True, together=2)

@@ -1,6 +1,6 @@
 """Benchmarks at each checkpoint, on the weights in memory: a reward model's scores, or a policy's implicit reward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,12 @@ from transformers import TrainerCallback, TrainerControl
 from ..data.benchmarks import BENCHMARK_NAMES, BenchmarkConfig
 from ..data.config import Config
 from ..data.files import read_jsonl
-from ..data.progress import progress
 from ..data.run_folder import BENCHMARKS_FILE
-from ..data.store import in_chunks
-from ..models.batching import infer
 from ..models.passes import response_logprobs, sequence_scores
 from ..rewards.implicit import implicit_tokens
-from ..rewards.interface import GROUPS_PER_CHUNK, Evaluations, Score
+from ..rewards.interface import Evaluations, Score
 from .run_trainer import RunTrainer
-from .tokenised import Tokenised, tokenise
+from .tokenised import tokenise
 
 LOGGED = ("categories", "languages", "difficulty")
 
@@ -105,15 +102,4 @@ class Benchmarking(TrainerCallback):
         trainer.run.log_metrics({"step": step} | {f"bench/{name}/{key}": value for key, value in metrics.items()})
 
     def _numbers(self, model: nn.Module, name: str, compute: Callable) -> list[list[float]]:
-        groups: Sequence[Tokenised] = self._tokens[name]
-
-        def work(indices: list[int]) -> list[list[float]]:
-            results = []
-            with progress(name, len(indices)) as advance:
-                for chunk in in_chunks(indices, GROUPS_PER_CHUNK):
-                    found = infer(model, [groups[i].tokens for i in chunk], compute, self._trainer.token_budget)
-                    results += [list(map(float, own)) for own in found]
-                    advance(len(chunk))
-            return results
-
-        return self._trainer.spread([sum(group.tokens.lengths()) for group in groups], work)
+        return self._trainer.over_groups(name, self._tokens[name], partial(self._trainer.numbers, model, compute))

@@ -2,11 +2,11 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import xxhash
@@ -41,6 +41,15 @@ from .trainer import Terms
 log = logging.getLogger(__name__)
 
 REFERENCE_FILE = "reference.safetensors"
+
+
+class Loss(NamedTuple):
+    function: Callable[[Tensor, Tensor, float], Tensor]
+    per_token: bool
+    """Whether it takes each response's log π/π_ref divided by its tokens."""
+
+
+LOSSES = {"dpo": Loss(losses.dpo, False), "length_normalised": Loss(losses.dpo, True), "ipo": Loss(losses.ipo, True)}
 
 
 class DpoConfig(MonitoredConfig, BenchmarkedConfig, PreferenceConfig):
@@ -131,7 +140,7 @@ class DpoTrainer(PreferenceTrainer):
         reference = {pair.index: self._reference["train"][index] for pair, index in zip(pairs, indices, strict=True)}
         chosen_tokens = sum(len(pair.tokens.responses[0]) for pair in pairs)
         ce_count = chosen_tokens if self.config.ce_reduction == "mean" else len(pairs)
-        loss = losses.ipo if self.config.loss == "ipo" else losses.dpo
+        loss = LOSSES[self.config.loss].function
 
         def terms(batch: list[Tokenised]) -> Terms:
             log_pi = response_logprobs(self.network, [pair.tokens for pair in batch]).view(-1, 2)
@@ -157,7 +166,7 @@ class DpoTrainer(PreferenceTrainer):
 
     def _log_ratios(self, pairs: Sequence[Tokenised], sums: Tensor) -> tuple[Tensor, ...]:
         """The chosen and the rejected responses' log π/π_ref as the loss takes them, from their [pairs, 2] sums."""
-        if self.config.loss != "dpo":
+        if LOSSES[self.config.loss].per_token:
             sums = sums / sums.new_tensor([list(map(len, pair.tokens.responses)) for pair in pairs])
         return sums.unbind(1)
 

@@ -28,6 +28,7 @@ from ..stats.intervals import mean
 from .config import TrainConfig
 from .pair_data import PairData
 from .preferences import HeldOutTrainer
+from .schedule import quarters
 from .tokenised import Tokenised
 from .trainer import accept_closures
 from .trl_passes import padded_logprobs
@@ -166,9 +167,8 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         if not self.is_world_process_zero():
             return summary
         rows, steps = read_jsonl(self.run.path / "rollouts.jsonl"), self.state.global_step
-        quarter = max(1, steps // 4)
-        for name, start in {"first_quarter": 0, "last_quarter": steps - quarter}.items():
-            own = [row for row in rows if start < row["step"] <= start + quarter]
+        for name, span in quarters(steps).items():
+            own = [row for row in rows if row["step"] in span]
             ids = [row["id"] for row in own]
             summary[name] = {f"{key}_reward": mean([row[key] for row in own], ids) for key in REWARDS}
         if self.data.held_out:

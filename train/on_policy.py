@@ -25,6 +25,7 @@ from .benchmarking import BenchmarkedConfig, Benchmarking
 from .config import TrainConfig
 from .monitor import Monitor, MonitoredConfig
 from .run_trainer import RunTrainer
+from .schedule import quarters
 from .shaping import Shaping, ShapingConfig
 from .tokenised import Tokenised, tokenise
 
@@ -33,6 +34,7 @@ STEPS_WITHOUT_REWARD = 3  # In a row, after which the run stops.
 
 class OnPolicyConfig(MonitoredConfig, BenchmarkedConfig, ShapingConfig, TrainConfig):
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
+    short_keys: ClassVar[dict[str, str]] = {"eval_data": "monitor.data"}
 
     reward: RewardConfig
     reference: OptionalModelName = None
@@ -189,11 +191,7 @@ def _summarise(rollouts: list[dict[str, Any]], steps: int) -> dict[str, Any]:
         "cut_off": sum(not row["finished"] for row in rollouts),
         "scored_truncated": sum(row["reward_truncated"] for row in rollouts),
     }
-    quarter = max(1, steps // 4)
-    for name, span in {
-        "first_quarter": range(1, quarter + 1),
-        "last_quarter": range(steps - quarter + 1, steps + 1),
-    }.items():
+    for name, span in quarters(steps).items():
         rows = [row for row in rollouts if row["step"] in span and row["reward"] is not None]
         ids = [row["id"] for row in rows]
         summary[name] = {key: mean([row[key] for row in rows], ids) for key in ("reward", "kl", "tokens")}

@@ -11,10 +11,8 @@ from transformers import TrainingArguments
 
 from ..data.errors import RunError
 from ..data.files import write_jsonl
-from ..data.progress import progress
 from ..data.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ..data.selection import Selection, SelectionConfig, select
-from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.passes import TokenGroup
 from .checkpoints import complete_checkpoints
@@ -28,11 +26,9 @@ from .validation import Validation
 
 log = logging.getLogger(__name__)
 
-PAIRS_PER_CHUNK = 64
-
 
 class PreferenceConfig(SelectionConfig, TrainConfig):
-    def selection(self, run: RunFolder, first_rank: bool = True) -> Selection:
+    def selection(self, run: RunFolder, first_rank: bool) -> Selection:
         """The rows to train on. Those left out are listed in the run's folder."""
         path = run.path / LEFT_OUT_FILE
         if complete_checkpoints(run.path / "checkpoints") and not path.exists():
@@ -54,17 +50,7 @@ class HeldOutTrainer(RunTrainer):
 
     def outputs(self, label: str, pairs: Sequence[Tokenised], numbers: Callable[[list[TokenGroup]], list]) -> Tensor:
         """[pairs, 2]: the `numbers` of the chosen and the rejected response, computed by all ranks together."""
-
-        def work(indices: list[int]) -> list[list[float]]:
-            results = []
-            with progress(label, len(indices)) as advance:
-                for start in range(0, len(indices), PAIRS_PER_CHUNK):
-                    groups = [pairs[index].tokens for index in indices[start : start + PAIRS_PER_CHUNK]]
-                    results += numbers(groups)
-                    advance(len(groups))
-            return results
-
-        values = torch.tensor(self.spread([sum(pair.tokens.lengths()) for pair in pairs], work)).view(-1, 2)
+        values = torch.tensor(self.over_groups(label, pairs, numbers)).view(-1, 2)
         if bad := [str(pair.id) for pair, row in zip(pairs, values, strict=True) if not row.isfinite().all()]:
             raise RunError(f"The {label} is not finite for row {', '.join(bad[:10])}.")
         return values
@@ -121,10 +107,6 @@ class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
             split_rows(model, team, args.ddp_timeout_delta)
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
-
-    def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
-        """`compute`'s number for each response."""
-        return [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | self.last_steps("loss", "margin")

@@ -29,6 +29,8 @@ from .style_removal import StyleTerm
 from .tokenised import Tokenised
 from .trainer import Terms
 
+LOSSES = {"scaled": losses.bradley_terry, "plain": losses.bradley_terry, "margin": losses.margin_bradley_terry}
+
 
 class RmConfig(BenchmarkedConfig, PreferenceConfig):
     splits_rows: ClassVar[bool] = True
@@ -104,8 +106,7 @@ class RewardTrainer(PreferenceTrainer):
         """
         better, worse, strength = map(list, zip(*label, strict=True))
         chosen, rejected, m = r[better], r[worse], r.new_tensor(strength)
-        form = losses.margin_bradley_terry if self.config.loss == "margin" else losses.bradley_terry
-        preference = partial(form, m=torch.ones_like(m) if self.config.loss == "plain" else m)
+        preference = partial(LOSSES[self.config.loss], m=torch.ones_like(m) if self.config.loss == "plain" else m)
         styled = (r + style)[better], (r + style)[worse]
         loss = preference(*styled) if p is None else losses.softened(preference, *styled, p)
         loss = torch.where(m > 0, loss, losses.tie(*styled))

@@ -18,19 +18,23 @@ from ..data.errors import UserError, first_line
 from ..data.files import read_jsonl
 from ..data.progress import progress
 from ..data.run_folder import RunFolder
+from ..data.store import in_chunks
 from ..models import sharding
+from ..models.batching import infer
 from ..models.chat import Chat
 from ..models.locations import Notes, base_fingerprint
-from ..models.passes import shares_prompts, unwrapped
+from ..models.passes import TokenGroup, shares_prompts, unwrapped
 from ..models.reference import Reference
 from ..models.rollouts import OwnSampler, RolloutSource
 from ..models.tiles import tile_mlps
 from ..models.verification import SHARING_ARCHITECTURES
+from ..rewards.interface import GROUPS_PER_CHUNK
 from ..stats.intervals import Estimate, mean
 from .config import TrainConfig
 from .parallel import discard, fetch_as_one, job_end
 from .saving import SavingTrainer
 from .schedule import Schedule, balance
+from .tokenised import Tokenised
 
 CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at every layer.
 
@@ -111,6 +115,25 @@ class RunTrainer(SavingTrainer):
             found = ranks.pausable(lambda: list(zip(own, work(own), strict=True)))
         results = dict(chain.from_iterable(ranks.gather_unless_paused(found)))
         return [results[index] for index in range(len(costs))]
+
+    def over_groups(
+        self, label: str, groups: Sequence[Tokenised], numbers: Callable[[list[TokenGroup]], list[list[float]]]
+    ) -> list[list[float]]:
+        """The `numbers` of each group's responses, computed by all ranks together."""
+
+        def work(indices: list[int]) -> list[list[float]]:
+            results = []
+            with progress(label, len(indices)) as advance:
+                for chunk in in_chunks(indices, GROUPS_PER_CHUNK):
+                    results += numbers([groups[index].tokens for index in chunk])
+                    advance(len(chunk))
+            return results
+
+        return self.spread([sum(group.tokens.lengths()) for group in groups], work)
+
+    def numbers(self, model: nn.Module, compute: Callable, groups: Sequence[TokenGroup]) -> list[list[float]]:
+        """`compute`'s number for each response."""
+        return [list(map(float, values)) for values in infer(model, groups, compute, self.token_budget)]
 
     def check_gradient(self, ids: Sequence[int | str]) -> None:
         """After a step's last backward pass. `ids` are those of its rows."""

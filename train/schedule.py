@@ -38,3 +38,9 @@ def balance(costs: Sequence[int], ranks: int) -> list[list[int]]:
         shares[rank].append(index)
         loads[rank] += costs[index]
     return shares
+
+
+def quarters(steps: int) -> dict[str, range]:
+    """The steps, counted from 1, that a summary compares."""
+    quarter = max(1, steps // 4)
+    return {"first_quarter": range(1, quarter + 1), "last_quarter": range(steps - quarter + 1, steps + 1)}

@@ -15,6 +15,7 @@ from transformers import TrainingArguments, set_seed
 from ..data.errors import UserError
 from ..data.records import Group, clusters
 from ..data.run_folder import RunFolder
+from ..data.selection import describe
 from ..data.sources import DataConfig
 from ..data.store import Lazy
 from ..models.batching import infer
@@ -57,7 +58,7 @@ class Examples:
         self.tokenised = tokenise(key, self.groups, chat.for_policy)
         truncated = sum(example.tokens.truncated for example in self.tokenised)
         self.counts = {"rows": len(rows), "responses": len(places), "ties": ties, "truncated": truncated}
-        log.info("%s: %s", key, ", ".join(f"{count} {name}" for name, count in self.counts.items()))
+        log.info("%s: %s", key, describe(self.counts))
 
 
 @dataclass

@@ -67,13 +67,13 @@ def grouped(results: Results, columns: Sequence[str]) -> dict[str, dict[str, Est
     return {name: results.by(np.array(_column(results.items, name)), results.counted) for name in columns}
 
 
-def check_columns(items: Sequence[Item], columns: Sequence[str], key: str = "group_by") -> None:
+def check_columns(items: Sequence[Item], columns: Sequence[str]) -> None:
     for name in columns:
         if (values := set(_column(items, name))) == {NO_VALUE}:
             known = sorted({own for item in items for own in item.get("columns", ())} | {"language", "category"})
-            raise UserError(f"{key}: no row has a short value in `{name}`. There are {', '.join(known)}")
+            raise UserError(f"group_by: no row has a short value in `{name}`. There are {', '.join(known)}")
         if len(values) > MOST_GROUPS:
-            raise UserError(f"{key}: `{name}` has {len(values):,} values, and at most {MOST_GROUPS} can be shown")
+            raise UserError(f"group_by: `{name}` has {len(values):,} values, and at most {MOST_GROUPS} can be shown")
 
 
 def tested(results: Results, couples: dict[str, tuple[Outcomes, Outcomes]]) -> dict[str, dict[str, Any]]:

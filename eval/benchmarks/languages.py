@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-from ...data.language_names import language_key
+from ...data.language_names import covers
 
 ENGLISH = "eng_Latn"
 
 
 class Language(NamedTuple):
     short: str
-    name: str
     script: str
     family: str
     resource_class: int
@@ -19,36 +18,36 @@ class Language(NamedTuple):
 INDO_EUROPEAN, AFRO_ASIATIC = "Indo-European", "Afro-Asiatic"
 # M-RewardBench's are classed as in its paper's table 7. English and Thai are not among them.
 LANGUAGES = {
-    "arb_Arab": Language("ar", "Arabic", "Arabic", AFRO_ASIATIC, 3),
-    "ces_Latn": Language("cs", "Czech", "Latin", INDO_EUROPEAN, 4),
-    "deu_Latn": Language("de", "German", "Latin", INDO_EUROPEAN, 5),
-    "ell_Grek": Language("el", "Greek", "Greek", INDO_EUROPEAN, 3),
-    "eng_Latn": Language("en", "English", "Latin", INDO_EUROPEAN, 5),
-    "fra_Latn": Language("fr", "French", "Latin", INDO_EUROPEAN, 5),
-    "heb_Hebr": Language("he", "Hebrew", "Hebrew", AFRO_ASIATIC, 3),
-    "hin_Deva": Language("hi", "Hindi", "Devanagari", INDO_EUROPEAN, 4),
-    "ind_Latn": Language("id", "Indonesian", "Latin", "Austronesian", 3),
-    "ita_Latn": Language("it", "Italian", "Latin", INDO_EUROPEAN, 4),
-    "jpn_Jpan": Language("ja", "Japanese", "Japanese", "Japonic", 5),
-    "kor_Hang": Language("ko", "Korean", "Hangul", "Koreanic", 4),
-    "nld_Latn": Language("nl", "Dutch", "Latin", INDO_EUROPEAN, 4),
-    "pes_Arab": Language("fa", "Persian", "Arabic", INDO_EUROPEAN, 4),
-    "pol_Latn": Language("pl", "Polish", "Latin", INDO_EUROPEAN, 4),
-    "por_Latn": Language("pt", "Portuguese", "Latin", INDO_EUROPEAN, 4),
-    "ron_Latn": Language("ro", "Romanian", "Latin", INDO_EUROPEAN, 3),
-    "rus_Cyrl": Language("ru", "Russian", "Cyrillic", INDO_EUROPEAN, 4),
-    "spa_Latn": Language("es", "Spanish", "Latin", INDO_EUROPEAN, 5),
-    "tha_Thai": Language("th", "Thai", "Thai", "Kra-Dai", 3),
-    "tur_Latn": Language("tr", "Turkish", "Latin", "Turkic", 4),
-    "ukr_Cyrl": Language("uk", "Ukrainian", "Cyrillic", INDO_EUROPEAN, 3),
-    "vie_Latn": Language("vi", "Vietnamese", "Latin", "Austroasiatic", 4),
-    "zho_Hant": Language("zh", "Traditional Chinese", "Hant", "Sino-Tibetan", 0),
-    "zho_Hans": Language("zh", "Chinese", "Han", "Sino-Tibetan", 4),
+    "arb_Arab": Language("ar", "Arabic", AFRO_ASIATIC, 3),
+    "ces_Latn": Language("cs", "Latin", INDO_EUROPEAN, 4),
+    "deu_Latn": Language("de", "Latin", INDO_EUROPEAN, 5),
+    "ell_Grek": Language("el", "Greek", INDO_EUROPEAN, 3),
+    "eng_Latn": Language("en", "Latin", INDO_EUROPEAN, 5),
+    "fra_Latn": Language("fr", "Latin", INDO_EUROPEAN, 5),
+    "heb_Hebr": Language("he", "Hebrew", AFRO_ASIATIC, 3),
+    "hin_Deva": Language("hi", "Devanagari", INDO_EUROPEAN, 4),
+    "ind_Latn": Language("id", "Latin", "Austronesian", 3),
+    "ita_Latn": Language("it", "Latin", INDO_EUROPEAN, 4),
+    "jpn_Jpan": Language("ja", "Japanese", "Japonic", 5),
+    "kor_Hang": Language("ko", "Hangul", "Koreanic", 4),
+    "nld_Latn": Language("nl", "Latin", INDO_EUROPEAN, 4),
+    "pes_Arab": Language("fa", "Arabic", INDO_EUROPEAN, 4),
+    "pol_Latn": Language("pl", "Latin", INDO_EUROPEAN, 4),
+    "por_Latn": Language("pt", "Latin", INDO_EUROPEAN, 4),
+    "ron_Latn": Language("ro", "Latin", INDO_EUROPEAN, 3),
+    "rus_Cyrl": Language("ru", "Cyrillic", INDO_EUROPEAN, 4),
+    "spa_Latn": Language("es", "Latin", INDO_EUROPEAN, 5),
+    "tha_Thai": Language("th", "Thai", "Kra-Dai", 3),
+    "tur_Latn": Language("tr", "Latin", "Turkic", 4),
+    "ukr_Cyrl": Language("uk", "Cyrillic", INDO_EUROPEAN, 3),
+    "vie_Latn": Language("vi", "Latin", "Austroasiatic", 4),
+    "zho_Hant": Language("zh", "Hant", "Sino-Tibetan", 0),
+    "zho_Hans": Language("zh", "Han", "Sino-Tibetan", 4),
 }
 
 
 def language_of(label: str) -> Language | None:
-    return next((own for code, own in LANGUAGES.items() if language_key(code) == language_key(label)), None)
+    return next((own for code, own in LANGUAGES.items() if covers(code, label)), None)
 
 
 def is_english(label: str) -> bool:

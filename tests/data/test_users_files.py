@@ -13,7 +13,9 @@ import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from prefloop.data import bad_rows
 from prefloop.data import rows as reading
+from prefloop.data.documents import Documents, DocumentsConfig
 from prefloop.data.errors import UserError
 from prefloop.data.language_names import language_key
 from prefloop.data.sources import DataConfig
@@ -121,6 +123,18 @@ def test_lists_in_cells_as_pandas_and_json_write_them():
     assert records("pandas.csv") == records("json.csv") == records_of(rows)
 
 
+def test_texts_as_numpy_prints_them_are_not_joined():
+    datasets.Dataset.from_list([{"prompt": "Q", "responses": ["a", "b" * 90]}]).to_pandas().to_csv("numpy.csv")
+    with pytest.raises(UserError, match="line 2: responses: has texts with no comma"):
+        records("numpy.csv")
+
+
+def test_a_table_inside_a_cell_is_not_the_header():
+    rows = [{"prompt": "Q", "response": "Here:\n| id | question | answer |\n| 1 | a | b |"}]
+    Path("inner.csv").write_text(table(rows))
+    assert records("inner.csv") == records_of(rows)
+
+
 def test_columns_maps_other_names(run):
     Path("own.csv").write_text("Study\nFrage;Better answer (1);Worse;Chosen\nQ;yes;no;by Ada\n")
     names = ["data.columns.prompt=frage", "data.columns.chosen=Better answer (1)", "data.columns.rejected=Worse"]
@@ -133,6 +147,13 @@ def test_columns_maps_other_names(run):
     )
     with pytest.raises(UserError, match=r"line 3: has no column Bad, which `columns` names\. It has Frage, Better"):
         run("inspect", *names, "data.columns.rejected=Bad", data="own.csv")
+
+
+@pytest.mark.parametrize("names", [[], ["data.columns.prompt=Question"]])
+def test_wrong_columns_are_not_to_be_skipped(run, names):
+    with pytest.raises(UserError, match=r"^data\.path: rows.jsonl, line 1: .*columns") as caught:
+        run("inspect", *names, data=tiny.write_rows(Path("rows.jsonl"), [{"Frage": "Q"}]))
+    assert "on_bad_row" not in str(caught.value)
 
 
 def said(who, text):
@@ -176,8 +197,13 @@ PAIR = {"prompt": [USER], "chosen": "yes", "rejected": "no", "strength": 1}
         (SIDES | {"Winner": " B"}, PAIR),
         (SIDES | {"model_a": "x", "model_b": "y", "winner": "y"}, PAIR),
         (SIDES | {"winner_model_a": 0, "winner_model_b": 1, "winner_tie": 0}, PAIR),
+        ({"prompt": '["Q"]', "response_a": '["no"]', "response_b": '["y\\u0065s"]', "winner": "b"}, PAIR),
+        ({"prompt": "Q", "response_a": '["no"]', "response_b": '["yes"]', "winner": "b"}, {"chosen": '["yes"]'}),
         (SIDES | {"winner": "tie (bothbad)"}, {"strength": 0}),
         ({"question": "Q", "response_A": "yes", "response_B": "no", "winner": "a"}, PAIR),
+        ({"Question": "Q", "chosen": "It is so.", "rejected": "It is not."}, {"prompt": [USER], "chosen": "It is so."}),
+        ({"instruction": "Q", "input": "", "chosen": "yes", "rejected": "no"}, PAIR),
+        ({"question": "Why so?", "chosen": "Why so? Yes", "rejected": "Why so? No"}, {"chosen": " Yes"}),
         ({"prompt": "Q", "completion": "yes"}, {"responses": ["yes"]}),
         ({"prompt": "Q", "completion": "no", "label": False}, {"responses": []}),
     ],
@@ -200,6 +226,12 @@ def test_formats_of_other_projects(row, expected):
             {"chosen": "\n\nHuman: A\n\nAssistant: x", "rejected": "\n\nHuman: B\n\nAssistant: x"},
             "differ before the last",
         ),
+        ({"prompt": '["Q", "R"]', "response_a": '["a", "b"]', "response_b": '["c", "d"]', "winner": "a"}, "two sides"),
+        (
+            {"prompt": '["Q"]', "response_a": "[null]", "response_b": '["c"]', "winner": "a"},
+            "response_a: has a",
+        ),
+        ({"instruction": "Q", "input": "R", "chosen": "It is so.", "rejected": "It is not."}, "Say which column"),
         ({"chosen": "The cat", "rejected": "The dog"}, "no `prompt`"),
         ({"conversations": [said("function_call", "{}")]}, "`role` is not one of"),
     ],
@@ -244,6 +276,30 @@ def test_a_file_that_is_mostly_bad_is_not_skipped_through(run):
         run("inspect", data=data, on_bad_row="skip")
 
 
+def test_each_source_answers_for_its_own_bad_rows(run, monkeypatch):
+    Path("rows").mkdir()
+    Path("rows/train.jsonl").write_text(lines(tiny.preference_rows(10)) + "{\n" * 3)
+    Path("rows/test.jsonl").write_text(lines([PAIR]))
+    keys = ["data=rows", "data.split=train", "eval_data=rows", "eval_data.split=test", "on_bad_row=skip"]
+    assert run("inspect", *keys).summary["bad_rows"] == 3
+    Path("rows/test.jsonl").write_text(lines([PAIR]) + "{\n" * 2)
+    monkeypatch.chdir("rows")
+    with pytest.raises(UserError, match="2 of its 3 rows are bad"):
+        run("inspect", "data=.", "data.split=test", "on_bad_row=skip")
+
+
+def test_samples_and_documents_skip_their_bad_rows_too(run, function_reward):
+    data = tiny.write_rows(Path("prompts.jsonl"), [{"id": 1, "prompt": "Q"}])
+    samples = [{"id": 1, "response": "a"}, {"id": 2, "response": "b"}, {"id": 1, "response": "cc"}]
+    keys = {"data": data, "samples": tiny.write_rows(Path("samples.jsonl"), samples), "on_bad_row": "skip"}
+    summary = run("pairs", *function_reward("len(r)"), **keys).summary
+    assert (summary["pairs"], summary["bad_rows"]) == (1, 1)
+    Path("reports.csv").write_text("Title,Body\nA,Some text\nB\n")
+    with bad_rows.handled("skip"):
+        texts = Documents(DocumentsConfig(path="reports.csv", columns={"text": "body"})).texts
+        assert ([own["text"] for own in texts], len(bad_rows.so_far())) == (["Some text"], 1)
+
+
 def test_rows_past_the_limits_are_refused_before_they_are_read(monkeypatch):
     with gzip.open("endless.jsonl.gz", "wb", 1) as stream:
         stream.write(b"a" * (reading.LARGEST_ROW + 10**6))
@@ -275,3 +331,13 @@ def test_names_and_codes_of_a_language_meet():
     data = tiny.write_rows(Path("a.jsonl"), [PAIR | {"language": own} for own in ("zh", "Chinese", "zh", "zho_Hant")])
     assert [row["language"] for row in records(data)] == ["zh", "zh", "zh", "zho_Hant"]
     assert len(records({"path": data, "languages": "zho_Hans"})) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "taken"),
+    [("English", ["en-GB", "en-US"]), ("en-US", ["en-US"]), ("Spanish", ["es-MX"]), ("zh", ["zh-SG"]), ("go", ["Go"])],
+)
+def test_a_language_covers_its_regions(name, taken):
+    rows = [PAIR | {"language": own} for own in ("en-GB", "en-US", "es-MX", "zh-SG", "zh-HK", "Go")]
+    data = {"path": tiny.write_rows(Path("a.jsonl"), rows), "languages": name}
+    assert [row["language"] for row in records(data)] == taken

@@ -107,7 +107,7 @@ def test_columns_that_only_look_like_labels_do_not_stop_inspect(run, tmp_path):
     rows = [{"prompt": "Q", "responses": ["a", "b"], "scores": ["good", "bad"]}]
     assert run("inspect", data=tiny.write_rows(tmp_path / "a.jsonl", rows)).summary["unlabelled"] == 1
     rows = [written(1, 0)[0] | {"individual_preference": "see the sheet"}]
-    assert "leaves out 1 rows" in run("inspect", data=tiny.write_rows(tmp_path / "b.jsonl", rows)).summary["note"]
+    assert "leaves out 1 row," in run("inspect", data=tiny.write_rows(tmp_path / "b.jsonl", rows)).summary["note"]
 
 
 def test_filters_weights_and_agreement_choose_the_rows(annotated):

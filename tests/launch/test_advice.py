@@ -1,9 +1,12 @@
 """What a newcomer runs into, and the message that says what to do."""
 
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import tiny
@@ -38,6 +41,20 @@ def test_no_network(run, preferences, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match=r"the hub cannot be reached.*`hf download`"):
         run("dpo", model="lab/model", data=preferences)
+
+
+@pytest.mark.parametrize(("keys", "advice"), [([], "a longer window"), (["max_length=64"], "raise max_length")])
+def test_a_prompt_beyond_the_window(run, scorer, caplog, keys, advice):
+    data = tiny.write_rows(Path("long.jsonl"), [{"prompt": "Why? " * 9000, "response": text} for text in "ab"])
+    result = run("score", "reward=model", f"reward.path={scorer}", *(f"reward.{key}" for key in keys), data=data)
+    assert result.summary["truncated"] == 2
+    assert [advice in line for line in caplog.messages if "keep them whole" in line] == [True]
+
+
+def test_a_listing_ends_quietly_when_its_reader_does():
+    with subprocess.Popen([sys.executable, "-P", "-m", "prefloop.launch"], stdout=PIPE, stderr=PIPE) as command:
+        command.stdout.close()
+        assert command.stderr.read() == b""
 
 
 def test_running_out_of_memory(run, policy, preferences, monkeypatch):
@@ -82,3 +99,15 @@ def test_a_benchmark_of_ones_own(run, function_reward):
     assert result.summary["overall"]["value"] == 0.75
     with pytest.raises(UserError, match="must return a number from 0 to 1"):
         run(*keys, "grader=own.py:wrong")
+
+
+@pytest.mark.parametrize("module", ["own_rules", "lib.own_rules"])
+def test_each_users_file_gets_the_modules_beside_it(run, preferences, module):
+    def score(folder, value):
+        file = Path(folder, *module.split(".")).with_suffix(".py")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"VALUE = {value}\n")
+        Path(folder, "r.py").write_text(f"from {module} import VALUE\ndef r(prompt, texts): return [VALUE] * 2\n")
+        return run("score", "reward=function", f"reward.target={folder}/r.py:r", data=preferences).summary["score"]
+
+    assert [score(*own)["value"] for own in (("a", 1), ("b", 2), ("a", 30))] == [1, 2, 30]

@@ -59,6 +59,7 @@ def test_the_reference_is_that_of_the_configs():
         (["dpo", "trainer.lerning_rate=1"], "trainer.learning_rate"),
         (["dpo", "data.limt=1"], "data.limit"),
         (["ppo", "reward=model", "reward.pth=m"], "reward.path"),
+        (["ppo", "reward=mix", "reward.parts.a=model", "reward.parts.a.pth=m"], "reward.parts.a.path"),
         (["ppo", "samplng.n=2"], "sampling"),
         (["dpoo"], "dpo"),
     ],
@@ -112,6 +113,15 @@ def test_shorthands():
     assert [s.path for s in load_recipe("inspect", "data.sources=[a,{path:b}]").data.sources] == ["a", "b"]
 
 
+def test_a_shorthand_keeps_the_recipes_other_sub_keys():
+    Path("mine.yaml").write_text(
+        "defaults: [dpo, _self_]\nmodel: m\ndata: d\nlaunch: {processes: 8, nodes: 2}\nwandb: {project: ours}\n"
+    )
+    config = load_recipe("mine.yaml", "launch=slurm", "wandb=offline")
+    assert (config.launch.kind, config.launch.ranks) == ("slurm", 16)
+    assert (config.wandb.mode, config.wandb.project) == ("offline", "ours")
+
+
 def test_trainer_values_take_their_fields_types():
     trainer = load_recipe("dpo", "model=m", "data=d", "trainer.bf16=no", "trainer.max_steps=1e1").trainer
     assert (trainer["bf16"], repr(trainer["max_steps"])) == (False, "10")
@@ -140,7 +150,7 @@ def test_a_users_recipe_extends_a_built_in_one(tmp_path):
         ("dpo beta=1,2", "beta: has several values. Add --multirun"),
         ("dpo beta", "beta: expected key=value"),
         ("dpo model=null", "model: is required"),
-        ("dpo model=./nowhere", "model: ./nowhere"),
+        ("dpo model=./nowhere", "model: ./nowhere is no folder"),
         ("dpo data=nothing.jsonl", "nothing.jsonl: no such file"),
         ("dpo data.limt=3", "limt: is not a known key"),
         ("dpo trainer.lerning_rate=1", "trainer.lerning_rate is not a field"),

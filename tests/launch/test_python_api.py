@@ -1,0 +1,25 @@
+"""docs/python.md, run as it is written."""
+
+import re
+import shutil
+from pathlib import Path
+from pkgutil import resolve_name
+
+from prefloop.launch.jobs import JOBS
+
+PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text("utf-8")
+
+
+def test_every_name_exists_and_every_job_has_its_config():
+    names = re.findall(r"`((?:launch|train|eval|rewards|models|data)\.\w+\.[\w.]+)`", PAGE)
+    found = {resolve_name(f"prefloop.{name}") for name in names}
+    assert {job.config_type() for job in JOBS.values()} < found
+
+
+def test_the_examples_run_with_a_tiny_model(policy, preferences, capsys):
+    shutil.copy(preferences, "preferences.jsonl")
+    printed = []
+    for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+        exec(example.replace("Qwen/Qwen3-8B", str(policy)), {})
+        printed.append(capsys.readouterr().out)
+    assert [own[:9] for own in printed] == ["runs/dpo-", "{'value':", "[tensor(["]
