@@ -29,6 +29,7 @@ PLANS = {
         "lora=default", f"lora=default {TILES} {OFFLOAD}", f"{EIGHT}2", f"{EIGHT}3 {TILES}",
         f"{EIGHT}3 deepspeed.sequence_parallel=4",
     ],
+    "dpo model=70b max_length=8192": [f"{EIGHT}3 lora=default", f"{EIGHT}3 launch.nodes=4 batch_size=32"],
     "rm model=70b max_length=4096": [
         f"{EIGHT}3 lora=default", f"{EIGHT}3", f"{EIGHT}3 launch.nodes=2", f"{EIGHT}3 launch.nodes=4",
         f"{EIGHT}3_offload",
@@ -73,11 +74,10 @@ def small_job() -> str:
     return "dpo model=small trainer.use_cpu=true trainer.save_strategy=no"
 
 
-def measured(command: str) -> tuple[list[float], float]:
+def measured(command: str, **variables: str) -> tuple[list[float], float]:
     """The seconds from each logged step to the next, and the most GiB that a process held beyond mapped files."""
     with tempfile.TemporaryDirectory() as folder:
-        # Freed tensors then go back to the system at once, as they go back to a GPU's allocator.
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536", "PREFLOOP_CACHE": folder}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PREFLOOP_CACHE": folder} | variables
         arguments = [sys.executable, "-m", "prefloop.launch", *command.split(), "data=pairs.jsonl", f"out={folder}/run"]
         peak, logged = 0, {}
         with psutil.Popen(arguments, env=environment, stdout=subprocess.DEVNULL) as job:
@@ -97,7 +97,8 @@ def memory() -> None:
     write_pairs(2, 3600, 200)
     for keys in ("lora=default", "lora=none", "launch.processes=2 deepspeed=zero3"):
         calculated = plan(f"{job} {keys}")["total"] - RUNTIME / GIB
-        peak = measured(f"{job} {keys}")[1]
+        # Freed tensors then go back to the system at once, as they go back to a GPU's allocator.
+        peak = measured(f"{job} {keys}", MALLOC_MMAP_THRESHOLD_="65536")[1]
         print(f"{keys}: calculated {calculated:.1f} GiB without libraries, measured {peak:.1f} with")
 
 

@@ -53,7 +53,11 @@ def read_rows(
     if _has_dataset_card(local):
         return _rows(_hub_values(str(local), config, split, revision), columns)
     if not local.exists():
-        if not HUB_ID.fullmatch(path) or path.lower().endswith(SUFFIXES + OTHER_DATA_SUFFIXES):
+        if (
+            not HUB_ID.fullmatch(path)
+            or path.startswith("runs/")
+            or path.lower().endswith(SUFFIXES + OTHER_DATA_SUFFIXES)
+        ):
             raise UserError(f"{path}: no such file or folder")
         return _rows(_hub_values(path, config, split, revision), columns)
     if config or revision or (split and local.is_file()):

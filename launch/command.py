@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic_core import to_jsonable_python
 from rich.console import Console
@@ -13,7 +13,7 @@ from ..data.config import JobConfig
 from ..data.errors import UserError
 from ..data.signals import interruptible
 from . import membership, overrides, recipes
-from .help import USAGE, key_lines, recipe_lines
+from .help import USAGE, key_lines, recipe_lines, suggestion
 from .jobs import as_recipe, job_named, validate
 from .logs import configure_logging
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag. Here --cfg always resolves.
     parser.add_argument("--local_rank", "--local-rank")  # `deepspeed` passes it. The environment says the same.
-    options = parser.parse_intermixed_args(arguments)
+    options, options.flags = parser.parse_known_intermixed_args(arguments)
     if not membership.is_rank():
         return guarded(lambda: _run(options))
     membership.outlive_launcher()
@@ -46,6 +46,8 @@ def guarded(work: Callable[[], None]) -> int:
 
 
 def _run(options: argparse.Namespace) -> None:
+    if options.flags:
+        _refuse_flag(options.flags[0], options.recipe)
     if options.recipe is None:
         _show(recipe_lines(recipes.built_in()))
         return
@@ -63,6 +65,12 @@ def _run(options: argparse.Namespace) -> None:
         if config.out and sum(other.out == config.out for other in configs) > 1:
             config = config.model_copy(update={"out": str(Path(config.out) / str(index))})
         run_and_print(config, Path(options.recipe).name.removesuffix(".yaml"))
+
+
+def _refuse_flag(flag: str, recipe: str | None) -> NoReturn:
+    name = flag.lstrip("-").partition("=")[0].replace("-", "_")
+    job = recipes.resolve(recipe).get("job") if recipe in recipes.built_in() else None
+    raise UserError(f"{flag}: is no flag. Settings are given as {(job and suggestion(job, name)) or name}=VALUE")
 
 
 def _show(lines: Iterable[str]) -> None:
@@ -83,7 +91,7 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
     elif slurm := result.summary.get("slurm"):
         print(f"Slurm job {slurm['job']} will write {result.folder}" if "job" in slurm else slurm["script"].rstrip())
     else:
-        terminal.print_result(result.job, result.summary, str(result.folder.resolve() / "report.html"))
+        terminal.print_result(result.job, result.summary, result.folder.resolve())
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,19 @@ from .overrides import SHORTHANDS
 USAGE = "prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
 KEYS_FILE = Path(__file__).with_name("keys.json")
 REQUIRED = "(required)"
+# What TRL, accelerate and torchrun call our keys.
+HABITS = {
+    "model": "model_name_or_path",
+    "data": "dataset dataset_name",
+    "out": "output_dir",
+    "batch_size": "per_device_train_batch_size train_batch_size gradient_accumulation_steps",
+    "launch.processes": "num_processes nproc_per_node num_gpus",
+    "launch.nodes": "num_machines nnodes",
+    "launch.sbatch.partition": "launch.partition",
+    "launch.sbatch.account": "launch.account",
+    "launch.sbatch.time": "launch.time",
+    "launch.sbatch.mem": "launch.mem",
+}
 
 
 class Key(NamedTuple):
@@ -57,6 +70,10 @@ def suggestion(job: str, name: str, reward: str | None = None) -> str | None:
         meant = suggestion(job, f"reward{inner[2]}") or ""
         return inner[1] + meant.removeprefix("reward") if meant.startswith("reward.") else None
     names = [key.name for key in keys_of(job) if not reward or key.kind in (None, reward)]
+    if name in names:
+        return None
+    if habit := next((ours for ours, theirs in HABITS.items() if name in theirs.split()), None):
+        return habit if habit in names or habit.rpartition(".")[0] in names else None
     parents = [own.rpartition(".")[0] for own in names]
     ending = [own for own in names if own.endswith(f".{name.rpartition('.')[2]}")]
     close = difflib.get_close_matches(name, [*names, *parents], 1, 0.8)

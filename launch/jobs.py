@@ -72,7 +72,8 @@ JOBS = {
 
 def job_named(name: Any, prefix: str = "") -> Job:
     if not isinstance(name, str) or name not in JOBS:
-        raise UserError(f"{prefix}job: must be one of {', '.join(JOBS)}")
+        advice = "" if name or prefix else ". A recipe of your own starts with a line such as `defaults: [dpo, _self_]`"
+        raise UserError(f"{prefix}job: must be one of {', '.join(JOBS)}{advice}")
     return JOBS[name]
 
 
@@ -103,6 +104,8 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
 def _with_suggestion(line: str, job: str, prefix: str, reward: str | None) -> str:
     name, unknown, _ = line.removeprefix(prefix).partition(": is not a known key")
     meant = unknown and suggestion(job, name.replace(".sources.0.", "."), reward)
+    if unknown and not meant and name in getattr(JOBS[job].config_type(), "trainer_fields", ()):
+        meant = f"trainer.{name}"
     return f"{line}. Did you mean {prefix}{meant}?" if meant else line
 
 

@@ -1,6 +1,7 @@
 """`launch=slurm`: a job's sbatch script, submitting it, and waiting for it."""
 
 import logging
+import re
 import shlex
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 from ..data.config import JobConfig
 from ..data.errors import RunError, UserError
-from ..data.files import read_json, write_json, write_text
+from ..data.files import read_json, read_text, write_json, write_text
 from ..data.records import digest
 from ..data.run_folder import SLURM_FOLDER, RunFolder
 from .jobs import as_recipe, job_of
@@ -48,10 +49,15 @@ exit $status
 
 
 def script(config: JobConfig, run: RunFolder) -> str:
-    launch, folder, keys = config.launch, run.path.resolve(), as_recipe(config)
+    launch, folder, keys, job = config.launch, run.path.resolve(), as_recipe(config), job_of(config).name
+    if 0 < _seconds(launch.sbatch.get("time")) <= launch.grace_seconds and "signal" not in launch.sbatch:
+        raise UserError(
+            f"launch.sbatch.time: the job would be told to save as it starts. Lower launch.grace_seconds, "
+            f"which is {launch.grace_seconds}"
+        )
     on_gpus = not keys.get("trainer", {}).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
     options: dict[str, Any] = {
-        "job-name": f"{job_of(config).name}-{folder.name}",
+        "job-name": f"{job}-{folder.name.removeprefix(f'{job}-')}",
         "nodes": launch.nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": on_gpus and launch.processes * launch.devices,
@@ -75,6 +81,15 @@ def script(config: JobConfig, run: RunFolder) -> str:
     )
 
 
+def _seconds(limit: Any) -> int:
+    """Of a time as sbatch reads it: M, M:S, H:M:S, or D-H with :M and :S. 0 for any other."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
+        return 0
+    parts = list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
 def _directive(name: str, value: Any) -> str | None:
     """sbatch reads these lines itself. To it, a backslash escapes any character, and no variable is expanded."""
     if value is None or isinstance(value, bool):
@@ -93,6 +108,11 @@ def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> di
     queued = _queued(run) if config.launch.submit else None
     if queued and queued["run"] != ours:
         raise UserError(f"out: Slurm job {queued['job']} is to write another run to {run.path}")
+    if queued and read_text(folder / "job.sbatch") != text:
+        raise UserError(
+            f"launch: Slurm job {queued['job']} is in the queue for this run with other settings, so nothing was "
+            f"submitted. To change them, first run `scancel {queued['job']}`"
+        )
     if not queued:
         with run.locked():
             run.is_finished(job_of(config).name, identity)  # Refuses a folder of another run.

@@ -1,5 +1,6 @@
 """What the command prints of a run: its results, or a dry run's figures."""
 
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -13,7 +14,7 @@ from ..stats.intervals import Estimate
 COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
 
 
-def print_result(job: str, summary: dict[str, Any], report: str) -> None:
+def print_result(job: str, summary: dict[str, Any], folder: Path) -> None:
     table = Table("stage", "measure", box=None, pad_edge=False)
     for heading in ("value", "95% interval", "n"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -28,7 +29,9 @@ def print_result(job: str, summary: dict[str, Any], report: str) -> None:
         print("\n".join(f"{stage}: {line}" if job == "loop" else line for line in lines))
     for line in caveats(job, job, summary):
         print(f"Note, {line}")
-    print(f"Report: {report}")
+    if (folder / "model").is_dir():
+        print(f"Model: {folder / 'model'}")
+    print(f"Report: {folder / 'report.html'}")
 
 
 def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Generator
 from contextlib import contextmanager
+from pathlib import Path
 
+from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from ..data.errors import UserError, first_line
@@ -40,4 +42,6 @@ def not_loaded(name: str, error: Exception) -> UserError:
         return UserError(f"{name} needs code of its own to be run. If you trust that code, set trust_remote_code=true")
     causes = (error, error.__cause__)
     advice = next((text for kind, text in ADVICE.items() if any(isinstance(own, kind) for own in causes)), None)
+    if not advice and is_offline_mode() and not Path(name).expanduser().exists():
+        advice = f"is not whole in the cache, and HF_HUB_OFFLINE is set. Run `hf download {name}` with a network"
     return UserError(f"{name} {advice}" if advice else f"{name}: {first_line(error)}")

@@ -119,6 +119,12 @@ class TrainConfig(ChatConfig, JobConfig):
             raise ValueError("max_steps and num_train_epochs must be above 0, and learning_rate not below")
         return fields
 
+    def idle_warning(self) -> str | None:
+        """A job that samples may deal one prompt's responses to several ranks."""
+        teams = self.launch.ranks // self.deepspeed.sequence_parallel
+        if self.batch_size < teams and not hasattr(self, "sampling"):
+            return f"A step has too few groups to give every process work. Raise batch_size to {teams} or more."
+
     def identity(self) -> dict[str, Any]:
         defaults = DEFAULTS | self.trainer_defaults
         return super().identity() | {

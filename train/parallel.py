@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -57,11 +57,19 @@ class DeepSpeedConfig(Config):
     gather_share: float = Field(default=0.5, ge=0, le=1)
     """Under ZeRO-3: the share of free device memory that may keep gathered weights while sampling and scoring."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_forms(cls, keys: Any) -> Any:
+        kind = keys.get("kind", "none") if isinstance(keys, dict) else keys
+        if isinstance(kind, int | str) and kind not in ("none", *PRESETS):
+            raise ValueError(f"must be none, {', '.join(PRESETS)}. For a file of your own, set deepspeed.config=FILE")
+        return keys
+
     def settings(self) -> dict[str, Any] | None:
         if self.kind == "none" and self.config is None:
             return None
         if importlib.util.find_spec("deepspeed") is None:
-            raise UserError("DeepSpeed is not installed. Install prefloop with its `deepspeed` extra")
+            raise UserError("DeepSpeed is not installed. In prefloop's folder, run `pip install '.[deepspeed]'`")
         own = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._own_settings(self.config)
         return DEFAULTS | KEEP_OPTIMISER | own | BATCH_KEYS
 

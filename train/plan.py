@@ -86,6 +86,11 @@ def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], an
     total, room = sum(parts.values()), _room(config)
     host = (host + sum(own for _, own in each)) * launch.processes
     warnings = [_advice(job, config, setting, parts, room)] if total > USABLE * room else []
+    warnings += filter(None, [config.idle_warning()])
+    if setting.zero and (saving := 4 * policy.trained / GIB) > 1:
+        notes.append(f"Saving takes {saving:,.0f} GiB of the first node's main memory. Under Slurm, ask for it.")
+    if total <= USABLE * room:
+        notes.append(f"It should fit: {USABLE * room / GIB:,.0f} GiB of the device can be used.")
     gibibytes = {name: round(size / GIB, 1) for name, size in parts.items() if size}
     sizes = {"total": total, "device": room, "main_memory": host}
     return {"memory": gibibytes, "warnings": warnings, "notes": notes} | {

@@ -70,6 +70,12 @@ class SavingTrainer(Trainer):
     def fit(self) -> None:
         """Train, from the newest complete checkpoint if there is one, and save model/."""
         newest = ranks.gather(self._newest_checkpoint() if ranks.is_first() else None)[0]
+        start = "the start" if newest is None else f"the checkpoint of step {newest}"
+        sharding_note = f", under ZeRO-{self.settings.deepspeed.zero()['stage']}" if self.is_deepspeed_enabled else ""
+        where = "one process" if ranks.count() == 1 else f"{ranks.count()} processes"
+        log.info("Training from %s, in %s%s.", start, where, sharding_note)
+        if warning := self.settings.idle_warning():
+            log.warning(warning)
         try:
             self.train(resume_from_checkpoint=None if newest is None else str(self.checkpoint(newest)))
         except FloatingPointError as error:

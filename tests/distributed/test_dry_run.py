@@ -37,7 +37,9 @@ def test_a_70b_reward_model_fits_only_when_it_is_sharded_enough(run, preferences
     # The ZeRO paper's 16 bytes for each parameter, and some working room.
     state = sum(plan["memory"][part] for part in ("weights", "gradients", "optimiser"))
     assert 0 < state - 16 * plan["parameters"] / 32 / GIB < 8
-    assert plan["warnings"] == []
+    assert plan["warnings"] == [] and "Saving takes 259 GiB" in plan["notes"][1]  # 69.5 billion times 4 bytes.
+    (idle,) = run("rm", *keys, "deepspeed=zero3", "launch.nodes=4", "batch_size=16").summary["plan"]["warnings"]
+    assert "Raise batch_size to 32" in idle
     assert main(["rm", *keys, "deepspeed=zero2"]) == 0
     printed = capsys.readouterr().out
     assert "WARNING: It will probably not fit" in printed and "Try deepspeed=zero3" in printed

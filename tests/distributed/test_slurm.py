@@ -61,6 +61,8 @@ def test_the_script_requeues_only_a_running_job_that_gets_somewhere(run, keys, t
     ("key", "message"),
     [
         ("launch.sbatch.time=86400", "hours, minutes and seconds"),
+        ("launch.sbatch.time=00:10:00", "as it starts"),
+        ("launch.sbatch.time=0-0:9", "as it starts"),
         ("launch.sbatch.ntasks=8", "one task on each"),
         ("launch.sbatch.p=gpu", "not the long name"),
         ("launch.sbatch.comment='a\nb'", "one line"),
@@ -71,6 +73,18 @@ def test_mistakes_are_named(run, keys, key, message, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match=message):
         run("dpo", *keys, "launch=slurm", "launch.submit=false", key)
+
+
+def test_a_queued_run_is_not_submitted_again_nor_changed_in_silence(run, keys, monkeypatch):
+    for name, line in {"sbatch": "echo >> submissions; echo 42", "squeue": "echo 42"}.items():
+        Path(name).write_text(f"#!/bin/sh\n{line}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    keys += ["launch=slurm", "launch.sbatch.time=0-1"]
+    assert run("dpo", *keys).summary == run("dpo", *keys).summary == {"slurm": {"job": "42"}}
+    with pytest.raises(UserError, match=r"other settings.*scancel 42"):
+        run("dpo", *keys, "launch.nodes=2")
+    assert Path("submissions").read_text() == "\n"
 
 
 @pytest.fixture(scope="module")

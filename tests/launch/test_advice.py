@@ -1,6 +1,7 @@
 """What a newcomer runs into, and the message that says what to do."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -40,6 +41,18 @@ def test_a_model_that_the_hub_refuses(run, preferences, monkeypatch, status, cod
 def test_no_network(run, preferences, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match=r"the hub cannot be reached.*`hf download`"):
+        run("dpo", model="lab/model", data=preferences)
+
+
+def test_a_model_of_which_only_the_config_is_in_the_cache(run, policy, preferences, monkeypatch):
+    cached, commit = Path("hub/models--lab--model").resolve(), "a" * 40
+    (cached / "snapshots" / commit).mkdir(parents=True)
+    shutil.copy(Path(policy, "config.json"), cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="is not whole in the cache, and HF_HUB_OFFLINE is set"):
         run("dpo", model="lab/model", data=preferences)
 
 

@@ -61,6 +61,9 @@ def test_the_reference_is_that_of_the_configs():
         (["ppo", "reward=model", "reward.pth=m"], "reward.path"),
         (["ppo", "reward=mix", "reward.parts.a=model", "reward.parts.a.pth=m"], "reward.parts.a.path"),
         (["ppo", "samplng.n=2"], "sampling"),
+        (["dpo", "per_device_train_batch_size=2"], "batch_size"),
+        (["dpo", "warmup_steps=2"], "trainer.warmup_steps"),
+        (["dpo", "launch.partition=gpu"], "launch.sbatch.partition"),
         (["dpoo"], "dpo"),
     ],
 )
@@ -146,6 +149,12 @@ def test_a_users_recipe_extends_a_built_in_one(tmp_path):
     [
         ("dop", "Did you mean dpo?"),
         ("dpo betta=1", "betta: is not a known key"),
+        ("dpo --learning-rate 1e-5", "given as trainer.learning_rate=VALUE"),
+        ("dpo --beta=1", "given as beta=VALUE"),
+        ("dpo --num_processes 2", "given as launch.processes=VALUE"),
+        ("dpo deepspeed=3", "deepspeed: must be none, zero2, zero3"),
+        ("dpo deepspeed=ds.json", "set deepspeed.config=FILE"),
+        ("dpo data=runs/pairs", "runs/pairs: no such file"),
         ("dpo beta=-1", "beta: Input should be greater than 0"),
         ("dpo beta=1,2", "beta: has several values. Add --multirun"),
         ("dpo beta", "beta: expected key=value"),
@@ -236,7 +245,7 @@ def test_a_finished_run_is_skipped_and_another_is_refused_with_what_differs(pref
 def test_a_run_that_failed_before_any_result_leaves_its_folder_free(prefloop, policy, preferences):
     keys = ("dpo", f"model={policy}", f"data={preferences}", "out=out")
     prefloop(*keys, "max_length=99999", status=2)
-    assert "steps 1" in prefloop(*keys)
+    assert re.search(r"(?s)steps 1.*\nModel: .*/out/model\n", prefloop(*keys))
 
 
 def test_two_jobs_cannot_write_one_folder(prefloop, preferences):
