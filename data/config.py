@@ -32,6 +32,13 @@ class Config(BaseModel):
     short_keys: ClassVar[dict[str, str]] = {}
     """Keys that a validator takes for others, and that `--help` should list."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_as_text(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        return {name: str(value) if isinstance(value, Path) else value for name, value in keys.items()}
+
     def identity(self) -> dict[str, Any]:
         """The dotted keys that affect the result.
 

@@ -1,5 +1,6 @@
 """The `compare` job: policies against a baseline, by reference answers or by a reward."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,9 +29,12 @@ from ..rewards.kinds import RewardConfig
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.verdicts import answer_all, last_verdict
-from .comparison import BASELINE, BESIDE_BASELINE, summarise
+from .comparison import BASELINE, BESIDE_BASELINE, summarise, verdicts
 from .long_tasks import CHAT, GROUP_OF, Task, read_examples
 from .overlap import f1, rouge_l
+from .seen_prompts import seen_by
+
+log = logging.getLogger(__name__)
 
 FACTS_ONLY = Weights(helpfulness=0, logicality=0, completeness=0)
 Responses = dict[str, Sequence[list[Sample]]]  # By policy, and then by prompt.
@@ -106,6 +110,15 @@ class _Plan:
 
         return places, Lazy(group, places)
 
+    def leaks(self) -> list[str]:
+        """Logged at once, so that the run can be stopped before it is paid for."""
+        found = []
+        for name, own in ({BASELINE: self._config.model} | self._config.policies).items():
+            if own.model and not own.url and (seen := seen_by(own.model, self.prompts)):
+                found.append(f"{name} has {seen} of these {len(self.prompts)} prompts in its training data")
+                log.warning("%s. Compare on held-out ones.", found[-1])
+        return found
+
     def note(self) -> str | None:
         names = {task.name for task in self.tasks}
         if not self._config.judge or not names & GROUP_OF.keys():
@@ -150,6 +163,7 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
         config.reward.check(plan.prompts)
     for policy in plan.policies.values():
         policy.check(plan.prompts, plan.limited)
+    warnings = plan.leaks() if ranks.is_first() else []
     # Sampling comes first, so that a policy and the judge are never in memory together.
     responses = {name: policy.respond(plan.prompts, run, f"sampling {name}") for name, policy in plan.policies.items()}
     everything, judge = range(len(plan.prompts)), partial(_stream, config, plan, responses, run)
@@ -171,9 +185,10 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     if not ranks.is_first():
         return {}
     write_jsonl(run.path / "items.jsonl", items)
-    summary = {"rows": plan.rows, "prompts": len(plan.prompts)}
+    summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(plan.prompts)}
     summary |= summarise(items, list(responses), plan.tasks, clusters(plan.prompts))
-    return summary | ({"note": note} if (note := plan.note()) else {})
+    note = "; ".join(filter(None, [*warnings, plan.note()]))
+    return summary | {"findings": verdicts(summary["policies"], items)} | ({"note": note} if note else {})
 
 
 def forecast(config: CompareConfig) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from ..data.style_features import FEATURES
 from ..stats.intervals import Estimate, growth, mean, rate
 from ..stats.regression import controlled_win_rate, normalised_difference
 from ..stats.significance import holm, p_value
+from .findings import COMPARED
 from .long_tasks import Task, row_weights
+from .wording import counted, figure
 
 BASELINE = "baseline"
 PERCENTAGES = ("rating", "f1", "rouge_l", "supported")
@@ -108,6 +110,26 @@ def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], cluste
     if "reward" in measures:
         totals["scored_truncated"] = sum(item["reward_truncated"] for item in items)
     return totals | {"policies": policies}
+
+
+def verdicts(policies: dict[str, Any], items: list[dict]) -> list[str]:
+    """A sentence for each policy. It is ahead only if its mean and its wins both say so."""
+    answers = {name: [(own["row"], own["response"]) for own in items if own["policy"] == name] for name in policies}
+    lines = []
+    for name, policy in policies.items():
+        if name == BASELINE:
+            continue
+        measure, change = next(iter(policy["change"].items()))
+        wins, said = policy["win_rate"], f"{COMPARED[measure]} changes by {figure(change)}"
+        if answers[name] == answers[BASELINE]:
+            lines.append(f"{name} gave the baseline's very answers.")
+        elif change["low"] is not None and wins["low"] is not None and change["low"] > 0 and wins["low"] > 0.5:
+            lines.append(f"{name} is ahead of the baseline: {said}.")
+        elif change["high"] is not None and wins["high"] is not None and change["high"] < 0 and wins["high"] < 0.5:
+            lines.append(f"{name} is behind the baseline: {said}.")
+        else:
+            lines.append(f"{name} cannot be told from the baseline on {counted(change['n'], 'prompts')}: {said}.")
+    return lines
 
 
 def _by_row(items: list[dict], measure: str) -> ByRow:

@@ -20,6 +20,7 @@ from ..rewards.longreward.reward import DIMENSIONS, LongRewardConfig
 from ..stats.intervals import mean, rate
 from . import faults
 from .faults import FAULTS
+from .wording import listed
 
 
 class JudgeCheckConfig(PaidJobConfig):
@@ -44,20 +45,29 @@ def judge_check(config: JudgeCheckConfig, run: RunFolder) -> dict[str, Any]:
         for fault, text, score in zip(names, group.responses[1:], scores[1:], strict=True)
     ]
     write_jsonl(run.path / "items.jsonl", items)
+    by_fault = {
+        fault: _summarise([item for item in items if item["fault"] == fault], len(groups)) for fault in _judged(config)
+    }
     return {
         "rows": len(rows),
         "prompts": len(groups),
         "failures": sum(item["error"] is not None for item in items),
         "scored_truncated": sum(score.truncated for scores in results for score in scores),
-        "faults": {
-            fault: _summarise([item for item in items if item["fault"] == fault], len(groups))
-            for fault in _judged(config)
-        },
+        "faults": by_fault,
+        "findings": _verdicts(by_fault),
     }
 
 
 def forecast(config: JudgeCheckConfig) -> dict[str, Any]:
     return config.reward.forecast(_plant(config.data.read(), config)[0])
+
+
+def _verdicts(by_fault: dict[str, Any]) -> list[str]:
+    tried = {fault: own for fault, own in by_fault.items() if own["noticed"]["n"]}
+    seen = [fault for fault, own in tried.items() if own["noticed"]["low"] > own["reversed"]["high"]]
+    unseen = [fault for fault in tried if fault not in seen]
+    lines = [f"The judge's score clearly falls more often than it rises for {listed(seen)}."] if seen else []
+    return lines + ([f"These answers do not show that the judge notices {listed(unseen)}."] if unseen else [])
 
 
 def _judged(config: JudgeCheckConfig) -> list[str]:

@@ -53,7 +53,8 @@ def recipe_lines(recipes: dict[str, str]) -> Iterator[str]:
 
 def key_lines(job: str, recipe: dict[str, Any]) -> Iterator[str]:
     """Each with its value in the recipe, or else its default. What else the recipe sets comes last."""
-    values, keys = dict(_leaves(recipe)), keys_of(job)
+    values = dict(_leaves(recipe))
+    keys = sorted(keys_of(job), key=lambda key: (key.kind is not None, key.name.startswith(("wandb.", "launch."))))
     yield f"Usage: {USAGE}\n"
     for key in keys:
         own = values if key.kind in (None, values.get("reward.kind")) else {}

@@ -106,6 +106,8 @@ def _with_suggestion(line: str, job: str, prefix: str, reward: str | None) -> st
     meant = unknown and suggestion(job, name.replace(".sources.0.", "."), reward)
     if unknown and not meant and name in getattr(JOBS[job].config_type(), "trainer_fields", ()):
         meant = f"trainer.{name}"
+    if unknown and not meant and job == "loop" and "." not in name:
+        meant = f"stages.NAME.{name}"
     return f"{line}. Did you mean {prefix}{meant}?" if meant else line
 
 

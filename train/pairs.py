@@ -78,7 +78,7 @@ class PairsConfig(PairingRules, ChatConfig, PaidJobConfig):
         if self.sampling.url and not self.samples and self.max_length and not self.model:
             raise ValueError("model: is required, for its tokenizer, to hold a served policy's prompts to `max_length`")
         if self.reward and not self.samples and self.min_scored > self.sampling.n:
-            raise ValueError(f"min_scored: is more than the {self.sampling.n} candidates of sampling.n")
+            raise ValueError(f"min_scored: {self.min_scored} is more than sampling.n, which is {self.sampling.n}")
         return self
 
     def identity(self) -> dict[str, Any]:
@@ -144,8 +144,12 @@ def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
     skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
     made = [(index, *outcome) for index, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
     if not made:
-        where = f" The scores are in {run.path / 'scored.jsonl'}." if config.reward else ""
-        raise RunError(f"No prompt gave a pair: {dict(skipped)}.{where}")
+        message = f"No prompt gave a pair: {dict(skipped)}."
+        if skipped["too_few_finished"]:
+            message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
+        if config.reward:
+            message += f" To try other rules, set samples={run.path / 'scored.jsonl'} and a new `out`."
+        raise RunError(message)
 
     def pair(found: tuple[int, list[Sample], dict[str, float | None]]) -> Group:
         prompt = prompts[found[0]]

@@ -89,6 +89,8 @@ def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], an
     warnings += filter(None, [config.idle_warning()])
     if setting.zero and (saving := 4 * policy.trained / GIB) > 1:
         notes.append(f"Saving takes {saving:,.0f} GiB of the first node's main memory. Under Slurm, ask for it.")
+    if not (launch.device_memory or config.trainer.get("use_cpu") or torch.cuda.is_available()):
+        notes.append("This machine has no GPU, so the plan is for ones of 80 GiB.")
     if total <= USABLE * room:
         notes.append(f"It should fit: {USABLE * room / GIB:,.0f} GiB of the device can be used.")
     gibibytes = {name: round(size / GIB, 1) for name, size in parts.items() if size}

@@ -1,9 +1,11 @@
 """The `questions` job: documents become long-context prompts, with questions and answers that an LLM writes."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from pydantic import Field
@@ -12,6 +14,7 @@ from ..data.config import PaidJobConfig
 from ..data.documents import Documents, DocumentsConfig
 from ..data.errors import RunError, UserError
 from ..data.files import write_jsonl
+from ..data.progress import progress
 from ..data.records import digest
 from ..data.run_folder import RunFolder
 from ..data.segmentation import chunks
@@ -22,6 +25,8 @@ from ..models.spending import TYPICAL_ANSWER_TOKENS
 from ..models.tokens import MULTILINGUAL_MODEL, token_starts
 from ..rewards.judges import Judge, JudgeConfig, Question, filler
 from ..rewards.verdicts import answer_all, tagged, whole_text
+
+log = logging.getLogger(__name__)
 
 TASKS = {
     "detail": "asks for specific facts that one place in the document gives",
@@ -39,6 +44,7 @@ ASKED_BEFORE = "\n\nIt must differ from these:\n{questions}"
 ANSWER = "Answer this question from the document, accurately, completely and in the question's language."
 QUESTION_TEMPERATURES, ANSWER_TEMPERATURES = (1.0, 1.0, 1.0), (0.3, 0.95, 0.95)
 TYPICAL_QUESTION_TOKENS = 40
+IF_TOO_LONG = "If documents are too long for the writer, a lower max_document_tokens splits them"
 
 
 class QuestionsConfig(PaidJobConfig):
@@ -69,12 +75,9 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
     config.writer.check("writer")
     documents = Documents(config.data)
     read = run.resumable("reading", documents.texts, lambda rest: ([_split(own, config)] for own in rest))
-    if not config.data.skip_unreadable and (
-        bad := [f"{own['name']}: {own['error']}" for own in read if "error" in own]
-    ):
+    if refusal := _refusal(read, config):
         run.forget("reading")
-        listed = "\n  ".join(bad[:20])
-        raise UserError(f"data: {len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}")
+        raise refusal
     places, skipped = _select(read, documents.other_files)
     if not places:
         run.forget("reading")
@@ -103,13 +106,15 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
         cause = written[0][0]["error"]
         run.forget("reading")
         run.forget("writing")
-        raise RunError(f"writer: no question could be written: {cause}")
+        raise RunError(f"writer: no question could be written: {cause}\n{IF_TOO_LONG}")
     write_jsonl(run.path / "prompts.jsonl", rows())
     write_jsonl(run.path / "skipped.jsonl", skipped)
     summary = {"documents": len(read), "parts": len(parts), "prompts": tasks.total(), "tasks": dict(tasks)}
     reasons = Counter(row["reason"] for row in skipped)
-    note = ", ".join(f"{number} {reason.replace('_', ' ')}" for reason, number in reasons.items())
-    return summary | {"skipped": dict(reasons)} | ({"note": f"left out: {note}. See skipped.jsonl"} if note else {})
+    left_out = ", ".join(f"{number} {reason.replace('_', ' ')}" for reason, number in reasons.items())
+    notes = [f"left out: {left_out}. See skipped.jsonl", _other_types(documents)]
+    notes += [IF_TOO_LONG] if reasons["unwritten"] else []
+    return summary | {"skipped": dict(reasons)} | ({"note": ". ".join(filter(None, notes))} if left_out else {})
 
 
 def forecast(config: QuestionsConfig) -> dict[str, Any]:
@@ -117,10 +122,29 @@ def forecast(config: QuestionsConfig) -> dict[str, Any]:
         for text in _split(document, config).get("parts", ()):
             await _write(judge, config, Part("", 0, text, 0))
 
-    spent = config.writer.forecast(Documents(config.data).texts, rehearse)
+    documents = Documents(config.data)
+    with progress("reading", len(documents.texts)) as advance:
+        refusal = _refusal((advance(1) or own for own in documents.texts), config)
+    if refusal:
+        raise refusal
+    if others := _other_types(documents):
+        log.warning("%s.", others)
+    spent = config.writer.forecast(documents.texts, rehearse)
     if not spent["calls"]["value"]:
         raise UserError("data: every document that was looked at is unreadable or too short")
     return {"writer": spent}
+
+
+def _refusal(read: Iterable[dict[str, Any]], config: QuestionsConfig) -> UserError | None:
+    if config.data.skip_unreadable or not (bad := [f"{own['name']}: {own['error']}" for own in read if "error" in own]):
+        return None
+    listed = "\n  ".join(bad[:20])
+    return UserError(f"data: {len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}")
+
+
+def _other_types(documents: Documents) -> str:
+    kinds = sorted({PurePath(name).suffix.lower() or "no ending" for name in documents.other_files})
+    return f"Files with {', '.join(kinds[:10])} are not read: convert reports to text, Markdown or PDF" if kinds else ""
 
 
 def _split(document: dict[str, str], config: QuestionsConfig) -> dict[str, Any]:

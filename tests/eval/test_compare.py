@@ -162,3 +162,31 @@ def test_mistakes_are_named(run, files):
     for key, message in cases.items():
         with pytest.raises(UserError, match=message):
             run("compare", *files, key)
+
+
+def test_a_policy_is_called_ahead_only_beyond_chance(run, function_reward):
+    def findings(count):
+        answers = {"model": "bb", "policies.same": "bb", "policies.more": "ccc", "policies.less": "a"}
+        for key, text in answers.items():
+            rows = [{"id": n, "response": text * (1 + n % 2)} for n in range(count)]
+            answers[key] = tiny.write_rows(Path(f"{key}.jsonl"), rows)
+        data = tiny.write_rows(Path("prompts.jsonl"), [{"prompt": f"Why {n}?"} for n in range(count)])
+        return run("compare", *function_reward("len(r)"), data=data, **answers).summary["findings"]
+
+    # Three wins of three come by chance once in eight, and ten of ten once in 1,024.
+    assert [line.partition(":")[0] for line in findings(10)] == [
+        "same gave the baseline's very answers.",
+        "more is ahead of the baseline",
+        "less is behind the baseline",
+    ]
+    assert findings(3)[1].startswith("more cannot be told from the baseline on 3 prompts: reward changes by +1.33")
+
+
+def test_prompts_that_a_policy_was_trained_on_are_counted(run, policy, function_reward):
+    rows = tiny.preference_rows(6)
+    trained = run("dpo", model=policy, data=tiny.write_rows(Path("train.jsonl"), rows[:4])).folder
+    keys = [*function_reward("len(r)"), f"model={policy}", f"policies.dpo={trained}", "sampling.max_new_tokens=2"]
+    data = tiny.write_rows(Path("test.jsonl"), rows[2:5])
+    assert run("compare", *keys, data=data).summary["note"] == "dpo has 2 of these 3 prompts in its training data"
+    tiny.write_rows(Path("train.jsonl"), rows)
+    assert "note" not in run("compare", *keys, data=data, out="again").summary

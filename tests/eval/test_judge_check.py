@@ -47,6 +47,7 @@ def test_a_rule_based_judge_notices_the_same_faults_in_both_modes(run):
     )
     assert paper == fast and len(paper) == 40
     assert [own["noticed"]["value"] for own in results[0].summary["faults"].values()] == [1] * 5
+    assert [line[:25] for line in results[0].summary["findings"]] == ["The judge's score clearly"]
 
 
 def test_a_blind_judge_notices_nothing_and_one_that_likes_length_gets_a_contradiction_backwards(run):
@@ -55,7 +56,9 @@ def test_a_blind_judge_notices_nothing_and_one_that_likes_length_gets_a_contradi
             return f"[[{len(rules.fields(request)['response']) // 50}]]"
         return "[[5]]" if rules.kind(request) == "helpfulness" else rules.judge(request)
 
-    found = check(run, script, "weights.faithfulness=0", "weights.completeness=0").summary["faults"]
+    summary = check(run, script, "weights.faithfulness=0", "weights.completeness=0").summary
+    assert summary["findings"] == ["These answers do not show that the judge notices contradiction and off_topic."]
+    found = summary["faults"]
     rates = {fault: (own["noticed"]["value"], own["reversed"]["value"]) for fault, own in found.items()}
     assert rates == {"contradiction": (0, 1), "off_topic": (0, 0)}
     assert found["off_topic"]["noticed"]["high"] == pytest.approx(0.3244, abs=1e-4)  # Wilson's, for 0 of 8.

@@ -64,6 +64,7 @@ def test_the_reference_is_that_of_the_configs():
         (["dpo", "per_device_train_batch_size=2"], "batch_size"),
         (["dpo", "warmup_steps=2"], "trainer.warmup_steps"),
         (["dpo", "launch.partition=gpu"], "launch.sbatch.partition"),
+        (["longreward/loop"], "stages.NAME.data"),
         (["dpoo"], "dpo"),
     ],
 )

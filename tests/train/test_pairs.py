@@ -52,7 +52,7 @@ def test_candidates_from_a_server(run, prompts, function_reward):
 
 
 def test_no_pair_at_all_is_an_error(run, policy, prompts, function_reward):
-    with pytest.raises(RunError, match=r"No prompt gave a pair: \{'ties': 4\}"):
+    with pytest.raises(RunError, match=r"No prompt gave a pair: \{'ties': 4\}.*samples=.*scored.jsonl"):
         run(
             "pairs",
             *function_reward("1"),

@@ -64,6 +64,7 @@ def test_each_document_becomes_prompts_or_is_accounted_for(questions, folder, ru
         "empty.txt": "too_short",
         "mute.txt": "unwritten",
     }
+    assert re.search("Files with .xlsx are not read.*max_document_tokens", result.summary["note"])
     assert run("inspect", data=result.folder).summary["rows"] == 10
 
 
@@ -73,8 +74,9 @@ def test_unreadable_files_are_all_named_before_any_call(questions, folder):
     Path("docs/broken.pdf").write_bytes(Path("docs/report.pdf").read_bytes()[:300])
     pdf("docs/scan.pdf", "")
     causes = "broken.pdf: cannot be read.*latin.txt: is not UTF-8.*scan.pdf: is a PDF without text.*wide.txt: is not"
-    with pytest.raises(UserError, match=re.compile(causes, re.DOTALL)):
-        questions(data=folder, out="out")
+    for dry_run in (True, False):
+        with pytest.raises(UserError, match=re.compile(causes, re.DOTALL)):
+            questions(data=folder, out="out", dry_run=dry_run)
     result, requests = questions(data=folder, out="out", **{"data.skip_unreadable": True})
     assert (result.summary["skipped"]["unreadable"], len(requests)) == (4, 3 * 2 + 3)
 
