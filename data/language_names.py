@@ -24,7 +24,7 @@ def language_key(label: str, with_region: bool = True) -> str:
 def covers(name: str, label: str) -> bool:
     """`English` covers `en-GB`, and `en-US` does not."""
     names_region = (language := _language(label_key(name))) and language.territory
-    return language_key(label, with_region=bool(names_region)) == language_key(name)
+    return language_key(name) in (language_key(label), language_key(label, with_region=bool(names_region)))
 
 
 def _language(key: str) -> langcodes.Language | None:

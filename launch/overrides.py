@@ -31,7 +31,7 @@ SHORTHANDS = {
     "launch": "kind",
     "wandb": "mode",
 }
-SWITCHES = ("critic", "deepspeed", "launch", "wandb")  # Their other sub-keys stay as the recipe has them.
+SWITCHES = ("critic", "deepspeed", "launch", "wandb")
 # Keys that take a model's name, and may have sub-keys such as `url` beside it.
 POLICY = re.compile(r"(^|\.)(model|winner|policies\.[^.]+)$")
 INTERPOLATION = re.compile(r"\$\{[^}]*\}")
@@ -151,11 +151,19 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         del node[place]
     elif SHORTHANDS.get(last) == "path" and isinstance(value, str) and (filters := _filters(node, last)):
         node[place] = {"path": value} | filters
-    elif last in SWITCHES and isinstance(value, str) and "${" not in value and place in node and node[place]:
-        node[place][SHORTHANDS[last]] = value
+    elif last in SWITCHES and isinstance(value, str) and isinstance(node, dict):
+        node[place] = _switched(node.get(place), SHORTHANDS[last], value)
     elif not _names_same_reward(node, last, value):
         node[place] = copy.deepcopy(value)
     return expanded(recipe)
+
+
+def _switched(keys: Any, sub_key: str, value: str) -> Any:
+    """Turning a thing on keeps the recipe's settings for it, but for a file or a model that belongs to another kind."""
+    if not isinstance(keys, dict) or value in ("none", "local") or INTERPOLATION.fullmatch(value):
+        return value
+    stale = () if keys.get(sub_key) == value else ("config", "path")
+    return {name: own for name, own in keys.items() if name not in stale} | {sub_key: value}
 
 
 def _filters(node: Any, name: str) -> dict[str, Any]:

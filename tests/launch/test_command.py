@@ -120,10 +120,14 @@ def test_shorthands():
 def test_a_shorthand_keeps_the_recipes_other_sub_keys():
     Path("mine.yaml").write_text(
         "defaults: [dpo, _self_]\nmodel: m\ndata: d\nlaunch: {processes: 8, nodes: 2}\nwandb: {project: ours}\n"
+        "deepspeed: {config: ours.json, sequence_parallel: 2}\n"
     )
-    config = load_recipe("mine.yaml", "launch=slurm", "wandb=offline")
+    config = load_recipe("mine.yaml", "launch=slurm", "wandb=offline", "deepspeed=zero2")
+    assert (config.deepspeed.config, config.deepspeed.sequence_parallel) == (None, 2)
     assert (config.launch.kind, config.launch.ranks) == ("slurm", 16)
     assert (config.wandb.mode, config.wandb.project) == ("offline", "ours")
+    alone = load_recipe("mine.yaml", "launch=local", "deepspeed=none")
+    assert (alone.launch.ranks, alone.deepspeed.settings()) == (1, None)
 
 
 def test_trainer_values_take_their_fields_types():
