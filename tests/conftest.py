@@ -1,3 +1,4 @@
+import gc
 import logging
 from pathlib import Path
 
@@ -11,6 +12,17 @@ from prefloop.launch.runner import run_job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each job collects garbage several times, and would walk all of the imported libraries.
+
+
+@pytest.fixture(autouse=True)
+def _plots_are_built_but_not_drawn(request, monkeypatch):
+    """Drawing takes a third of a tiny job's time. Tests marked `drawn` do it, and all do under `make test-all`."""
+    if request.config.option.markexpr and not request.node.get_closest_marker("drawn"):
+        monkeypatch.setattr("prefloop.eval.plots.as_image", lambda figure, form: b"")
 
 
 @pytest.fixture(autouse=True)

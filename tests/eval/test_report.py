@@ -10,6 +10,8 @@ from statsmodels.stats.contingency_tables import mcnemar
 
 from prefloop.data.errors import UserError
 
+pytestmark = pytest.mark.drawn
+
 ATTACK = "<script>document.title='ran'</script><img src=http://127.0.0.1:9/x onerror=alert(1)> $a^$"
 ARABIC = "هذه إجابة خاطئة."
 

@@ -23,6 +23,7 @@ def loop(run, policy, function_reward):
     return lambda *more: run("loop", *keys, *more, out="loop")
 
 
+@pytest.mark.drawn
 def test_every_stage_runs_and_feeds_the_later_ones(loop, run):
     stages = loop("stages.bench_ppo.data.limit=3").summary["stages"]
     assert list(stages) == ["rm", "pairs", "dpo", "ppo", "bench", "bench_dpo", "bench_ppo", "style"]

@@ -72,6 +72,7 @@ def test_a_loop_that_was_killed_in_its_second_round_ends_with_the_same_weights(r
     assert weights.largest_change(weights.saved(later), weights.saved("whole/align.round2")) == 0
 
 
+@pytest.mark.drawn
 def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, keys):
     gates = ("gates.require=['rm.rows > 10']", "gates.max_length_growth=9", "rounds=3", "lora=default")
     summary = run(*keys, *gates, "stages.align.trainer.max_steps=2", out="loop").summary

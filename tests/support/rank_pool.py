@@ -1,5 +1,6 @@
 """Ranks that run one job after another through `run_job`, as a user's script under torchrun may."""
 
+import gc
 import json
 import os
 import subprocess
@@ -75,6 +76,7 @@ class Pool:
 def serve(mailbox):
     import probes
 
+    gc.freeze()
     launcher = os.getppid()
     for number in count():
         while not (file := mailbox / f"{number}.json").exists():

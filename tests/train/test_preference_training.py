@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from prefloop.data.errors import RunError, UserError
 from prefloop.train import losses
+from prefloop.train.dpo import LOSSES, Loss
 
 
 def losses_of(result):
@@ -159,7 +160,7 @@ def test_a_nan_stops_the_run_with_the_row_and_keeps_the_last_checkpoint(
     run, policy, preferences, monkeypatch, fault, message
 ):
     faults, stock = iter([lambda x: x, lambda x: x, fault]), losses.dpo
-    monkeypatch.setattr(losses, "dpo", lambda *args: next(faults)(stock(*args)))
+    monkeypatch.setitem(LOSSES, "dpo", Loss(lambda *args: next(faults)(stock(*args)), per_token=False))
     with pytest.raises(RunError, match=f"Step 3: the {message}"):
         run("dpo", "trainer.save_steps=1", model=policy, data=preferences, batch_size=1, out="out")
     assert all(tensor.isfinite().all() for tensor in weights.saved("out/checkpoints/checkpoint-2").values())
