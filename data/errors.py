@@ -1,6 +1,11 @@
 """The ways in which a job stops with a message instead of a traceback."""
 
-from pydantic import ValidationError
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
+    from pydantic import ValidationError
 
 
 class UserError(Exception):

@@ -1,21 +1,24 @@
 """`prefloop RECIPE [key=value ...]`."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from pydantic_core import to_jsonable_python
 from rich.console import Console
 
 from ..data import ranks
-from ..data.config import JobConfig
 from ..data.errors import UserError
 from ..data.signals import interruptible
 from . import membership, overrides, recipes
 from .help import USAGE, key_lines, recipe_lines, suggestion
 from .jobs import as_recipe, job_named, validate
 from .logs import configure_logging
+
+if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
+    from ..data.config import JobConfig
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -96,6 +99,8 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     """A recipe that only lacks required keys is shown too, with ??? for them as in Hydra."""
+    from pydantic_core import to_jsonable_python
+
     try:
         return as_recipe(validate(keys))
     except UserError as error:

@@ -1,15 +1,17 @@
 """The jobs by name. Their modules are imported on demand, since most need torch."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pydantic import ValidationError
-
-from ..data.config import JobConfig
 from ..data.errors import UserError, explain
 from .help import suggestion
+
+if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
+    from ..data.config import JobConfig
 
 
 class Job(NamedTuple):
@@ -84,6 +86,8 @@ def job_of(config: JobConfig) -> Job:
 
 def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
     """The typed config of a recipe's keys, whose `job` says which."""
+    from pydantic import ValidationError
+
     config_type = job_named(keys.get("job"), prefix).config_type()
     unset = {name for name, field in config_type.model_fields.items() if field.is_required() and keys.get(name) is None}
     try:

@@ -1,5 +1,7 @@
 """A process as one rank of a job, whoever started it: joining the others, and ending together with them."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
@@ -8,11 +10,13 @@ import traceback
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..data import ranks
-from ..data.config import JobConfig
 from ..data.errors import BudgetError, RunError, UserError, exit_status, message_of
+
+if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
+    from ..data.config import JobConfig
 
 FOREVER = timedelta(days=365)
 SECONDS_BETWEEN_BEATS = 0.2

@@ -1,10 +1,12 @@
 """From a recipe's name and overrides to a typed config. Hydra and OmegaConf stop here."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from hydra import compose, initialize_config_dir, initialize_config_module
@@ -13,10 +15,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .. import recipes
-from ..data.config import JobConfig
 from ..data.errors import UserError, first_line
 from . import overrides
 from .jobs import validate
+
+if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
+    from ..data.config import JobConfig
 
 FOLDER = Path(recipes.__file__).parent
 

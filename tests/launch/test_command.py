@@ -43,7 +43,7 @@ def test_recipes_are_listed_and_each_has_help_and_shows_its_config(prefloop):
 def test_help_imports_nothing_slow():
     script = "from prefloop.launch.command import main; import sys; main(['demo', '--help']); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
-    assert "hydra" in imported and not {"torch", "numpy", "scipy", "transformers"} & set(imported)
+    assert "hydra" in imported and not {"torch", "pydantic", "numpy", "scipy", "transformers"} & set(imported)
 
 
 def test_the_reference_is_that_of_the_configs():
