@@ -131,6 +131,8 @@ def _file_values(file: Path, known: set[str]) -> Iterator[_Value]:
         raise UserError(f"{file}: is not UTF-8 text. Save it as UTF-8") from error
     except RecursionError as error:
         raise UserError(f"{file}: {TOO_DEEP}") from error
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}: is not valid JSON. {error}") from error
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{file}: {first_line(error)}") from error
 
@@ -144,11 +146,11 @@ def _lines(stream: Any) -> Iterator[str]:
 
 
 def _json_values(stream: Any) -> Iterator[tuple[str, Any]]:
-    is_array = (
-        next((text for text in iter(partial(stream.read, 4096), "") if text.strip()), "").lstrip().startswith("[")
-    )
+    start = next((text for text in iter(partial(stream.read, 4096), "") if text.strip()), "").lstrip()
     stream.seek(0)
-    if is_array:
+    if start.startswith("{\n"):
+        raise ValueError("has a JSON object over several lines. Save the rows as an array, or each on one line")
+    if start.startswith("["):
         yield from ((f"row {number}", row) for number, row in enumerate(json.load(stream), 1))
         return
     for number, line in enumerate(_lines(stream), 1):
@@ -202,6 +204,8 @@ def _rows(values: Iterator[_Value], columns: Mapping[str, str]) -> Iterator[Row]
                 raise value
             if not isinstance(value, dict):
                 raise ValueError("is not a JSON object")
+            if value and all(isinstance(own, dict) and next(iter(own), "").isdigit() for own in value.values()):
+                raise ColumnsError("holds whole columns, by row number. In pandas, save it with orient='records'")
             row = tidy_columns(_renamed(value, columns))
             _check_limits(row := typed(row) if is_cells else row)
         except ValueError as error:

@@ -241,6 +241,23 @@ def test_what_is_ambiguous_is_named(row, cause):
         records_of([row])
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps({"data": ROWS}, indent=2), "a JSON object over several lines"),
+        ("\r\n".join(json.dumps(row, indent=2).replace("\n", "\r\n") for row in ROWS), "over several lines"),
+        (pandas.DataFrame(ROWS).to_json(), "orient='records'"),
+        (json.dumps(ROWS)[:-1] + ",]", "is not valid JSON.*line 1"),
+    ],
+    ids=["wrapped", "indented", "by_column", "trailing_comma"],
+)
+def test_json_of_another_shape_is_named_and_skipping_is_not_advised(text, cause):
+    Path("rows.json").write_text(text, newline="")
+    with pytest.raises(UserError, match=cause) as error:
+        records("rows.json")
+    assert "on_bad_row" not in str(error.value)
+
+
 def test_bad_rows_stop_a_run_or_are_set_aside(run):
     good = tiny.preference_rows(6)
     bad = ["{not json\n", lines([good[0] | {"chosen": "\ud83d"}]), "[" * 80 + "]" * 80 + "\n", '{"prompt": "Q"}\n']
