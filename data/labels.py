@@ -54,15 +54,24 @@ def comparisons(group: Group) -> list[Comparison]:
         return []
 
 
+def unread_columns(group: Group) -> str:
+    """Advice for a row that reads as a bare prompt, where it has enough other columns to hold a pair."""
+    if group.responses or len(group.meta) < 2:
+        return ""
+    return (
+        f"The columns {', '.join(group.meta):.300} were not taken as responses. If they hold a preference, name them "
+        "as data.columns.chosen=NAME and rejected, or as response_a, response_b and winner"
+    )
+
+
 def labelled_comparisons(group: Group) -> list[Comparison]:
     """One for a pair, and one for any two responses of a ranked list."""
     if group.strength is not None:
         return [Comparison(0, 1, group.strength)]
     column = next((name for name in ("ranks", "scores") if isinstance(value_of(group, name), list)), None)
     if column is None or len(group.responses) < 2:
-        raise UserError(
-            f"row {group.id} is not a preference pair, with a chosen and a rejected, nor `responses` with their `ranks`"
-        )
+        cause = "is not a preference pair, with a chosen and a rejected, nor `responses` with their `ranks`"
+        raise UserError(". ".join(filter(None, [f"row {group.id} {cause}", unread_columns(group)])))
     values = _checked(_NUMBERS, group, column)
     if len(values) != len(group.responses):
         raise UserError(f"row {group.id}: `{column}` needs a number for each of its {len(group.responses)} responses")

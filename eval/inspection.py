@@ -14,7 +14,7 @@ from ..data import hygiene
 from ..data.config import JobConfig
 from ..data.errors import UserError
 from ..data.files import write_jsonl
-from ..data.labels import annotations, comparisons, domain_of
+from ..data.labels import annotations, comparisons, domain_of, unread_columns
 from ..data.progress import progress
 from ..data.records import Group, as_text, clusters, one_spelling
 from ..data.run_folder import RunFolder
@@ -55,6 +55,8 @@ def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
     tokens = {"tokens": _token_lengths(config, groups, cluster)} if config.model else {}
     write_jsonl(run.path / "records.jsonl", (group.to_row() for group in groups))
     summary = _profile(groups, cluster) | _agreement(groups, cluster) | tokens
+    if summary["unlabelled"] == len(groups) > 0 and (advice := unread_columns(groups[0])):
+        summary["note"] = f"No row has a preference. {advice}"
 
     exact = hygiene.repeats(map(hygiene.duplicate_key, groups))
     problems = [

@@ -258,6 +258,18 @@ def test_json_of_another_shape_is_named_and_skipping_is_not_advised(text, cause)
     assert "on_bad_row" not in str(error.value)
 
 
+def test_votes_under_unknown_names_get_advice_that_works(run, policy):
+    Path("votes.csv").write_text("Prompt,Left,Right,Preferred\nTwo and two?,5,4,B\n")
+    advice = "columns Left, Right, Preferred were not taken as responses"
+    assert advice in run("inspect", data="votes.csv").summary["note"]
+    with pytest.raises(UserError, match=advice):
+        run("rm", model=policy, data="votes.csv")
+    names = {"response_a": "Left", "response_b": "Right", "winner": "Preferred"}
+    result = run("inspect", *(f"data.columns.{ours}={theirs}" for ours, theirs in names.items()), data="votes.csv")
+    assert "note" not in result.summary
+    assert tiny.read_rows(result.folder / "records.jsonl")[0]["chosen"] == "4"
+
+
 def test_bad_rows_stop_a_run_or_are_set_aside(run):
     good = tiny.preference_rows(6)
     bad = ["{not json\n", lines([good[0] | {"chosen": "\ud83d"}]), "[" * 80 + "]" * 80 + "\n", '{"prompt": "Q"}\n']
