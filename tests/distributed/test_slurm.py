@@ -113,7 +113,8 @@ def lines(file):
 def test_a_job_is_requeued_and_resumed_after_pre_emption_and_near_its_time_limit(run, slurm, keys):
     keys += ["trainer.max_steps=120", "trainer.save_strategy=no", "trainer.learning_rate=1e-4"]
     there = [*keys, *slurm, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{cluster.free_port()}", "deepspeed=zero3"]
-    job = run("dpo", *there, "launch.setup=echo started >> starts", out=AWKWARD).summary["slurm"]["job"]
+    there += ["launch.setup=echo started >> starts"]
+    job = run("dpo", *there, out=AWKWARD).summary["slurm"]["job"]
     assert run("dpo", *there, out=AWKWARD).summary["slurm"]["job"] == job
     folder, saved = Path(AWKWARD), [0]
     for stop in (
