@@ -16,7 +16,7 @@ demo: install
 test: install browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# Also the whole distributed matrix. Its Slurm test needs root and Debian's slurmctld, slurmd, slurm-client and munge.
+# Also the slow tests and the whole distributed matrix. Slurm's need root and Debian's slurmctld, slurmd, slurm-client and munge.
 test-all: install browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m ''
 

@@ -26,12 +26,14 @@ def benchmark(module, *arguments, **environment):
     return child.stdout
 
 
+@pytest.mark.slow
 def test_sampling_and_a_dpo_step_agree_with_generate_and_trl(policy):
     output = benchmark("cpu", "--model", policy, "--prompt", "100", "--cases", "update", "--repeats", "1")
     assert "| TRL `DPOTrainer` after `generate` |" in output
     assert "loss 0.69315" in output
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_with_only_torch_transformers_and_peft(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     output = benchmark("gpu", "--tiny", "--cases", "equality", "dpo", "--repeats", "1", PYTHONPATH=str(tmp_path))

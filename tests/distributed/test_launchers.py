@@ -31,9 +31,8 @@ def launcher_named(name):
     }[name]
 
 
-@pytest.mark.parametrize(
-    "name", ["deepspeed", *(pytest.param(own, marks=pytest.mark.matrix) for own in ("torchrun", "accelerate"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepspeed", "torchrun", "accelerate"])
 def test_a_launchers_ranks_share_one_folder(run, keys, name):
     with killing.started("dpo", *keys, "deepspeed=zero2", launcher=launcher_named(name), stdout=subprocess.PIPE) as own:
         printed = own.communicate()[0]
@@ -43,7 +42,7 @@ def test_a_launchers_ranks_share_one_folder(run, keys, name):
     weights.assert_same(folder, run("dpo", *keys, out="one").folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["torchrun", "launch.nodes"])
 def test_two_torchrun_agents_train_as_two_nodes(run, keys, by):
     meeting, more = f"127.0.0.1:{free_port()}", ["deepspeed=zero3", "out=two"]
@@ -62,7 +61,7 @@ def test_two_torchrun_agents_train_as_two_nodes(run, keys, by):
     weights.assert_same("two", run("dpo", *keys, out="one").folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "message"), [("beta=0.5", b"different settings"), ("out=elsewhere", b"same folder on every node")]
 )
@@ -76,7 +75,7 @@ def test_nodes_that_disagree_both_say_so(keys, other, message):
             assert message in node.communicate()[1] and node.returncode == 2
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("terminate", 130), ("kill", -9)])
 def test_a_node_that_waits_for_the_others_can_be_stopped(keys, how, status):
     with killing.started("dpo", *keys, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}") as node:
@@ -98,8 +97,8 @@ def failing(second_rank):
     ("second_rank", "kind", "message"),
     [
         ("1 / 0", UserError, r"ZeroDivisionError.*\(on rank 1\)"),
-        pytest.param("raise SystemExit('no way')", RunError, r"(?s)Rank 1 failed.*no way", marks=pytest.mark.matrix),
-        pytest.param("os.kill(os.getpid(), 9)", RunError, "was killed|error is above", marks=pytest.mark.matrix),
+        pytest.param("raise SystemExit('no way')", RunError, r"(?s)Rank 1 failed.*no way", marks=pytest.mark.slow),
+        pytest.param("os.kill(os.getpid(), 9)", RunError, "was killed|error is above", marks=pytest.mark.slow),
     ],
 )
 def test_one_ranks_error_stops_all_and_is_shown(run, preferences, second_rank, kind, message):
@@ -111,7 +110,7 @@ def test_one_ranks_error_stops_all_and_is_shown(run, preferences, second_rank, k
         assert folder.record()["status"] in ("failed", "interrupted")
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_under_torchrun_too(preferences):
     keys = ["score", *failing("1 / 0"), f"data={preferences}"]
     with killing.started(*keys, launcher=killing.torchrun(2), stderr=subprocess.PIPE, text=True) as launcher:

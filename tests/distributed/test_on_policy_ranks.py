@@ -45,7 +45,7 @@ def test_two_ranks_align_as_one_process_does(run, on_two_ranks, small, policy, s
 
 
 @pytest.mark.parametrize("deepspeed", ["zero2", "zero3"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_ppo_raises_its_reward(on_two_ranks, small, policy, function_reward, deepspeed):
     keys = [*small, *function_reward(VOWEL_SHARE), "batch_size=8", "sampling.n=8", "kl_coef=0.001"]
     keys += weights.trainer_keys(learning_rate=3e-3, max_steps=20, lr_scheduler_type="constant")

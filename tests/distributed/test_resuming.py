@@ -61,7 +61,7 @@ def test_a_run_goes_on_in_another_layout(run, on, keys, first, then):
     assert_same_run(on(then, "dpo", *keys, out="moved").folder, run("dpo", *keys, out="whole").folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("deepspeed", ["zero2", "zero3"])
 @pytest.mark.parametrize(("first", "then"), [(2, 1), (1, 2), (2, 3)])
 def test_deepspeed_goes_on_with_another_number_of_ranks(run, keys, deepspeed, first, then):
@@ -92,14 +92,14 @@ def test_every_job_goes_on_in_another_layout(run, on, keys, scorer, function_rew
     assert_same_run(on(then, job, *keys, out="moved").folder, run(job, *keys, out="whole").folder)
 
 
-@pytest.mark.parametrize("layout", ["one", pytest.param("zero3", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("layout", ["one", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_a_model_whose_files_have_other_names_than_its_weights_resumes(run, on, keys, layout):
     keys += [f"model={tiny.save('experts', 'mixtral')}", "trainer.adam_epsilon=1e-5"]
     weights.interrupt(run("dpo", *keys, out="moved").folder, after=4)
     assert_same_run(on(layout, "dpo", *keys, out="moved").folder, run("dpo", *keys, out="whole").folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_the_best_checkpoint_may_be_of_an_earlier_layout(run, on, keys, function_reward):
     held_out = tiny.write_rows(Path("held_out.jsonl"), [{"prompt": "Why?"}])
     keys += [
@@ -132,7 +132,7 @@ def test_a_half_written_checkpoint_is_passed_over(run, keys):
     assert not (folder / "checkpoints/checkpoint-8/global_step8").exists()
 
 
-@pytest.mark.parametrize("layout", ["one", pytest.param("zero3", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("layout", ["one", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_resume_from_takes_new_settings_and_keeps_the_reference(run, on, keys, layout):
     origin = run("dpo", *keys, out="origin").folder / "checkpoints/checkpoint-4"
     assert_same_run(on(layout, "dpo", *keys, resume_from=origin, out="same").folder, "origin")
@@ -150,9 +150,7 @@ def test_resume_from_takes_new_settings_and_keeps_the_reference(run, on, keys, l
     assert_same_run(run("dpo", *keys, resume_from=origin, out="same").folder, "origin")
 
 
-@pytest.mark.parametrize(
-    "more", [pytest.param((), marks=pytest.mark.matrix), ("deepspeed=zero3", "launch.processes=2")]
-)
+@pytest.mark.parametrize("more", [pytest.param((), marks=pytest.mark.slow), ("deepspeed=zero3", "launch.processes=2")])
 def test_sigterm_saves_the_step_and_exits(run, keys, more):
     keys += ["trainer.max_steps=60", "trainer.save_strategy=no", "trainer.adam_epsilon=1e-5", "wandb=offline"]
     with killing.started("dpo", *keys, *more, "out=stopped") as command:
@@ -170,7 +168,7 @@ def test_sigterm_saves_the_step_and_exits(run, keys, more):
     assert (len(starts), len({start.name.rpartition("-")[2] for start in starts})) == (2, 1)  # One W&B run.
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [(), killing.torchrun(2)], ids=["own", "torchrun"])
 def test_saving_may_outlast_torchruns_grace(keys, function_reward, launcher):
     """Every process gets the signal, as under Slurm, while a reward holds the step up for 40 seconds."""
@@ -192,7 +190,7 @@ def test_saving_may_outlast_torchruns_grace(keys, function_reward, launcher):
     assert status("stopped") == "interrupted"
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_ten_sigkills_end_in_the_weights_of_an_uninterrupted_run(on_two_ranks, keys):
     keys += ["trainer.max_steps=60", "trainer.save_steps=2", "deepspeed=zero3", "launch.processes=2"]
     chance, during_a_save, steps = random.Random(0), 0, []
@@ -222,9 +220,7 @@ def _being_saved():
     return folders and not (folders[-1] / "complete").exists()
 
 
-@pytest.mark.parametrize(
-    "more", [(), pytest.param(("deepspeed=zero2", "launch.processes=2"), marks=pytest.mark.matrix)]
-)
+@pytest.mark.parametrize("more", [(), pytest.param(("deepspeed=zero2", "launch.processes=2"), marks=pytest.mark.slow)])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(run, keys, more):
     keys += ["trainer.save_total_limit=1", *more]
     whole = run("dpo", *keys, out="whole").folder

@@ -100,7 +100,7 @@ def test_zero3_starts_a_reward_model_from_anything(run, on_two_ranks, policy, sc
     weights.assert_same(on_two_ranks("rm", *common, keys, model=model, deepspeed="zero3", out="two").folder, one.folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "zero",
     [
@@ -133,7 +133,7 @@ def test_a_deepspeed_file_that_would_train_wrongly_is_refused(run, policy, prefe
         run("dpo", "deepspeed.config=ds.json", model=policy, data=preferences)
 
 
-@pytest.mark.parametrize("deepspeed", ["zero2", pytest.param("zero3", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("deepspeed", ["zero2", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_the_style_term_and_benchmarks_on_two_ranks_are_those_of_one_process(run, on_two_ranks, scorer, deepspeed):
     data = tiny.write_rows(Path("planted.jsonl"), planted.preferences(15, seed=0))
     keys = [*THREE_STEPS, f"model={scorer}", f"data={data}", "style_term=true", f"benchmarks.own={data}"]
@@ -174,7 +174,7 @@ def test_in_bf16_the_fp32_masters_are_saved(on_two_ranks, preferences, deepspeed
 
 
 @pytest.mark.parametrize("deepspeed", ["none", "zero2", "zero3"])
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_single_row_is_counted_once(run, on_two_ranks, policy, deepspeed):
     data = tiny.write_rows(Path("one.jsonl"), tiny.preference_rows(1))
     keys = [*THREE_STEPS, f"model={policy}", f"data={data}", f"eval_data={data}"]
@@ -189,7 +189,7 @@ def test_a_micro_batch_is_one_forward_pass_on_every_rank(on_two_ranks, policy, p
         assert len(seen["passes"]) == seen["calls"] == 4 + 1 + 4
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("deepspeed", ["none", "zero2", "zero3"])
 def test_one_ranks_infinite_gradient_stops_the_run(on_two_ranks, policy, preferences, deepspeed):
     keys = ["trainer.max_steps=4", "trainer.save_steps=1", "batch_size=4", f"deepspeed={deepspeed}", "out=run"]

@@ -85,7 +85,7 @@ def test_work_that_ranks_saved_is_taken_up_by_one_process_and_the_budget_is_the_
         assert len(requests) == usage["calls"]
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_waiting_for_a_judge_trips_no_time_out(run, policy, scorer, preferences):
     waits = [25]
 

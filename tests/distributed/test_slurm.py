@@ -109,7 +109,7 @@ def lines(file):
     return file.read_text().count("\n") if file.exists() else 0
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_job_is_requeued_and_resumed_after_pre_emption_and_near_its_time_limit(run, slurm, keys):
     keys += ["trainer.max_steps=120", "trainer.save_strategy=no", "trainer.learning_rate=1e-4"]
     there = [*keys, *slurm, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{cluster.free_port()}", "deepspeed=zero3"]
@@ -133,7 +133,7 @@ def test_a_job_is_requeued_and_resumed_after_pre_emption_and_near_its_time_limit
     weights.assert_same(folder, run("dpo", *keys, out="whole").folder)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_stays_cancelled(run, slurm, keys):
     job = run("dpo", *keys, *slurm, "trainer.max_steps=9999", "trainer.save_strategy=no", out="run").summary["slurm"][
         "job"
@@ -144,7 +144,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(run, slurm, keys):
     assert (state(job), saved_steps(Path("run"))) == ("CANCELLED", [lines(Path("run/metrics.jsonl"))])
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_loops_stages_are_jobs_of_their_own_and_a_failed_one_is_named(run, slurm, policy, preferences):
     stages = {"dpo": {"job": "dpo", "data": preferences, "launch": {"processes": 2}}}
     stages["score"] = {"job": "score", "data": preferences, "reward": {"kind": "model", "path": "stage:dpo"}}

@@ -55,6 +55,7 @@ def written(loop):
     return {file.parent.name: file.stat().st_mtime_ns for file in Path(loop).glob("*/summary.json")}
 
 
+@pytest.mark.slow
 def test_a_loop_that_was_killed_in_its_second_round_ends_with_the_same_weights(run, keys):
     killing.kill_once("killed/align.round2/checkpoints/*/complete", *keys, "out=killed")
     before = written("killed")

@@ -23,7 +23,7 @@ SECONDS_FOR_A_JOB = 240
 
 def matrix(cases, quick):
     """All but the `quick` cases are left to `make test-all`."""
-    return [case if case in quick else pytest.param(*case, marks=pytest.mark.matrix) for case in cases]
+    return [case if case in quick else pytest.param(*case, marks=pytest.mark.slow) for case in cases]
 
 
 class Pool:

@@ -1,5 +1,4 @@
 import json
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -8,7 +7,6 @@ import tiny
 import torch
 import verdict_task
 import weights
-from rank_pool import matrix
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefloop.data.errors import RunError, UserError
@@ -83,9 +81,9 @@ def test_a_step_is_the_policy_gradient_of_a_plain_forward(run, trained, from_war
     assert max(passes) < prompt.shape[1] + 8 * 16 + 40  # Eight replies have one copy of their request.
 
 
-@pytest.mark.parametrize(
-    ("deepspeed", "lora"), matrix(product(("none", "zero2", "zero3"), ("none", "default")), [("zero3", "default")])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("deepspeed", ["none", "zero2", "zero3"])
+@pytest.mark.parametrize("lora", ["none", "default"])
 def test_two_ranks_train_as_one_process_does(run, on_two_ranks, trained, from_warm, deepspeed, lora):
     keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3), "batch_size=6", f"lora={lora}"]
     two = on_two_ranks("genrm", *keys, deepspeed=deepspeed, out="two")
@@ -93,7 +91,7 @@ def test_two_ranks_train_as_one_process_does(run, on_two_ranks, trained, from_wa
     assert weights.assert_loads_plainly(two.folder, trained.folder / "warm_start") > 1e-4
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_the_warm_start_runs_in_the_same_ranks(run, trained):
     keys = [f"{trained.folder}/config.yaml", "trainer.max_steps=2", "deepspeed=zero3", "launch.processes=2"]
     result = run(*keys, out="two")

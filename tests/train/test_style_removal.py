@@ -15,6 +15,7 @@ from prefloop.launch.recipes import load_recipe
 from prefloop.train.style_removal import rebalanced
 
 
+@pytest.mark.slow
 def test_each_removal_cuts_the_planted_bias_and_keeps_the_content(run, policy):
     data = tiny.write_rows(Path("biased.jsonl"), planted.preferences(3200, seed=0))
     matched = tiny.write_rows(Path("matched.jsonl"), planted.preferences(300, seed=1, biased=False))
