@@ -7,9 +7,10 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from . import bad_rows
+from .recognition import recognise
 from .rows import Row, read_rows
 from .samples import prompt_id_of
-from .schemas import ResponseLists, recognise
+from .schemas import ResponseLists
 from .store import stored
 
 RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_filtered)?\b", re.IGNORECASE)

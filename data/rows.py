@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from . import bad_rows
 from .bad_rows import ColumnsError
 from .errors import UserError, first_line
+from .recognition import COLUMNS, LATER_COLUMNS, tidy_columns
 from .records import label_key
-from .schemas import COLUMNS, LATER_COLUMNS, tidy_columns
 from .tables import table_rows, typed
 
 SUFFIXES = (*(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz")), ".parquet")

@@ -18,9 +18,10 @@ from .config import STAGE_REFERENCE, Config, nested_identity
 from .errors import UserError
 from .labels import as_pairs, domain_of
 from .language_names import covers, language_key
+from .recognition import recognise, to_group
 from .records import Group, Message, digest, label_key, one_spelling
 from .rows import Row, read_rows
-from .schemas import Schema, recognise, to_group
+from .schemas import Schema
 from .store import Lazy, stored, subset
 
 log = logging.getLogger(__name__)

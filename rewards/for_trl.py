@@ -9,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from torch import distributed
 
 from ..data.errors import UserError, explain
+from ..data.recognition import to_group
 from ..data.records import Group
-from ..data.schemas import to_group
 from ..models.hub import remote_code
 from .interface import gathered
 from .kinds import RewardConfig

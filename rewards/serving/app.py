@@ -17,8 +17,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from ...data.errors import RunError, UserError
+from ...data.recognition import tidy_columns, to_group
 from ...data.records import Group
-from ...data.schemas import tidy_columns, to_group
 from ..interface import gathered, scores_row
 from . import openrlhf
 from .batcher import Batcher

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefloop.data.errors import UserError
+from prefloop.data.recognition import to_group
 from prefloop.data.records import Group, clusters
 from prefloop.data.samples import read_samples
-from prefloop.data.schemas import to_group
 from prefloop.data.sources import DataConfig
 from prefloop.data.style_features import style_features
 
