@@ -56,7 +56,7 @@ def comparisons(group: Group) -> list[Comparison]:
 
 def unread_columns(group: Group) -> str:
     """Advice for a row that reads as a bare prompt, where it has enough other columns to hold a pair."""
-    if group.responses or len(group.meta) < 2:
+    if group.responses or len(group.meta) < 2 or "query" in group.meta:  # A document's question has a known format.
         return ""
     return (
         f"The columns {', '.join(group.meta):.300} were not taken as responses. If they hold a preference, name them "

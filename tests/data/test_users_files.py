@@ -268,6 +268,8 @@ def test_votes_under_unknown_names_get_advice_that_works(run, policy):
     result = run("inspect", *(f"data.columns.{ours}={theirs}" for ours, theirs in names.items()), data="votes.csv")
     assert "note" not in result.summary
     assert tiny.read_rows(result.folder / "records.jsonl")[0]["chosen"] == "4"
+    longbench = [{"context": "A report.", "input": "Why?", "answers": ["So."], "dataset": "qasper", "_id": "a"}]
+    assert "note" not in run("inspect", data=tiny.write_rows(Path("longbench.jsonl"), longbench)).summary
 
 
 def test_bad_rows_stop_a_run_or_are_set_aside(run):
