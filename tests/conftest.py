@@ -1,11 +1,14 @@
 import gc
+import inspect
 import logging
 from pathlib import Path
 
+import pretend_gpu
 import pytest
 import rank_pool
 import tiny
 from hypothesis import settings
+from pretend_gpu.server import Server
 
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
@@ -70,6 +73,26 @@ def on_two_ranks(tmp_path_factory):
     """As `run`, on two ranks that torchrun has started. They stay for the next job, which saves their start-up."""
     with rank_pool.Pool(tmp_path_factory.mktemp("ranks"), 2) as pool:
         yield pool.run
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """Calls functions on the pretend GPU: gpu.call(function, ...), or gpu.call_on_ranks(2, function, ...)."""
+    if reason := pretend_gpu.why_unavailable():
+        pytest.skip(reason)
+    with Server() as server:
+        yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs the body of a test that is marked `on_gpu` on the pretend GPU, with `ranks=2` on each of two ranks."""
+    if not (marker := pyfuncitem.get_closest_marker("on_gpu")):
+        return None
+    test = pyfuncitem.function
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    pyfuncitem._request.getfixturevalue("gpu").call_on_ranks(marker.kwargs.get("ranks"), test, **arguments)
+    return True
 
 
 @pytest.fixture
