@@ -4,7 +4,7 @@ Imports only torch and transformers.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +15,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from .fused_attention import RowPlan
+from .kernels import CUDNN, FLASH, PLAIN, Kernels
+
 SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512
+# cuDNN gets a multiple of the step, so that it builds few plans, and only where its speed makes up for them.
+CUDNN_FROM, CUDNN_STEP = 8192, 2048
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,11 @@ class Rule:
     window: int | None
     softcap: float | None
     sinks: Tensor | None  # [heads]
+
+    @property
+    def is_fusable(self) -> bool:
+        """torch's flash kernel has no soft-capping."""
+        return self.softcap is None and not self.dropout
 
     def cap(self, logits: Tensor) -> Tensor:
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
@@ -53,8 +63,25 @@ class SharedRow:
     """Groups one after another. Each is given by its prompt's length, followed by its responses' lengths."""
 
     groups: Sequence[Sequence[int]]
+    kernels: Kernels = PLAIN
+    _plans: dict[tuple[int | None, torch.device], RowPlan] = field(default_factory=dict, init=False, compare=False)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        if rule.is_fusable and self.kernels.can_attend(FLASH, q, v):
+            if (key := (rule.window, q.device)) not in self._plans:
+                self._plans[key] = self._plan(*key)
+            return self._plans[key].attend(q, k, v, rule.scale, rule.sinks)
+        return self._one_by_one(q, k, v, rule)
+
+    def _plan(self, window: int | None, device: torch.device) -> RowPlan:
+        if window and window < max(prompt + max(responses, default=0) for prompt, *responses in self.groups):
+            return RowPlan.windowed(self.groups, window, device)
+        cudnn_tokens = (self.groups[0][0] - 1) // CUDNN_STEP * CUDNN_STEP
+        worthwhile = CUDNN in self.kernels.passed and cudnn_tokens >= CUDNN_FROM
+        return RowPlan.full(self.groups, cudnn_tokens if worthwhile else 0, device)
+
+    def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        """The plain computation: each prompt, and each response with a copy of its prompt's keys."""
         lengths = [length for group in self.groups for length in group]
         pieces = zip(q.split(lengths, 2), *(own.contiguous().split(lengths, 2) for own in (k, v)), strict=True)
         outputs = []

@@ -78,11 +78,18 @@ def infer(
     results: dict[tuple[bytes, bytes], Tensor] = {}
     for indices in pack(work, budget, shared):
         batch = [work[index] for index in indices]
-        values = iter(compute(model, batch))
+        values = iter(_on_the_cpu(compute(model, batch)))
         for group in batch:
             prompt = _key(group.prompt)
-            results |= {(prompt, _key(response)): next(values).cpu() for response in group.responses}
+            results |= {(prompt, _key(response)): next(values) for response in group.responses}
     return [[results[prompt, response] for response in responses] for prompt, responses in keys]
+
+
+def _on_the_cpu(values: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    """In one copy, since each would wait for the device."""
+    flat = torch.cat([value.flatten() for value in values]).cpu()
+    parts = flat.split([value.numel() for value in values])
+    return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
 
 def _parts(responses: list[Tensor], prompt: int, budget: int, shared: bool) -> list[list[Tensor]]:

@@ -1,104 +1,84 @@
 """The sampler's keys and values: each prompt's once, and beside them those of every branch that grows from it.
 
-Imports only torch and transformers.
+Both are in buffers that are made once for a batch, and written in place. Imports only torch.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from .attention import Rule, causal_attention
+from .uploads import upload
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]  # By layer.
 
 
-@dataclass
 class PromptCache:
-    """The layout of a prefill, chunk after chunk. `length` tokens are in it so far."""
+    """The prompts of a batch, one after another. A token's place among them is its slot."""
 
-    ids: Tensor
-    length: int = 0
-    layers: KeysAndValues = field(default_factory=dict)  # [1, key heads, the prompt's tokens, head size]
+    def __init__(self, prompts: Sequence[Tensor]) -> None:
+        self.prompts = [ids.cpu() for ids in prompts]
+        self.starts = [0, *accumulate(map(len, prompts))]
+        self.layers: KeysAndValues = {}  # [key heads, slots, head size]
 
-    @classmethod
-    def after(cls, ids: Tensor, others: Sequence["PromptCache"]) -> "PromptCache":
-        """A cache that already holds what an earlier prompt's start has in common with this one."""
-        # The last token is always run, for its logits.
-        matches = [(common_prefix(ids[:-1], other.ids), other) for other in others]
-        reused, best = max(matches, key=lambda match: match[0], default=(0, None))
-        cache = cls(ids)
-        # The rest then needs a mask, which some kernels build in full: that only pays when much is saved.
-        if best and 8 * reused >= len(ids):
-            for layer, (k, v) in best.layers.items():
-                cache._extend(layer, k[:, :, :reused], v[:, :, :reused])
-            cache.length = reused
-        return cache
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        return causal_attention(q, *self._extend(layer, k, v), rule)
-
-    def _extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Write the next tokens' keys and values in place, and return all up to them."""
+    def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values. `k` and `v` are like them, for any number of tokens."""
         if layer not in self.layers:
-            shape = (1, k.shape[1], len(self.ids))
-            self.layers[layer] = (k.new_empty(*shape, k.shape[3]), v.new_empty(*shape, v.shape[3]))
-        keys, values = (whole[:, :, : self.length + k.shape[2]] for whole in self.layers[layer])
-        keys[:, :, self.length :], values[:, :, self.length :] = k, v
-        return keys, values
+            shape = (len(k), self.starts[-1])
+            self.layers[layer] = (k.new_empty(*shape, k.shape[-1]), v.new_empty(*shape, v.shape[-1]))
+        return self.layers[layer]
+
+    def slots(self, prompt: int) -> Tensor:
+        return torch.arange(self.starts[prompt], self.starts[prompt + 1])
+
+    def take_from(self, earlier: "PromptCache", sources: Tensor, slots: Tensor) -> None:
+        """Fill these slots from the cache of an earlier batch."""
+        for layer, old in earlier.layers.items():
+            there, here = (upload(places, old[0].device) for places in (sources, slots))
+            for buffer, old_buffer in zip(self.buffers(layer, *old), old, strict=True):
+                buffer.index_copy_(1, here, old_buffer[:, there])
 
 
-@dataclass
-class Branches:
-    """The live continuations of one prompt, which all have the same length."""
+class BranchCache:
+    """The branches that are being decoded, which all have the same length.
 
-    prompt: PromptCache
-    count: int
-    capacity: int
-    length: int = 0  # Tokens in each, without the one that is being run.
-    layers: KeysAndValues = field(default_factory=dict)  # [key heads, branches, capacity, head size]
+    Each prompt has a block of places, and its live branches fill the start of that block in their order.
+    """
 
-    def keep(self, branches: list[int]) -> None:
-        if len(branches) < self.count:
-            self.count = len(branches)
-            self.layers = {layer: (k[:, branches], v[:, branches]) for layer, (k, v) in self.layers.items()}
+    def __init__(self, prompts: PromptCache, counts: Sequence[int], capacity: int) -> None:
+        self.prompts, self.capacity = prompts, capacity
+        self.counts = list(counts)
+        """The live branches of each prompt."""
+        self.blocks = [0, *accumulate(counts)]
+        self.layers: KeysAndValues = {}  # [places, key heads, capacity, head size]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        """One new token for each branch, which sees the prompt and its own branch."""
-        heads, seen = k.shape[1], self.length + 1
+    def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values. `k` and `v` are [key heads, any number of tokens, head size]."""
         if layer not in self.layers:
-            shape = (heads, self.count, self.capacity)
-            self.layers[layer] = (k.new_empty(*shape, k.shape[3]), v.new_empty(*shape, v.shape[3]))
-        k_own, v_own = self.layers[layer]
-        k_own[:, :, self.length], v_own[:, :, self.length] = k[0], v[0]
-        k_prompt, v_prompt = self.prompt.layers[layer]
+            shape = (self.blocks[-1], len(k), self.capacity)
+            self.layers[layer] = (k.new_empty(*shape, k.shape[-1]), v.new_empty(*shape, v.shape[-1]))
+        return self.layers[layer]
 
-        total = k_prompt.shape[2] + seen
-        first = max(0, total - (rule.window or total))
-        own = slice(max(0, first - k_prompt.shape[2]), seen)
-        k_prompt, v_prompt = k_prompt[0, :, first:], v_prompt[0, :, first:]
+    def owners(self) -> Tensor:
+        """[live branches]: the number of each one's prompt."""
+        return torch.repeat_interleave(torch.tensor(self.counts))
 
-        q = q[0].unflatten(0, (heads, -1)) * rule.scale  # [key heads, query heads for each, branches, head size]
-        to_prompt = (q.flatten(1, 2) @ k_prompt.mT).unflatten(1, q.shape[1:3])
-        to_own = (q.transpose(1, 2) @ k_own[:, :, own].mT).transpose(1, 2)
-        weights = rule.softmax(rule.cap(torch.cat([to_prompt, to_own], -1))).to(v.dtype)
-        to_prompt, to_own = weights.split([to_prompt.shape[-1], to_own.shape[-1]], -1)
-        output = (to_prompt.flatten(1, 2) @ v_prompt).unflatten(1, q.shape[1:3])
-        output += (to_own.transpose(1, 2) @ v_own[:, :, own]).transpose(1, 2)
-        return output.flatten(0, 1)[None]
+    def places(self) -> Tensor:
+        """[live branches]"""
+        blocks = zip(self.blocks, self.counts, strict=False)
+        return torch.cat([torch.arange(start, start + count) for start, count in blocks])
 
-
-@dataclass(frozen=True)
-class DecodingRow:
-    """The layout of one step: the newest token of each live branch, prompt after prompt."""
-
-    prompts: Sequence[Branches]
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        counts = [branches.count for branches in self.prompts]
-        pieces = zip(self.prompts, q.split(counts, 2), k.split(counts, 2), v.split(counts, 2), strict=True)
-        return torch.cat([branches.attend(layer, q, k, v, rule) for branches, q, k, v in pieces], 2)
+    def keep(self, kept: Tensor, length: int) -> None:
+        """Drop the live branches that are false in `kept`. Later ones of a block move up, with `length` tokens."""
+        before = self.places()[kept]
+        self.counts = self.owners()[kept].bincount(minlength=len(self.counts)).tolist()
+        after = self.places()
+        if (moves := before != after).any():
+            for buffers in self.layers.values():
+                old, new = (upload(places[moves], buffers[0].device) for places in (before, after))
+                for buffer in buffers:
+                    buffer[new, :, :length] = buffer[old, :, :length]
 
 
 def common_prefix(a: Tensor, b: Tensor) -> int:

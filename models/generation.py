@@ -3,12 +3,20 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
+import torch
 from pydantic import Field, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.config import OPERATIONAL, Config
 from ..data.records import digest
+from .kernel_checks import head_size
+from .passes import unwrapped
+from .placement import free_bytes
 from .sampler import Sampler, SampleRequest
+
+CPU_CACHE_TOKENS = 16_384
+CACHE_SHARE = 0.6  # Of a GPU's free memory. The rest is for the prefill, the logits and the last batch's prompts.
+MOST_BRANCHES = 1024  # In one batch. More are no faster, and their logits take gigabytes.
 
 
 class SamplingConfig(Config):
@@ -20,8 +28,8 @@ class SamplingConfig(Config):
     """Sample from the likeliest tokens that together have this probability."""
     max_new_tokens: int = Field(default=1024, ge=1)
     """A response is cut off after this many tokens."""
-    cache_tokens: Annotated[int, OPERATIONAL] = Field(default=16_384, ge=1)
-    """Prompts are decoded side by side until they and their longest possible responses have this many tokens."""
+    cache_tokens: Annotated[int | None, OPERATIONAL] = Field(default=None, ge=1)
+    """Tokens of the prompts and responses that are decoded side by side; by default what fits a GPU, else 16,384."""
 
     def request(self, prompt: Tensor, seed: int) -> SampleRequest:
         return SampleRequest(prompt, self.n, self.max_new_tokens, self.temperature, self.top_p, seed)
@@ -56,6 +64,21 @@ def cache_batches(sizes: Sequence[int], budget: int) -> Iterator[slice]:
         yield slice(start, len(sizes))
 
 
-def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int) -> list[list[Tensor]]:
-    sizes = [len(request.prompt) + request.n * request.max_new_tokens for request in requests]
+def tokens_that_fit(model: nn.Module) -> int:
+    """How many tokens' keys and values the sampler may hold now."""
+    core = unwrapped(model)
+    config, size = core.config.get_text_config(), head_size(core.config)
+    if core.device.type != "cuda" or size is None:
+        return CPU_CACHE_TOKENS
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else core.dtype
+    token_bytes = 2 * config.num_hidden_layers * key_heads * size * dtype.itemsize
+    gpus = {parameter.device for parameter in core.parameters() if parameter.is_cuda} | {core.device}
+    return max(1, int(CACHE_SHARE * len(gpus) * min(map(free_bytes, gpus)) / token_bytes))
+
+
+def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int | None) -> list[list[Tensor]]:
+    budget = budget or tokens_that_fit(sampler.model)
+    least = budget // MOST_BRANCHES  # What a branch counts for at least.
+    sizes = [max(len(r.prompt) + r.n * r.max_new_tokens, r.n * least) for r in requests]
     return [responses for batch in cache_batches(sizes, budget) for responses in sampler.sample(requests[batch])]

@@ -10,7 +10,7 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, Mxfp4Config
 
 from ..data.errors import UserError
 from ..data.files import read_json
@@ -18,9 +18,12 @@ from . import sharding
 from .adapters import LoraConfig, with_adapters
 from .chat import Chat
 from .hub import is_trusted, not_loaded
+from .kernel_checks import head_size, proven_kernels
+from .kernels import NORM
 from .locations import adapter_base, locate, model_file, model_fingerprint, read_notes
 from .logits import chunk_inside
 from .lora import reorder_adapters
+from .norms import fuse_norms
 from .passes import share_prompts, unwrapped
 from .placement import default_device, spreading
 
@@ -97,7 +100,14 @@ def load_trainable(
         reorder_adapters(model)
     elif not scorer:
         chunk_inside(unwrapped(model).get_output_embeddings())
+    _use_kernels(model, bf16)
     return model
+
+
+def _use_kernels(model: nn.Module, bf16: bool) -> None:
+    """Check the GPU's kernels before any work is done. The passes choose their attention by the same checks."""
+    if bf16 and NORM in proven_kernels(default_device(), torch.bfloat16, head_size(unwrapped(model).config)).passed:
+        fuse_norms(model)
 
 
 def _merged(model: Any) -> Any:
@@ -114,6 +124,7 @@ def _frozen(name: str, pad: int | None, bf16: bool, **options: bool) -> nn.Modul
     if pad is None and any(map(sharding.is_sharded, model.parameters())):
         chunk_inside(unwrapped(model).get_output_embeddings())
     model.requires_grad_(False).eval()
+    _use_kernels(model, bf16)
     return model if placing else model.to(default_device())
 
 
@@ -136,6 +147,8 @@ def _load(
                 dtype=dtype,
                 output_loading_info=True,
                 trust_remote_code=is_trusted(),
+                use_kernels=False,  # It would download them, and only for a model that is being trained.
+                **_dequantising(config),
                 **placing or {},
             )
     except (OSError, ValueError, SafetensorError) as error:
@@ -170,6 +183,12 @@ def _load(
         with sharding.weights_on_demand() if sharded else nullcontext():
             share_prompts(model)
     return model, new_modules
+
+
+def _dequantising(config: Any) -> dict[str, Any]:
+    """gpt-oss is published in MXFP4, whose kernels have to be downloaded and have no backward pass."""
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    return {"quantization_config": Mxfp4Config(dequantize=True)} if method == "mxfp4" else {}
 
 
 def _make_scorer_config(config: Any, name: str, pad: int, any_labels: bool) -> None:

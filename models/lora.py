@@ -1,5 +1,8 @@
-"""A cheaper way to run LoRA's layers in training. Imports only torch and peft."""
+"""Cheaper ways to run LoRA's layers, in training and in decoding. Imports only torch and peft."""
 
+import functools
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -34,3 +37,39 @@ def reorder_adapters(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is Linear and type(module.base_layer) is nn.Linear and not module.lora_variant:
             module.__class__ = ReorderedLinear
+
+
+@contextmanager
+def adapters_for_decoding(model: nn.Module) -> Generator[None]:
+    """In this block an adapter costs two small products, with its matrices cast and scaled beforehand.
+
+    Merging would be free, but in bf16 it rounds most of a small update away, and samples would be the base model's.
+    """
+    with ExitStack() as restore:
+        for layer in model.modules():
+            if _is_simple(layer):
+                setattr(layer, "forward", _decoding_forward(layer))  # noqa: B010
+                restore.callback(delattr, layer, "forward")
+        yield
+
+
+def _is_simple(layer: Any) -> bool:
+    if type(layer) not in (Linear, ReorderedLinear) or type(layer.base_layer) is not nn.Linear:
+        return False
+    is_wrapped = "forward" in vars(layer) or hasattr(layer.base_layer.weight, "ds_id")  # By accelerate or ZeRO-3.
+    is_active = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged)
+    return is_active and not is_wrapped and not layer.lora_variant and layer.lora_B["default"].bias is None
+
+
+def _decoding_forward(layer: Any) -> Any:
+    frozen = layer.base_layer
+    device = frozen.weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else frozen.weight.dtype
+    down = layer.lora_A["default"].weight.to(dtype)
+    up = (layer.lora_B["default"].weight * layer.scaling["default"]).to(dtype)
+    return functools.partial(_with_low_rank, frozen, down.T, up.T)
+
+
+def _with_low_rank(frozen: nn.Module, down: Tensor, up: Tensor, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2).to(down.dtype)
+    return frozen(rows).addmm_(rows @ down, up).unflatten(0, x.shape[:-1])

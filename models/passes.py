@@ -19,8 +19,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from .attention import SHARED_ATTENTION, Layout, SharedRow
+from .kernel_checks import kernels_of
 from .logits import chunked_logprobs, logprobs_of
-from .verification import why_not_shared
+from .uploads import upload
+from .verification import is_causal, why_not_shared
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +84,7 @@ def logprobs_and_states(
     responses = [response for group in groups for response in group.responses]
     if shares_prompts(model):
         states = response_states(model, groups)
-        logprobs = chunked_logprobs(core, states, torch.cat(responses), temperature)
+        logprobs = chunked_logprobs(core, states, upload(torch.cat(responses), states.device), temperature)
     else:
         logits, states = _plain_logits_and_states(core, groups)
         logprobs = logprobs_of(logits, torch.cat(responses), temperature)
@@ -111,7 +113,7 @@ def sequence_logits(model: nn.Module, groups: Sequence[TokenGroup], segments: bo
     """[responses, labels]. With `segments`, a response's tokens are of the second type, as in BERT's pairs."""
     core = unwrapped(model)
     if not shares_prompts(model):
-        inputs = _padded_rows(core, groups)
+        inputs = _padded_rows(core, groups, always_masked=segments)
         if segments:
             mask = inputs["attention_mask"]
             starts = mask.new_tensor([[len(group.prompt)] for group in groups for _ in group.responses])
@@ -161,24 +163,26 @@ def _shared_states(core: Any, groups: Sequence[TokenGroup], kept: list[int]) -> 
         start = len(group.prompt)
         ids += [group.prompt, *group.responses]
         positions += [torch.arange(start), *(torch.arange(start, start + len(tokens)) for tokens in group.responses)]
-    layout = SharedRow([group.lengths() for group in groups])
+    layout = SharedRow([group.lengths() for group in groups], kernels_of(core))
     return getattr(core, "row_states", row_states)(core, torch.cat(ids), torch.cat(positions), layout, kept)
 
 
 def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: list[int]) -> Tensor:
     output = core.base_model(
-        input_ids=ids[None].to(core.device, torch.long),
-        position_ids=positions[None].to(core.device),
+        input_ids=upload(ids[None].long(), core.device),
+        position_ids=upload(positions[None], core.device),
         layout=layout,
         use_cache=False,
     )
-    return output.last_hidden_state[0][kept]
+    states = output.last_hidden_state[0]
+    return states[upload(torch.tensor(kept, dtype=torch.long), states.device)]
 
 
-def _padded_rows(core: Any, groups: Sequence[TokenGroup]) -> dict[str, Any]:
+def _padded_rows(core: Any, groups: Sequence[TokenGroup], always_masked: bool = False) -> dict[str, Any]:
+    """A causal model never sees padding on the right. A mask for it would be expanded to [rows, tokens, tokens]."""
     rows = [torch.cat([group.prompt, response]).long() for group in groups for response in group.responses]
     pad = getattr(core.config.get_text_config(), "pad_token_id", None) or 0
-    return {
-        "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad).to(core.device),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(core.device),
-    }
+    inputs = {"input_ids": pad_sequence(rows, batch_first=True, padding_value=pad)}
+    if always_masked or not is_causal(core):
+        inputs["attention_mask"] = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    return {name: upload(tensor, core.device) for name, tensor in inputs.items()}

@@ -17,6 +17,11 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def free_bytes(gpu: torch.device) -> int:
+    """What this process can still take there, with what torch's allocator holds in reserve."""
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
 @contextmanager
 def spread_over(devices: int) -> Generator[None]:
     """Frozen models that load in this block have their layers dealt to this many GPUs, from the process's own on."""

@@ -1,20 +1,33 @@
-"""Several samples of a prompt from one prefill. Imports only torch, transformers and peft."""
+"""Several samples of each prompt from one prefill, all decoded in one batch. Imports only torch, transformers, peft."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from torch.nn.utils.rnn import pad_sequence
 
-from .branch_cache import Branches, DecodingRow, PromptCache
+from .branch_cache import BranchCache, PromptCache
+from .decoding import DecodingRow
+from .graphs import GraphedStep
+from .kernel_checks import kernels_of
+from .lora import adapters_for_decoding
 from .passes import TokenGroup, forward, shares_prompts, token_logprobs, unwrapped
+from .plain_sampling import generate
+from .prefill import PrefillRow, prefill_rows
+from .uploads import upload
+
+log = logging.getLogger(__name__)
 
 PREFILL_TOKENS = 4096  # In one forward pass, so that only the cache grows with the prompt.
+STEPS_BETWEEN_WAITS = 8  # A GPU is asked this seldom which branches have ended.
+STEPS_FOR_A_GRAPH = 16  # With fewer steps to go, capturing one would not pay.
 
-# Given a prompt's number, the step, its live branches and their logits: a token for each, and whether each goes on.
-Chooser = Callable[[int, int, list[int], Tensor], tuple[list[int], list[bool]]]
+# Given the step, the numbers of the branches in the batch, and their logits: a token for each. All stay on the device.
+Chooser = Callable[[int, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,11 +43,11 @@ class SampleRequest:
 class Sampler:
     """Keeps its last call's prompts, and runs only what a prompt adds to one of them. New weights need a new one."""
 
-    def __init__(self, model: nn.Module, stop_ids: Collection[int]) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, stop_ids: Collection[int], graphs: bool = True) -> None:
+        self.model = model
         self._core: Any = unwrapped(model)
-        self._stop_ids = set(stop_ids)
-        self._recent: list[PromptCache] = []
+        self._stop_ids, self._graphs = set(stop_ids), graphs
+        self._recent: PromptCache | None = None
 
     @torch.no_grad()
     def sample(self, requests: Sequence[SampleRequest]) -> list[list[Tensor]]:
@@ -42,121 +55,188 @@ class Sampler:
 
         A request's random numbers come from its own seed, whatever else is in the call.
         """
-        if not shares_prompts(self._model):
+        if not shares_prompts(self.model):
             return [self._generate(request) for request in requests]
-        responses: list[list[list[int]]] = [[[] for _ in range(request.n)] for request in requests]
-        draws = [
-            torch.rand(request.n, request.max_new_tokens, generator=torch.Generator().manual_seed(request.seed))
-            for request in requests
-        ]
-
-        def choose(index: int, step: int, live: list[int], logits: Tensor) -> tuple[list[int], list[bool]]:
-            request = requests[index]
-            tokens = draw_tokens(logits, draws[index][live, step], request.temperature, request.top_p).tolist()
-            for branch, token in zip(live, tokens, strict=True):
-                responses[index][branch].append(token)
-            return tokens, [token not in self._stop_ids and step + 1 < request.max_new_tokens for token in tokens]
-
-        self._decode([(request.prompt, request.n, request.max_new_tokens) for request in requests], choose)
-        return [[torch.tensor(tokens) for tokens in group] for group in responses]
+        responses: dict[int, list[Tensor]] = {}
+        for settings in dict.fromkeys((request.temperature, request.top_p) for request in requests):
+            alike = {i: r for i, r in enumerate(requests) if (r.temperature, r.top_p) == settings}
+            responses |= zip(alike, self._sample(list(alike.values()), *settings), strict=True)
+        return [responses[index] for index in range(len(requests))]
 
     @torch.no_grad()
     def likelihoods(self, groups: Sequence[TokenGroup]) -> list[Tensor]:
         """The log-probability of each of a group's short continuations, at little cost after a call with its prompt."""
-        if not shares_prompts(self._model):
-            return [torch.stack([t.sum() for t in token_logprobs(self._model, [group])]).cpu() for group in groups]
-        totals = [torch.zeros(len(group.responses)) for group in groups]
+        if not shares_prompts(self.model) or not groups:
+            return [torch.stack([t.sum() for t in token_logprobs(self.model, [group])]).cpu() for group in groups]
+        responses = [response.long() for group in groups for response in group.responses]
+        given = upload(pad_sequence(responses, batch_first=True), self._core.device)
+        logprobs = torch.zeros_like(given, dtype=torch.float32)
 
-        def choose(index: int, step: int, live: list[int], logits: Tensor) -> tuple[list[int], list[bool]]:
-            responses = [groups[index].responses[branch] for branch in live]
-            tokens = [int(response[step]) for response in responses]
-            totals[index][live] += logits.log_softmax(-1)[range(len(live)), tokens].cpu()
-            return tokens, [step + 1 < len(response) for response in responses]
+        def choose(step: int, branches: Tensor, logits: Tensor) -> Tensor:
+            tokens = given[branches, step]
+            logprobs[branches, step] = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+            return tokens
 
-        self._decode([(group.prompt, len(group.responses), max(group.lengths()[1:])) for group in groups], choose)
-        return totals
+        self._decode([group.prompt for group in groups], [group.lengths()[1:] for group in groups], choose, ())
+        totals = [row[: len(response)].sum() for row, response in zip(logprobs.cpu(), responses, strict=True)]
+        return list(torch.stack(totals).split([len(group.responses) for group in groups]))
 
-    def _decode(self, prompts: Sequence[tuple[Tensor, int, int]], choose: Chooser) -> None:
-        """Grow branches from each (prompt, number of branches, most steps) until `choose` has ended them all."""
-        active: list[tuple[int, Branches, list[int]]] = []
-        logits: list[Tensor] = []
-        for index, (ids, count, steps) in enumerate(prompts):
-            cache = PromptCache.after(ids, [*self._recent, *(branches.prompt for _, branches, _ in active)])
-            logits.append(self._prefill(cache).expand(count, -1))
-            active.append((index, Branches(cache, count, steps), list(range(count))))
-        self._recent = [branches.prompt for _, branches, _ in active]
+    def _sample(self, requests: Sequence[SampleRequest], temperature: float, top_p: float) -> list[list[Tensor]]:
+        draws: list[Tensor] = []
+        for request in requests:
+            generator = torch.Generator().manual_seed(request.seed)
+            draws += torch.rand(request.n, request.max_new_tokens, generator=generator).unbind()
+        uniform = upload(pad_sequence(draws, batch_first=True), self._core.device)
+        drawn = torch.zeros_like(uniform, dtype=torch.long)
 
-        for step in range(max((steps for *_, steps in prompts), default=0)):
-            row, positions, surviving = [], [], []
-            for (index, branches, live), own_logits in zip(active, logits, strict=True):
-                tokens, goes_on = choose(index, step, live, own_logits)
-                if kept := [place for place, flag in enumerate(goes_on) if flag]:
-                    branches.keep(kept)
-                    branches.length = step
-                    surviving.append((index, branches, [live[place] for place in kept]))
-                    row += [tokens[place] for place in kept]
-                    positions += [len(branches.prompt.ids) + step] * len(kept)
-            if not (active := surviving):
-                return
-            layout = DecodingRow([branches for _, branches, _ in active])
-            output = self._forward(torch.tensor(row), torch.tensor(positions), layout, keep=0)
-            logits = list(output.split([branches.count for branches in layout.prompts]))
+        def choose(step: int, branches: Tensor, logits: Tensor) -> Tensor:
+            drawn[branches, step] = tokens = draw_tokens(logits, uniform[branches, step], temperature, top_p)
+            return tokens
 
-    def _prefill(self, cache: PromptCache) -> Tensor:
-        """Run the rest of a prompt, and return the logits that follow it."""
-        while True:
-            positions = torch.arange(cache.length, min(cache.length + PREFILL_TOKENS, len(cache.ids)))
-            logits = self._forward(cache.ids[positions], positions, cache, keep=1)
-            cache.length += len(positions)
-            if cache.length == len(cache.ids):
-                return logits
-
-    def _forward(self, ids: Tensor, positions: Tensor, layout: PromptCache | DecodingRow, keep: int) -> Tensor:
-        device = self._core.device
-        output = forward(
-            self._core,
-            input_ids=ids[None].to(device, torch.long),
-            position_ids=positions[None].to(device),
-            layout=layout,
-            logits_to_keep=keep,
-            use_cache=False,
-        )
-        logits = output.logits[0].float()
-        if logits.isnan().any():
-            raise FloatingPointError("The model's logits are NaN.")
-        return logits
+        limits = [[request.max_new_tokens] * request.n for request in requests]
+        self._decode([request.prompt for request in requests], limits, choose, self._stop_ids)
+        rows = iter(drawn.cpu())
+        return [[self._to_its_end(row[: r.max_new_tokens]) for row in islice(rows, r.n)] for r in requests]
 
     def _generate(self, request: SampleRequest) -> list[Tensor]:
-        greedy = request.temperature == 0
-        sampling = {"do_sample": True, "temperature": request.temperature, "top_p": request.top_p, "top_k": 0}
-        stop_ids = sorted(self._stop_ids) or None
-        settings = GenerationConfig(
-            max_new_tokens=request.max_new_tokens,
-            eos_token_id=stop_ids,
-            pad_token_id=stop_ids and stop_ids[0],
-            use_cache=True,
-            **({} if greedy else sampling),
-        )
-        ids = request.prompt.to(self._core.device, torch.long).expand(1 if greedy else request.n, -1)
-        # `generate` fills whatever is unset from the model's own settings, such as a repetition penalty.
-        own_settings, self._core.generation_config = self._core.generation_config, settings
-        try:
-            with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
-                torch.manual_seed(request.seed)
-                rows = self._core.generate(ids, attention_mask=torch.ones_like(ids))[:, ids.shape[1] :].cpu()
-        finally:
-            self._core.generation_config = own_settings
-        ends = [next((i + 1 for i, token in enumerate(row) if token in self._stop_ids), None) for row in rows.tolist()]
-        return [row[:end] for row, end in zip(rows, ends, strict=True)] * (request.n if greedy else 1)
+        settings = (request.n, request.max_new_tokens, request.temperature, request.top_p, request.seed)
+        return list(map(self._to_its_end, generate(self._core, request.prompt, *settings, self._stop_ids)))
+
+    def _to_its_end(self, ids: Tensor) -> Tensor:
+        end = next((place + 1 for place, token in enumerate(ids.tolist()) if token in self._stop_ids), None)
+        return ids[:end].clone()
+
+    def _decode(
+        self, prompts: Sequence[Tensor], limits: Sequence[Sequence[int]], choose: Chooser, stop_ids: Collection[int]
+    ) -> None:
+        """Grow a branch from each prompt for each of its `limits`, to that many tokens or to a stop token.
+
+        On a GPU, a branch that has ended may stay in the batch for a while. `choose` is then still asked about it.
+        """
+        device, steps = self._core.device, max(map(max, limits))
+        stops = upload(torch.tensor(sorted(stop_ids), dtype=torch.long), device)
+        with adapters_for_decoding(self.model):
+            cache = BranchCache(PromptCache(prompts), list(map(len, limits)), steps)
+            logits = self._prefill(cache.prompts)[upload(cache.owners(), device)]
+            batch = _Batch(self._core, cache, torch.tensor([limit for each in limits for limit in each]), self._graphs)
+            has_nan = torch.zeros((), dtype=torch.bool, device=device)
+            for step in range(steps):
+                has_nan |= logits.isnan().any()
+                tokens = choose(step, batch.branches, logits)
+                batch.running &= (step + 1 < batch.limits) & (tokens[:, None] != stops).all(1)
+                if device.type == "cpu" or step % STEPS_BETWEEN_WAITS == 0 or step + 1 == steps:
+                    if has_nan:
+                        raise FloatingPointError("The model's logits are NaN.")
+                    if not (running := batch.running.cpu()).any():
+                        return
+                    tokens = batch.drop_ended(running, tokens, step)
+                logits = batch.run(tokens, step)
+
+    def _prefill(self, cache: PromptCache) -> Tensor:
+        """Run the prompts, and return the logits [prompts, vocabulary] that follow each."""
+        rows = list(prefill_rows(cache, self._recent, PREFILL_TOKENS))
+        self._recent, device, logits = None, self._core.device, []
+        for pieces in rows:
+            ids = torch.cat([cache.prompts[piece.prompt][piece.start : piece.end].long() for piece in pieces])
+            positions = torch.cat([torch.arange(piece.start, piece.end) for piece in pieces])
+            ends = zip(accumulate(piece.end - piece.start for piece in pieces), pieces, strict=True)
+            last = [end - 1 for end, piece in ends if piece.end == len(cache.prompts[piece.prompt])]
+            layout = PrefillRow(cache, pieces, kernels_of(self._core), device)
+            # The head may be on another device, and takes its indices from the CPU too.
+            keep = torch.tensor(last or [0])
+            keep = keep if _is_spread(self._core) else upload(keep, device)
+            row_logits = _logits(self._core, upload(ids, device), upload(positions, device), layout, keep)
+            logits.append(row_logits[: len(last)])
+        self._recent = cache
+        return torch.cat(logits)
+
+
+class _Batch:
+    """The branches that a step runs, in tensors that stay in place until ended branches are dropped."""
+
+    def __init__(self, core: Any, cache: BranchCache, limits: Tensor, graphs: bool) -> None:
+        self._core, self._cache, self._device = core, cache, core.device
+        sharded = any(hasattr(parameter, "ds_id") for parameter in core.parameters())  # Each call then gathers weights.
+        self._graphs = graphs and self._device.type == "cuda" and not sharded and not _is_spread(core)
+        self.branches = torch.arange(len(limits), device=self._device)
+        self.limits = upload(limits, self._device)
+        self._lay_out(step=0)
+
+    def drop_ended(self, running: Tensor, tokens: Tensor, step: int) -> Tensor:
+        """Returns the tokens of those that stay. A graph must then be captured again, so it waits until that pays."""
+        if running.all():
+            return tokens
+        if self._graph and not self._graph.problem:
+            is_recent = step < self._laid_out_at + 4 * STEPS_FOR_A_GRAPH
+            if is_recent or 2 * running.sum() > len(running) or self._cache.capacity - step < 4 * STEPS_FOR_A_GRAPH:
+                return tokens
+        self._cache.keep(running, step)
+        kept = upload(running.nonzero()[:, 0], self._device)
+        self.branches, self.limits = self.branches[kept], self.limits[kept]
+        self._lay_out(step)
+        return tokens[kept]
+
+    def run(self, tokens: Tensor, step: int) -> Tensor:
+        """The logits that follow each branch's newest token."""
+        self._tokens.copy_(tokens)
+        self._layout.go_to(step)
+        if self._graph is None:
+            return self._step()
+        logits = self._graph()
+        _note_outcome(self._core, self._graph)
+        return logits
+
+    def _lay_out(self, step: int) -> None:
+        cache, device = self._cache, self._device
+        self.running = torch.ones_like(self.branches, dtype=torch.bool)
+        self._tokens = tokens = torch.zeros_like(self.branches)
+        self._layout = layout = DecodingRow(cache, kernels_of(self._core), device)
+        lengths = upload(torch.tensor(cache.prompts.starts).diff()[cache.owners()], device)
+        core, last_steps = self._core, self.limits - 1  # One that has ended must not run past the model's positions.
+
+        def run_step() -> Tensor:  # It does not refer to the batch, so that the caches go as soon as that does.
+            layout.start_pass()
+            return _logits(core, tokens, lengths + torch.minimum(layout.step, last_steps), layout, keep=0)
+
+        self._step, self._laid_out_at = run_step, step
+        wanted = self._graphs and cache.capacity - step > STEPS_FOR_A_GRAPH and not graph_problem(core)
+        self._graph = GraphedStep(run_step, lambda: layout.is_static, device) if wanted else None
+
+
+def graph_problem(core: Any) -> str | None:
+    """Why this model's steps are not replayed as CUDA graphs, if one has been tried and has failed."""
+    return getattr(core, "graph_problem", None)
+
+
+def _note_outcome(core: Any, graph: GraphedStep) -> None:
+    """On the model, which outlives its samplers, so that it is logged once and a failure is not repeated."""
+    if graph.problem and not graph_problem(core):
+        core.graph_problem = graph.problem
+        log.info("Decoding steps are launched one by one, in place of a CUDA graph: %s.", graph.problem)
+    elif graph.is_proven and not hasattr(core, "graph_problem"):
+        core.graph_problem = None
+        log.info("Fast path, checked on this GPU: decoding steps are replayed as a CUDA graph.")
+
+
+def _is_spread(core: Any) -> bool:
+    return len(set(getattr(core, "hf_device_map", {}).values())) > 1
+
+
+def _logits(core: Any, ids: Tensor, positions: Tensor, layout: PrefillRow | DecodingRow, keep: int | Tensor) -> Tensor:
+    output = forward(
+        core, input_ids=ids[None], position_ids=positions[None], layout=layout, logits_to_keep=keep, use_cache=False
+    )
+    return output.logits[0].to(ids.device, torch.float32)
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> Tensor:
     """A token for each row of logits [rows, vocabulary], by inverting its distribution at `uniform` [rows]."""
     if temperature == 0:
         return logits.argmax(-1)
-    probabilities = (logits / temperature).softmax(-1)
+    probabilities = (logits if temperature == 1 else logits / temperature).softmax(-1)
     if top_p < 1:
         ranked, order = probabilities.sort(-1, descending=True)
         probabilities = probabilities.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, uniform.to(cumulative)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    tokens = torch.searchsorted(cumulative, uniform.to(cumulative)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    return tokens.clamp(max=logits.shape[1] - 1)  # NaNs are noticed a few steps later, and must not crash the next.

@@ -21,6 +21,7 @@ from torch import nn
 from transformers.integrations import deepspeed as integration
 
 from ..data import ranks
+from .placement import default_device, free_bytes
 
 FINISHED = 2**62
 UNITS_PER_MODEL = 2**20
@@ -163,7 +164,7 @@ def _release(parameters: list[Any]) -> None:
 def _free_bytes() -> int:
     if not torch.cuda.is_available():
         return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return free_bytes(default_device())
 
 
 @contextmanager

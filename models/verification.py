@@ -24,7 +24,7 @@ TOLERANCE = 1e-4  # Of the largest output.
 def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
     """The reason for which a model takes the plain path, if any. `probe` runs a few groups by the path that is set."""
     config = core.config.get_text_config()
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+    if _is_bidirectional(config):
         return "its attention is not causal"
     rope = getattr(config, "rope_parameters", None) or {}
     if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
@@ -38,6 +38,20 @@ def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
     if not core.is_backend_compatible():
         return "its attention cannot be replaced"
     return _difference(core, probe)
+
+
+def is_causal(core: Any) -> bool:
+    """Whether no output depends on later tokens. Code that came with a model may pool over them, and is not trusted."""
+    config = core.config.get_text_config()
+    if not type(core).__module__.startswith("transformers.") or core.config.is_encoder_decoder:
+        return False
+    stated = {module.is_causal for module in core.get_decoder().modules() if hasattr(module, "is_causal")}
+    has_decoders_head = core.get_output_embeddings() is not None or hasattr(core, "score")
+    return stated == {True} and has_decoders_head and not _is_bidirectional(config)
+
+
+def _is_bidirectional(config: Any) -> bool:
+    return getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
 
 
 def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:

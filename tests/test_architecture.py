@@ -8,6 +8,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LEVELS = {"launch": 5, "train": 4, "eval": 4, "rewards": 3, "models": 2, "data": 1, "stats": 0, "recipes": -1}
 EMBEDDABLE = ["attention", "logits", "verification", "lora", "tiles", "passes", "batching", "branch_cache", "sampler"]
+EMBEDDABLE += ["kernels", "kernel_checks", "flash", "fused_attention", "norms", "uploads"]
+EMBEDDABLE += ["prefill", "decoding", "graphs", "plain_sampling"]
 
 
 def imports(file):

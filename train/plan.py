@@ -80,7 +80,7 @@ def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], an
         0 if job == "rm" else memory.logits(policy, max(answers, row - longest[-1]))
     )
     sampling = getattr(config, "sampling", None)
-    cached = min(max(sampling.cache_tokens, longest[-1]), sum(longest)) if sampling else 0
+    cached = min(max(sampling.cache_tokens or 0, longest[-1]), sum(longest)) if sampling else 0
     parts |= {"frozen models": beside, "activations": max(passes, memory.cache(policy, setting, cached))}
     parts["libraries"] = RUNTIME
     total, room = sum(parts.values()), _room(config)

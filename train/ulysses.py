@@ -41,7 +41,7 @@ def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
         length = (len(ids) + filler) // size
         start = dist.get_rank(team) * length
         ids, positions = (pad(own, (0, filler))[start : start + length] for own in (ids, positions))
-        whole = SharedRow([*layout.groups, [filler]]) if filler else layout
+        whole = replace(layout, groups=[*layout.groups, [filler]]) if filler else layout
         places = [place for place, token in enumerate(kept) if start <= token < start + length]
         own = row_states(core, ids, positions, _SplitRow(whole, team), [kept[place] - start for place in places])
         index = torch.tensor(places, dtype=torch.long, device=own.device)

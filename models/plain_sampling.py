@@ -1,0 +1,43 @@
+"""Sampling through transformers' `generate`, for models that cannot share a prompt. Imports only those and torch."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+
+def generate(
+    core: Any, prompt: Tensor, n: int, max_new_tokens: int, temperature: float, top_p: float, seed: int,
+    stop_ids: Collection[int],
+) -> Tensor:  # fmt: skip
+    """[n, tokens] on the CPU. A response that has ended is filled up with a stop token."""
+    greedy, stops = temperature == 0, sorted(stop_ids) or None
+    sampling = {} if greedy else {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
+    settings = GenerationConfig(
+        max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops and stops[0], use_cache=True, **sampling
+    )
+    ids = prompt.to(core.device, torch.long).expand(1 if greedy else n, -1)
+    # `generate` fills whatever is unset from the model's own settings, such as a repetition penalty.
+    models_settings, core.generation_config = core.generation_config, settings
+    try:
+        with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+            torch.manual_seed(seed)
+            rows = core.generate(ids, attention_mask=torch.ones_like(ids), **_prefilled(core, ids))
+    finally:
+        core.generation_config = models_settings
+    return rows[:, ids.shape[1] :].cpu().expand(n, -1)
+
+
+def _prefilled(core: Any, ids: Tensor) -> dict[str, Any]:
+    """A cache for equal rows, from one pass over all but their last token, where the model has the usual kind."""
+    usual = {"past_key_values", "logits_to_keep"} <= inspect.signature(type(core).forward).parameters.keys()
+    if not usual or min(ids.shape) == 1:
+        return {}
+    cache = core(input_ids=ids[:1, :-1], use_cache=True, logits_to_keep=1).past_key_values
+    if not hasattr(cache, "reorder_cache"):
+        return {}
+    cache.reorder_cache(ids.new_zeros(len(ids)))  # As in a beam search whose beams all continue the first.
+    return {"past_key_values": cache}
