@@ -24,7 +24,7 @@ def install():
     torch._C._can_use_flash_attention = sdpa.can_use_flash
     torch._C._can_use_cudnn_attention = sdpa.can_use_cudnn
     torch._C._is_flash_attention_available = lambda: True
-    torch.Tensor.record_stream = torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _nothing
+    torch.Tensor.record_stream = torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _no_op()
 
 
 def _replacements():
@@ -37,19 +37,19 @@ def _replacements():
         activity: ["set_sync_debug_mode", "get_sync_debug_mode"],
     }
     return {name: getattr(module, name) for module, names in by_module.items() for name in names} | {
-        "_lazy_init": _nothing,
+        "_lazy_init": _no_op(),
         "_exchange_device": devices.exchange_device,
-        "_maybe_exchange_device": devices.exchange_device,
+        "_maybe_exchange_device": lambda index: devices.exchange_device(index),
         "is_available": lambda: devices.device_count() > 0,
         "is_initialized": lambda: devices.device_count() > 0,
         "is_bf16_supported": lambda including_emulation=True: True,
         "get_device_properties": _properties,
         "default_stream": streams.DefaultStream,
         # The device draws on the CPU's default generator.
-        "manual_seed": _nothing,
-        "manual_seed_all": _nothing,
+        "manual_seed": _no_op(),
+        "manual_seed_all": _no_op(),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": _nothing,
+        "set_rng_state": _no_op(),
     }
 
 
@@ -58,5 +58,6 @@ def _properties(device=None):
     return SimpleNamespace(name="pretend H100", major=9, minor=0, total_memory=size, multi_processor_count=132)
 
 
-def _nothing(*_, **__):
-    pass
+def _no_op():
+    """A new one each time: torch.compile wants torch's functions to be different objects."""
+    return lambda *_, **__: None

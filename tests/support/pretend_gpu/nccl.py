@@ -1,5 +1,6 @@
 """Collectives on the device's tensors. gloo carries them, and a group that asks for NCCL refuses the CPU's tensors."""
 
+from datetime import timedelta
 from functools import cache, wraps
 
 import torch
@@ -24,6 +25,7 @@ def install():
         _library.impl(name, _through_gloo(name), "CUDA")
     distributed_c10d._new_process_group_helper = _with_gloo_for_nccl(distributed_c10d._new_process_group_helper)
     dist.is_nccl_available = distributed_c10d.is_nccl_available = lambda: True
+    distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     torch.cuda.nccl.version = lambda: (2, 28, 0)
 
 

@@ -25,9 +25,9 @@ from . import GPUS_VARIABLE, environment
 
 SECONDS_FOR_A_CALL = 240
 PRELOADED = (
-    *("pytest", "tiny", "deepspeed", "prefloop.launch.runner", "prefloop.launch.recipes"),
+    *("pytest", "tiny", "deepspeed", "prefloop.eval.plots", "prefloop.launch.runner", "prefloop.launch.recipes"),
     *(f"prefloop.train.{job}" for job in ("sft", "rm", "genrm", "dpo", "ppo", "rloo", "pairs")),
-    "transformers.models.llama.modeling_llama",
+    *("transformers.models.llama.modeling_llama", "deepspeed.runtime.zero.muon.muon_optimizer"),
 )
 
 
@@ -82,6 +82,7 @@ def serve():
     os.dup2(2, 1)  # Libraries print while they are imported.
     for name in PRELOADED:
         importlib.import_module(name)
+    sys.modules["prefloop.eval.plots"].as_image = lambda figure, form: b""  # It takes a third of a tiny job's time.
     gc.freeze()
     for line in sys.stdin:
         mailbox = Path(line.rstrip("\n"))
@@ -117,15 +118,20 @@ def _answer(mailbox, rank):
         os.dup2(output, 1)
         os.dup2(output, 2)
         file, name, args, kwargs = pickle.loads((mailbox / "call").read_bytes())
-        module = sys.modules[Path(file).stem] = ModuleType(Path(file).stem)
-        exec(_rewrite_test(Path(file), None)[1], vars(module))  # A failed assertion then shows its values.
-        (mailbox / f"result-{rank}").write_bytes(pickle.dumps(getattr(module, name)(*args, **kwargs)))
+        (mailbox / f"result-{rank}").write_bytes(pickle.dumps(getattr(_module_of(Path(file)), name)(*args, **kwargs)))
         status = 0
     except BaseException:
         (mailbox / f"error-{rank}").write_text(f"On the pretend GPU, rank {rank}:\n{traceback.format_exc()}")
     finally:
         sys.stdout.flush()
         os._exit(status)
+
+
+def _module_of(file):
+    """Compiled as pytest compiles a test, so that a failed assertion shows its values."""
+    module = sys.modules[file.stem] = ModuleType(file.stem)
+    exec(_rewrite_test(file, None)[1], vars(module))
+    return module
 
 
 def _wait_for(children):
