@@ -41,6 +41,7 @@ def keys_of(config_type: Any, prefix: str = "", defaults: Any = None) -> Iterato
         if name == "trainer":
             yield Key(f"{key}.FIELD", "", meaning)
             yield from (Key(f"{key}.{own}", shown(item), "") for own, item in config_type.check_trainer({}).items())
+            yield Key(f"{key}.activation_checkpointing", "", "By default on, and on a GPU only where a pass needs it.")
         elif name == "stages":
             yield Key(f"{key}.NAME.KEY", "", f"{meaning} See each job's --help for its keys.")
         elif name in ("policies", "benchmarks") and nested:

@@ -23,6 +23,7 @@ from ..data.run_folder import BAD_ROWS_FILE, RunFolder
 from ..eval.benchmarks.items import Benchmark
 from ..eval.page import page
 from ..models.hub import remote_code
+from ..models.kernel_checks import sdpa_without_cudnn
 from ..models.placement import spread_over
 from . import membership, slurm
 from .jobs import as_recipe, job_of, validate
@@ -174,7 +175,7 @@ def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
 def _applying(config: JobConfig) -> Generator[None]:
     """The keys that hold wherever a job loads a model."""
     devices = 1 if job_of(config).name == "loop" else config.launch.devices  # Its stages may run elsewhere.
-    with _out_of_room(), spread_over(devices), remote_code(config.trust_remote_code):
+    with _out_of_room(), spread_over(devices), remote_code(config.trust_remote_code), sdpa_without_cudnn():
         yield
 
 

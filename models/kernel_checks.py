@@ -5,7 +5,8 @@ reference, a reward model and the sampler all get the same. Imports only torch a
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -33,6 +34,17 @@ def kernels_of(core: Any) -> Kernels:
     device = core.device
     autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
     return proven_kernels(device, torch.get_autocast_dtype("cuda") if autocast else core.dtype, head_size(core.config))
+
+
+@contextmanager
+def sdpa_without_cudnn() -> Generator[None]:
+    """For a job. On Hopper, SDPA would prefer cuDNN and build a plan for each new length of a plain forward."""
+    previous = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(previous)
 
 
 def head_size(config: Any) -> int | None:

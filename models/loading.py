@@ -43,9 +43,9 @@ def uses_bf16() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def load_policy(name: str, bf16: bool | None = None, whole: bool = False) -> nn.Module:
+def load_policy(name: str, bf16: bool | None = None, whole: bool = False, shared: bool = True) -> nn.Module:
     """A frozen language model on this process's devices. Under ZeRO-3 it is sharded, unless it is to be `whole`."""
-    return _frozen(name, None, uses_bf16() if bf16 is None else bf16, whole=whole)
+    return _frozen(name, None, uses_bf16() if bf16 is None else bf16, whole=whole, shared=shared)
 
 
 def load_scorer(chat: Chat, any_labels: bool = False, shared: bool = True) -> nn.Module:
@@ -68,17 +68,15 @@ def _is_classifier(architectures: list[str] | None) -> bool:
     return any("Classification" in architecture for architecture in architectures or ())
 
 
-def load_trainable(
-    chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False, shared: bool = True
-) -> nn.Module:
+def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
     """A model without dropout, whose trainable weights are fp32. Those that LoRA freezes are bf16 if asked.
 
     An adapter is trained on with LoRA, and merged into its base without. Either way training starts from the model
-    as it was saved, head included. Without `shared`, it keeps its own attention, for another library's forward.
+    as it was saved, head included.
     """
     pad = chat.choose_pad_token() if scorer else None
     dtype = torch.bfloat16 if bf16 and (lora or sharding.is_active()) else torch.float32
-    model, new_modules = _load(chat.name, pad, dtype, trainable=True, shared=shared)
+    model, new_modules = _load(chat.name, pad, dtype, trainable=True)
     if isinstance(model, PeftModel) and lora:
         saved: Any = model.active_peft_config
         if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):

@@ -1,9 +1,11 @@
 """`reward=implicit`: a policy as a reward, by the sum of log π − log π_ref over a response and its end token."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Annotated, Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -28,7 +30,7 @@ class ImplicitRewardConfig(RewardKind):
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the model's window."""
     bf16: bool | None = None
-    """By default on a GPU, except for a fully fine-tuned run, whose small updates bf16 would round away."""
+    """By default on a GPU, except for a fully fine-tuned run, whose small updates need TF32. false is fp32."""
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
     """Tokens in one forward pass."""
 
@@ -45,19 +47,32 @@ class ImplicitReward:
         reference = config.reference or _trained_against(config.path)
         self._chat = Chat(config.path, max_length=config.max_length)
         fully_tuned = read_notes(config.path).reference is not None and adapter_base(config.path) is None
-        self._policy = load_policy(config.path, False if config.bf16 is None and fully_tuned else config.bf16)
+        self._tf32 = config.bf16 is None and fully_tuned
+        self._policy = load_policy(config.path, False if self._tf32 else config.bf16)
         self._reference = Reference(reference, self._policy, self._chat)
         self._budget = config.micro_batch_tokens
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         tokens = [implicit_tokens(self._chat, group) for group in groups]
-        policy = infer(self._policy, tokens, token_logprobs, self._budget)
-        with self._reference.model() as model:
-            reference = infer(model, tokens, token_logprobs, self._budget)
+        with _in_tf32() if self._tf32 else nullcontext():
+            policy = infer(self._policy, tokens, token_logprobs, self._budget)
+            with self._reference.model() as model:
+                reference = infer(model, tokens, token_logprobs, self._budget)
         return [
             [Score.of(float((a - b).sum()), group.truncated) for a, b in zip(ours, theirs, strict=True)]
             for group, ours, theirs in zip(tokens, policy, reference, strict=True)
         ]
+
+
+@contextmanager
+def _in_tf32() -> Generator[None]:
+    """A GPU's products of fp32 matrices then run on its tensor cores, with three more bits than training's bf16."""
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
 
 
 def implicit_tokens(chat: Chat, group: Group) -> TokenGroup:

@@ -26,7 +26,6 @@ from .parallel import DeepSpeedConfig
 FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
 DEFAULTS = {
     "num_train_epochs": 1,
-    "activation_checkpointing": True,
     "logging_steps": 1,
     "save_steps": 100,
     "save_total_limit": 2,
@@ -119,6 +118,11 @@ class TrainConfig(ChatConfig, JobConfig):
             raise ValueError("max_steps and num_train_epochs must be above 0, and learning_rate not below")
         return fields
 
+    @property
+    def sets_checkpointing(self) -> bool:
+        """If the user does not, a GPU recomputes only as many layers as each pass needs."""
+        return any(name.startswith("activation_checkpointing") for name in self.trainer)
+
     def idle_warning(self) -> str | None:
         """A job that samples may deal one prompt's responses to several ranks."""
         teams = self.launch.ranks // self.deepspeed.sequence_parallel
@@ -143,6 +147,7 @@ class TrainConfig(ChatConfig, JobConfig):
         fields: dict[str, Any] = {
             "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),
             "use_cpu": on_cpu,
+            "activation_checkpointing": True,
             "use_cache": True,  # Only reaches the saved config: the passes ask for no cache.
         }
         if self.trainer.get("load_best_model_at_end"):

@@ -24,10 +24,12 @@ from ..data.store import subset
 from ..models import sharding
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig
+from ..models.kernel_checks import kernels_of
 from ..models.loading import load_trainable
 from ..models.locations import Notes, OptionalModelName
-from ..models.passes import response_logprobs, unwrapped
+from ..models.passes import TokenGroup, response_logprobs, unwrapped
 from ..models.reference import check_same_tokens, load_like, reference_notes
+from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
 from .benchmarking import BenchmarkedConfig, Benchmarking
@@ -79,7 +81,10 @@ class DpoTrainer(PreferenceTrainer):
         self._notes = reference_notes(config.reference or config.model)
         self._reference: dict[str, Tensor] = {}
 
-    def begin(self) -> None:
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        return self.model_wrapped(closure=lambda: response_logprobs(self.network, groups))
+
+    def precompute(self) -> None:
         path = self.run.path / REFERENCE_FILE
         if self.state.global_step and (ranks.gather(path.is_file())[0] or not self.config.resume_from):
             if not path.is_file():
@@ -102,8 +107,7 @@ class DpoTrainer(PreferenceTrainer):
         if sharding.is_active():
             model()  # All ranks load it together, whatever each finds in the cache.
         numbers = partial(known.values, compute=lambda groups: self.numbers(model(), response_logprobs, groups))
-        steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
-        used = [index for step in steps for index in self.schedule.step(step)]
+        used = self.rows_reached()
         reference = {"train": torch.full((len(self.data.train.pairs), 2), torch.nan)}
         reference["train"][used] = self.outputs("reference pass", subset(self.data.train.pairs, used), numbers)
         if held_out := self.data.held_out:
@@ -118,7 +122,9 @@ class DpoTrainer(PreferenceTrainer):
     def _reference_model(self, frozen: bool) -> dict[str, Any]:
         """What a pair's reference log-probabilities depend on, beyond its tokens."""
         args, dtype = self.args, unwrapped(self.network).get_input_embeddings().weight.dtype
-        return {
+        with self.accelerator.autocast():
+            kernels = kernels_of(unwrapped(self.network)).passed
+        return ({"kernels": kernels} if args.device.type == "cuda" else {}) | {
             "weights": self._notes.reference_fingerprint,
             "template": [self.chat.tokenizer.chat_template, self.chat.template_kwargs],
             "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type, self.is_deepspeed_enabled],
@@ -144,7 +150,7 @@ class DpoTrainer(PreferenceTrainer):
 
         def terms(batch: list[Tokenised]) -> Terms:
             log_pi = response_logprobs(self.network, [pair.tokens for pair in batch]).view(-1, 2)
-            log_ref = torch.stack([reference[pair.index] for pair in batch]).to(log_pi.device)
+            log_ref = upload(torch.stack([reference[pair.index] for pair in batch]), log_pi.device)
             chosen, rejected = self._log_ratios(batch, log_pi - log_ref)
             preference = loss(chosen, rejected, beta) / len(pairs)
             cross_entropy = -log_pi[:, 0] / ce_count
@@ -167,7 +173,7 @@ class DpoTrainer(PreferenceTrainer):
     def _log_ratios(self, pairs: Sequence[Tokenised], sums: Tensor) -> tuple[Tensor, ...]:
         """The chosen and the rejected responses' log π/π_ref as the loss takes them, from their [pairs, 2] sums."""
         if LOSSES[self.config.loss].per_token:
-            sums = sums / sums.new_tensor([list(map(len, pair.tokens.responses)) for pair in pairs])
+            sums = sums / upload(torch.tensor([pair.tokens.lengths()[1:] for pair in pairs]), sums.device)
         return sums.unbind(1)
 
     def notes(self) -> Notes:

@@ -20,7 +20,7 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.generation import SamplingConfig, derived_seed, sample_in_batches
 from ..models.locations import Notes
-from ..models.passes import TokenGroup
+from ..models.passes import TokenGroup, response_logprobs
 from ..models.sampler import Sampler, SampleRequest
 from ..rewards.judges import without_reasoning
 from ..rewards.ranking import Verdict
@@ -31,6 +31,7 @@ from .preferences import HeldOutTrainer
 from .schedule import quarters
 from .tokenised import Tokenised
 from .trainer import accept_closures
+from .trial import LargestPass, with_longest_responses
 from .trl_passes import padded_logprobs
 
 REWARDS = ("format", "accuracy")
@@ -77,6 +78,14 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
     def notes(self) -> Notes:
         new_tokens = self._sampling.max_new_tokens
         return Notes(max_length=self.chat.max_length, max_new_tokens=new_tokens, helpfulness=self._helpfulness)
+
+    def largest_pass(self) -> LargestPass:
+        (pair,), sampling = self.longest_rows(self.data.train.pairs, 1), self._sampling
+        group = with_longest_responses(_request(pair.tokens, 0), sampling.n, sampling.max_new_tokens)
+        return LargestPass(pair.id, [group])
+
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        return self.model_wrapped(closure=lambda: response_logprobs(self.network, groups))
 
     def _next_rollout(self) -> dict[str, Any]:
         if not self._pending:

@@ -17,7 +17,9 @@ def margin_bradley_terry(r_chosen: Tensor, r_rejected: Tensor, m: Tensor) -> Ten
     return -logsigmoid(r_chosen - r_rejected - m)
 
 
-def softened(loss: Callable[[Tensor, Tensor], Tensor], r_chosen: Tensor, r_rejected: Tensor, p: float) -> Tensor:
+def softened(
+    loss: Callable[[Tensor, Tensor], Tensor], r_chosen: Tensor, r_rejected: Tensor, p: Tensor | float
+) -> Tensor:
     """A pair's expected `loss`, where its label is right with probability p. All are [pairs]."""
     return p * loss(r_chosen, r_rejected) + (1 - p) * loss(r_rejected, r_chosen)
 

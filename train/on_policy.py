@@ -16,6 +16,7 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.generation import OnPolicySampling, derived_seed
 from ..models.locations import Notes, OptionalModelName
+from ..models.passes import TokenGroup
 from ..models.reference import Reference, reference_notes
 from ..models.rollouts import Forward, Rollout, RolloutMaker
 from ..rewards.interface import Evaluations, Score, Scorer
@@ -28,6 +29,7 @@ from .run_trainer import RunTrainer
 from .schedule import quarters
 from .shaping import Shaping, ShapingConfig
 from .tokenised import Tokenised, tokenise
+from .trial import with_longest_responses
 
 STEPS_WITHOUT_REWARD = 3  # In a row, after which the run stops.
 
@@ -108,6 +110,11 @@ class OnPolicyTrainer(RunTrainer):
         self.shaping, self._steps_without_reward = Shaping(config), 0
         if step := self.state.global_step:
             self.shaping.load(self.checkpoint(step))
+
+    def longest_rollouts(self) -> list[tuple[int | str, TokenGroup]]:
+        """The longest prompts of any step by their ids, with responses that are as long as they may become."""
+        sampling, longest = self.config.sampling, self.longest_rows(self.task.prompts, self.schedule.batch_size)
+        return [(r.id, with_longest_responses(r.tokens.prompt, sampling.n, sampling.max_new_tokens)) for r in longest]
 
     def collect(self, indices: list[int], forward: Forward | None = None) -> list[Rewarded]:
         """A step's rollouts, on every rank, each of which samples and scores its share. They are also logged."""

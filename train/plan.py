@@ -102,7 +102,7 @@ def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], an
 
 def _setting(config: Any) -> Setting:
     fields, on_cpu = config.trainer, config.trainer.get("use_cpu")
-    checkpointing = fields["activation_checkpointing"]
+    checkpointing = fields.get("activation_checkpointing", True)
     return Setting(
         ranks=config.launch.ranks,
         zero=config.deepspeed.settings() and config.deepspeed.zero(),

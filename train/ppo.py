@@ -19,12 +19,14 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.generation import OnPolicySampling
 from ..models.loading import load_trainable
-from ..models.passes import TokenGroup, logprobs_and_states
+from ..models.passes import TokenGroup, logprobs_and_states, shares_prompts
+from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
 from .critic import Critic, CriticConfig, ValueHead, ValueModel, give_own_groups
 from .on_policy import OnPolicyConfig, OnPolicyTrainer, Rewarded, Task
 from .trainer import GroupTrainer, Terms
+from .trial import LargestPass
 
 OWN_OPTIMISER = {"optimizer", "scheduler"}
 
@@ -144,6 +146,12 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
             step_losses.append(self.accumulate(batch, partial(self._terms, sum(len(item.log_pi) for item in batch))))
         return fmean(step_losses)
 
+    def largest_pass(self) -> LargestPass:
+        return LargestPass.packed(self.longest_rollouts(), self.token_budget, shares_prompts(self.network))
+
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        return self.model_wrapped(closure=lambda: torch.cat(self._logprobs_and_values(self.network, groups), 1))
+
     def _mini_batches(self, experience: list[Experience]) -> Iterator[list[Experience]]:
         generator = np.random.default_rng([self.config.seed, self.state.global_step])
         for _ in range(self.config.epochs):
@@ -164,9 +172,8 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
         """`count` is the tokens of the whole mini-batch."""
         config = self.config
         log_pi, values = torch.cat(self._logprobs_and_values(self.network, [item.tokens for item in batch]), 1)
-        old_log_pi, old_values, advantages, returns = torch.cat(
-            [torch.stack([item.log_pi, item.values, item.advantages, item.returns]) for item in batch], 1
-        ).to(log_pi.device)
+        old = torch.cat([torch.stack([item.log_pi, item.values, item.advantages, item.returns]) for item in batch], 1)
+        old_log_pi, old_values, advantages, returns = upload(old, log_pi.device)
         policy = losses.clipped_policy(log_pi, old_log_pi, advantages, config.clip_range)
         value = losses.clipped_value(self._scaled(values), old_values, returns, config.value_clip_range)
         ratio = (log_pi - old_log_pi).detach().exp()

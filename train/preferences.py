@@ -14,13 +14,14 @@ from ..data.files import write_jsonl
 from ..data.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ..data.selection import Selection, SelectionConfig, select
 from ..models.chat import Chat
-from ..models.passes import TokenGroup
+from ..models.passes import TokenGroup, shares_prompts
 from .checkpoints import complete_checkpoints
 from .config import TrainConfig
 from .pair_data import PairData
 from .run_trainer import RunTrainer
 from .tokenised import Tokenised
 from .trainer import GroupTrainer
+from .trial import LargestPass
 from .ulysses import split_rows
 from .validation import Validation
 
@@ -107,6 +108,10 @@ class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
             split_rows(model, team, args.ddp_timeout_delta)
         super().__init__(model, args, config, chat, run, len(data.train.pairs))
         self.data = data
+
+    def largest_pass(self) -> LargestPass:
+        longest = self.longest_rows(self.data.train.pairs, self.schedule.batch_size)
+        return LargestPass.packed([(r.id, r.tokens) for r in longest], self.token_budget, shares_prompts(self.network))
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | self.last_steps("loss", "margin")

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,11 +22,12 @@ from ..models.batching import tokens_computed
 from ..models.chat import Chat
 from ..models.generation import OnPolicySampling
 from ..models.loading import load_trainable
-from ..models.passes import TokenGroup, shares_prompts
+from ..models.passes import TokenGroup, response_logprobs, shares_prompts
 from ..rewards.interface import Evaluations
 from .config import FIELDS
 from .on_policy import OnPolicyConfig, OnPolicyTrainer, Task
 from .trainer import accept_closures
+from .trial import LargestPass
 from .trl_passes import padded_logprobs
 from .vllm import VllmSource
 
@@ -88,6 +90,13 @@ class RlooTrainer(OnPolicyTrainer, trl.RLOOTrainer):
         self._rows: list[Row] = []
         if self.use_vllm:
             self.source = VllmSource(self)
+
+    def largest_pass(self) -> LargestPass:
+        longest = self.longest_rollouts()[: self.args.per_device_train_batch_size // self.config.sampling.n]
+        return LargestPass(longest[0][0], [group for _, group in longest])
+
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        return self.model_wrapped(closure=lambda: response_logprobs(self.network, groups))
 
     def _rows_of_step(self) -> list[Row]:
         """This rank's, `sampling.n` for each prompt. TRL's mean over all rows becomes that over the rewarded ones."""

@@ -18,7 +18,8 @@ from ..data.run_folder import RunFolder
 from ..models.chat import Chat
 from ..models.loading import load_trainable
 from ..models.locations import Notes
-from ..models.passes import sequence_scores, unwrapped
+from ..models.passes import TokenGroup, sequence_scores, unwrapped
+from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
 from .benchmarking import BenchmarkedConfig, Benchmarking
@@ -29,6 +30,7 @@ from .style_removal import StyleTerm
 from .tokenised import Tokenised
 from .trainer import Terms
 
+Label = tuple[list[Comparison], float]  # A row's comparisons, and the probability that they are right.
 LOSSES = {"scaled": losses.bradley_terry, "plain": losses.bradley_terry, "margin": losses.margin_bradley_terry}
 
 
@@ -75,45 +77,62 @@ class RewardTrainer(PreferenceTrainer):
         labels = {example.index: self._label(example) for example in examples}
         decided = sum(any(c.strength for c in labels[example.index][0]) for example in examples)
 
-        style = {index: self._style.of(index) if self._style else [0.0] for index in labels}
-        seen: dict[int, list[float]] = {}
+        seen: list[tuple[list[Tokenised], Tensor]] = []
 
         def terms(batch: list[Tokenised]) -> Terms:
             scores = sequence_scores(self.network, [example.tokens for example in batch])
-            split = scores.split([len(example.tokens.responses) for example in batch])
-            own = list(zip([example.index for example in batch], split, strict=True))
-            seen.update((index, r.tolist()) for index, r in own if self._style)
-            each = [self._terms(r, r.new_tensor(style[index]), *labels[index]) for index, r in own]
-            loss, accuracy, margin = torch.stack(each).unbind(1)
+            seen.append((batch, scores.detach()))
+            loss, accuracy, margin = self._terms(scores, batch, [labels[example.index] for example in batch])
             watched = {"accuracy": accuracy.detach() / decided, "margin": margin.detach() / decided} if decided else {}
             return {"loss": loss / len(examples)} | watched
 
         loss = self.accumulate(examples, terms)
         if self._style:
-            scores = {index: own for each in ranks.gather(seen) for index, own in each.items()}
-            self._style.observe(sorted(scores.items()), self.config.loss == "scaled")
+            rank_scores: dict[int, list[float]] = {}
+            for batch, scores in seen:
+                split = scores.cpu().split([len(example.tokens.responses) for example in batch])
+                rank_scores |= {example.index: r.tolist() for example, r in zip(batch, split, strict=True)}
+            all_scores = {index: r for each in ranks.gather(rank_scores) for index, r in each.items()}
+            self._style.observe(sorted(all_scores.items()), self.config.loss == "scaled")
         return loss
 
-    def _label(self, example: Tokenised) -> tuple[list[Comparison], float | None]:
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        return self.model_wrapped(closure=lambda: sequence_scores(self.network, groups))
+
+    def _label(self, example: Tokenised) -> Label:
         group = self.data.train.groups[example.index]
         label = [comparison for comparison in comparisons(group) if comparison.strength or self.config.use_ties]
-        return label, support(group) if self.config.soft_labels else None
+        p = support(group) if self.config.soft_labels else None
+        return label, 1.0 if p is None else p
 
-    def _terms(self, r: Tensor, style: Tensor, label: list[Comparison], p: float | None) -> Tensor:
-        """One row's loss, accuracy and margin. A ranked list's are the means over its comparisons.
+    def _terms(self, r: Tensor, batch: list[Tokenised], labels: list[Label]) -> Tensor:
+        """[3, rows]: each row's loss, accuracy and margin, from the scores `r` of all their responses.
 
-        `style` is the style term of each response. Only the preference's loss sees it.
+        A ranked list's are the means over its comparisons. Only the preference's loss sees the style term.
         """
-        better, worse, strength = map(list, zip(*label, strict=True))
-        chosen, rejected, m = r[better], r[worse], r.new_tensor(strength)
+        places, weights, first = [], [], 0
+        for row, (example, (label, p)) in enumerate(zip(batch, labels, strict=True)):
+            decided = sum(strength > 0 for *_, strength in label)
+            for better, worse, strength in label:
+                places.append((row, first + better, first + worse))
+                weights.append((strength, p, 1 / len(label), 1 / decided if strength > 0 else 0))
+            first += len(example.tokens.responses)
+        rows, better, worse = upload(torch.tensor(places), r.device).unbind(1)
+        m, p, share, share_of_decided = upload(torch.tensor(weights, dtype=r.dtype), r.device).unbind(1)
+
+        styled = r
+        if self._style:
+            style = [term for example in batch for term in self._style.of(example.index)]
+            styled = r + upload(torch.tensor(style, dtype=r.dtype), r.device)
         preference = partial(LOSSES[self.config.loss], m=torch.ones_like(m) if self.config.loss == "plain" else m)
-        styled = (r + style)[better], (r + style)[worse]
-        loss = preference(*styled) if p is None else losses.softened(preference, *styled, p)
-        loss = torch.where(m > 0, loss, losses.tie(*styled))
+        both = styled[better], styled[worse]
+        loss = losses.softened(preference, *both, p) if self.config.soft_labels else preference(*both)
+        loss = torch.where(m > 0, loss, losses.tie(*both))
+        chosen, rejected = r[better], r[worse]
         if self.config.centring:
             loss = loss + self.config.centring * losses.centring(chosen, rejected)
-        share = (m > 0) / (m > 0).sum().clamp(min=1)
-        return torch.stack([loss.mean(), (share * (chosen > rejected)).sum(), (share * (chosen - rejected)).sum()])
+        parts = [share * loss, share_of_decided * (chosen > rejected), share_of_decided * (chosen - rejected)]
+        return r.new_zeros(3, len(batch)).index_add(1, rows, torch.stack(parts))
 
     def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
         return self.outputs("validation score", pairs, partial(self.numbers, self.network, sequence_scores))

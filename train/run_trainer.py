@@ -1,8 +1,9 @@
 """What every trainer adds to `transformers.Trainer`: a run folder, work shared over the ranks, and a stop at a NaN."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
 from statistics import fmean
@@ -20,7 +21,7 @@ from ..data.progress import progress
 from ..data.run_folder import RunFolder
 from ..data.store import in_chunks
 from ..models import sharding
-from ..models.batching import infer
+from ..models.batching import infer, tokens_computed
 from ..models.chat import Chat
 from ..models.locations import Notes, base_fingerprint
 from ..models.passes import TokenGroup, shares_prompts, unwrapped
@@ -31,10 +32,13 @@ from ..models.verification import SHARING_ARCHITECTURES
 from ..rewards.interface import GROUPS_PER_CHUNK
 from ..stats.intervals import Estimate, mean
 from .config import TrainConfig
+from .memory import OPTIMISER_BYTES
 from .parallel import discard, fetch_as_one, job_end
+from .recomputation import Recomputation
 from .saving import SavingTrainer
 from .schedule import Schedule, balance
 from .tokenised import Tokenised
+from .trial import LargestPass, failing_early, run_trial
 
 CPU_TILE_TOKENS = 640  # Whole rows would fault in fresh pages of memory at every layer.
 
@@ -86,6 +90,65 @@ class RunTrainer(SavingTrainer):
 
     def begin(self) -> None:
         """Called before the first step, when the model is on its device and any checkpoint is loaded."""
+
+    def precompute(self) -> None:
+        """Called after `begin` and the trial, for long work that the first step needs."""
+
+    def largest_pass(self) -> LargestPass:
+        """The training pass that may take most memory."""
+        raise NotImplementedError
+
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        """From a forward pass through `model_wrapped` that takes as much memory as one in training."""
+        raise NotImplementedError
+
+    def rows_reached(self) -> list[int]:
+        """The indices of the groups that some step gets."""
+        steps = range(min(self.state.max_steps, self.schedule.steps_per_epoch))
+        return [index for step in steps for index in self.schedule.step(step)]
+
+    def longest_rows(self, rows: Sequence[Tokenised], count: int) -> list[Tokenised]:
+        """Of the training `rows`, among those that some step gets."""
+        shared, reached = shares_prompts(self.network), (rows[index] for index in self.rows_reached())
+        return heapq.nlargest(count, reached, key=lambda row: tokens_computed([row.tokens], shared))
+
+    def _try_largest_pass(self) -> None:
+        """Stop now if it does not fit the GPU, and learn how much room is left for activations."""
+        largest, shared, device = self.largest_pass(), shares_prompts(self.network), self.args.device
+        tokens, team = tokens_computed(largest.groups, shared), self.settings.deepspeed.sequence_parallel
+        with failing_early(largest, tokens):
+            _optimisers_room = torch.empty(self._optimiser_bytes_to_come(), dtype=torch.uint8, device=device)
+        trial_bytes = run_trial(largest, tokens, self._train_without_effect, device)
+        # Eager attention keeps weights that grow with the square of the length, which a short probe would miss.
+        is_linear = shared or unwrapped(self.network).config._attn_implementation == "sdpa"
+        if is_linear and not self.settings.sets_checkpointing:
+            recomputation = Recomputation(self.network, -(-tokens // team), trial_bytes)
+            recomputation.probe(self._train_without_effect, team)
+            if self.is_deepspeed_enabled:
+                recomputation.decide_once(-(-max(tokens, self.token_budget) // team))
+            else:
+                recomputation.decide_for_each_pass()
+
+    def _train_without_effect(self, groups: Sequence[TokenGroup]) -> None:
+        """A pass as in the middle of a step, with weight zero. DeepSpeed adds its zeros to the first gradient."""
+        self.model_wrapped.train()
+        self.accelerator.gradient_state._set_sync_gradients(False)
+        with nullcontext() if self.is_deepspeed_enabled else self.accelerator.no_sync(self.model_wrapped):
+            self.accelerator.backward(self.trial_output(groups).sum() * 0)
+        self.accelerator.gradient_state._set_sync_gradients(True)
+        if not self.is_deepspeed_enabled:
+            self.network.zero_grad()
+
+    def _optimiser_bytes_to_come(self) -> int:
+        """What its first step will take of the device, for moments that do not exist yet."""
+        optimizer, zero = self.optimizer, self.settings.deepspeed.zero()
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        if optimizer.state or (zero.get("offload_optimizer") or {}).get("device", "none") != "none":
+            return 0
+        trained = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in self.trained().values())
+        moments = next(size for name, size in OPTIMISER_BYTES.items() if name in self.args.optim)
+        return moments * trained // (ranks.count() if zero["stage"] else 1)
 
     def notes(self) -> Notes:
         raise NotImplementedError
@@ -193,6 +256,10 @@ class RunTrainer(SavingTrainer):
         if self.is_deepspeed_enabled:
             job_end.callback(discard, self.model_wrapped)
         self.begin()
+        # On a CPU, a pass that is too large gets the process killed, and responses are seldom as long as they may be.
+        if self.args.device.type == "cuda" and self.state.global_step < self.state.max_steps:
+            self._try_largest_pass()
+        self.precompute()
         return prepared
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:

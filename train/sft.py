@@ -18,16 +18,19 @@ from ..data.run_folder import RunFolder
 from ..data.selection import describe
 from ..data.sources import DataConfig
 from ..data.store import Lazy
+from ..models.attention import SharedRow
 from ..models.batching import infer
 from ..models.chat import Chat
+from ..models.kernel_checks import kernels_of
 from ..models.loading import load_trainable
 from ..models.locations import Notes
-from ..models.passes import token_logprobs
+from ..models.passes import TokenGroup, shares_prompts, token_logprobs, unwrapped
 from ..stats.intervals import Estimate, mean
 from .config import TrainConfig
 from .run_trainer import RunTrainer
 from .schedule import Schedule
 from .tokenised import Tokenised, tokenise
+from .trial import LargestPass
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +93,10 @@ def model_inputs(examples: Sequence[Tokenised], batch: list[dict[str, int]]) -> 
     if index == len(examples):
         ids = examples[0].tokens.prompt[:2].long()[None]
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": torch.full_like(ids, IGNORED)}
-    tokens = examples[index].tokens
+    return _labelled(examples[index].tokens)
+
+
+def _labelled(tokens: TokenGroup) -> dict[str, Tensor]:
     ids = torch.cat([tokens.prompt, *tokens.responses]).long()[None]
     labels = ids.clone()
     labels[:, : len(tokens.prompt)] = IGNORED
@@ -116,6 +122,22 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
 
     def notes(self) -> Notes:
         return Notes()
+
+    def largest_pass(self) -> LargestPass:
+        (longest,) = self.longest_rows(self._train.tokenised, 1)
+        return LargestPass(longest.id, [longest.tokens])
+
+    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
+        inputs = {name: ids.to(self.args.device) for name, ids in _labelled(*groups).items()}
+        return self.model_wrapped(**self._with_layout(inputs), fused_lm_head=True).log_probs
+
+    def _with_layout(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A row is a group without responses, so it gets the same attention as in the other jobs."""
+        if not shares_prompts(self.network):
+            return inputs
+        with self.accelerator.autocast():
+            kernels = kernels_of(unwrapped(self.network))
+        return inputs | {"layout": SharedRow([[inputs["input_ids"].shape[1]]], kernels)}
 
     def summary(self) -> dict[str, Any]:
         summary = self._train.counts | {"steps": self.state.global_step} | self.last_steps("loss")
@@ -144,6 +166,9 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
             self.step_ids = [self._train.tokenised[index].id for index in self.schedule.step(self.state.global_step)]
         return super().training_step(*args, **kwargs)
 
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(model, self._with_layout(inputs), *args, **kwargs)
+
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         assert self._held_out is not None
         return self.report_validation("loss", self._validation_loss(self._held_out))
@@ -162,7 +187,7 @@ def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
     train = Examples("data", config.data, chat)
     held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
     set_seed(config.seed)
-    model = load_trainable(chat, config.lora, args.bf16, shared=False)
+    model = load_trainable(chat, config.lora, args.bf16)
     trainer = SftTrainer(model, args, config, chat, run, train, held_out)
     trainer.fit()
     return trainer.summary()

@@ -54,15 +54,14 @@ class GroupTrainer(RunTrainer):
         teams, (team, member) = ranks.count() // size, divmod(ranks.index(), size)
         passes = deal_passes(groups, teams, self.token_budget, shares_prompts(self.network))
         shortest = min(examples, key=lambda example: sum(example.tokens.lengths()))
-        own: list[tuple[int | str, dict[str, float]]] = []
+        computed: list[tuple[list[E], Terms]] = []
         for number, dealt in enumerate(passes, 1):
             # A rank that has run out of work still joins each pass's collectives, with a group of no weight.
             batch, weight = [examples[index] for index in dealt[team]] or [shortest], teams * bool(dealt[team])
             terms = self._backward(functools.partial(terms_of, batch), weight, number == len(passes))
             if weight and not member:
-                values = {name: term.tolist() for name, term in terms.items()}
-                own += [(example.id, {name: values[name][i] for name in values}) for i, example in enumerate(batch)]
-        results = [result for each in ranks.gather(own) for result in each]
+                computed.append((batch, {name: term.detach() for name, term in terms.items()}))
+        results = [result for each in ranks.gather(_by_row(computed)) for result in each]
         self._stop_unless_finite(results)
         totals = {name: sum(values[name] for _, values in results) for name in results[0][1]}
         self.record(totals)
@@ -105,6 +104,16 @@ class GroupTrainer(RunTrainer):
 
     def with_recorded(self, logs: dict[str, float]) -> dict[str, float]:
         return super().with_recorded(logs if "loss" in self._recorded else {})  # Or no update was made.
+
+
+def _by_row(passes: Sequence[tuple[Sequence[Example], Terms]]) -> list[tuple[int | str, dict[str, float]]]:
+    """Each row's id and terms. They come from the device in one copy after the last pass, so that no pass waits."""
+    if not passes:
+        return []
+    names = list(passes[0][1])
+    table = torch.cat([torch.stack([terms[name].float() for name in names], 1) for _, terms in passes]).tolist()
+    ids = [example.id for batch, _ in passes for example in batch]
+    return [(row, dict(zip(names, values, strict=True))) for row, values in zip(ids, table, strict=True)]
 
 
 def accept_closures(model: nn.Module) -> None:
