@@ -36,6 +36,6 @@ reference: install
 bench: install
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
-# Installs nothing: without a .venv, the machine's own torch, transformers and peft are enough.
+# Installs and downloads nothing. Without a .venv, it takes the prefloop that $(PYTHON) has.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)

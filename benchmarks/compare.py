@@ -1,6 +1,6 @@
 """prefloop and a peer on equal work: taking turns, checking that they agree, and the table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isclose
 from statistics import median
@@ -15,23 +15,24 @@ class Case:
     peers: Sequence[Side]  # The peer under each of the settings that may be its best.
     operations: float  # The peer's, without any padding, over ours.
     tolerance: float = 1e-3
+    variants: Sequence[Side] = ()  # prefloop under other settings.
 
 
-def compare(case: Case, repeats: int) -> bool:
+def compare(case: Case, repeats: int, run: Callable[[Side], Measurement | None] | None = None) -> bool:
     """Whether prefloop ran, and agrees with its peers. After the first round, only the fastest peer is repeated."""
     print(f"\n### {case.title}\n", flush=True)
-    runs: dict[str, list[Measurement]] = {side.name: [] for side in (case.ours, *case.peers)}
+    runs: dict[str, list[Measurement]] = {side.name: [] for side in (case.ours, *case.variants, *case.peers)}
     peers = case.peers
     for _ in range(repeats):
-        for side in (case.ours, *peers):
-            if result := measure(side):
+        for side in (case.ours, *case.variants, *peers):
+            if result := (run or measure)(side):
                 runs[side.name].append(result)
         peers = sorted((peer for peer in peers if runs[peer.name]), key=lambda peer: runs[peer.name][0].seconds)[:1]
     ours = runs[case.ours.name]
     print("| Side | Seconds | Peak GiB | Time over prefloop's |\n| --- | --- | --- | --- |")
     for name, own in runs.items():
         cells = (
-            spread([run.seconds for run in own], 1),
+            spread([run.seconds for run in own], 2),
             spread([run.peak_gib for run in own], 1),
             spread([run.seconds / beside.seconds for run, beside in zip(own, ours, strict=False)], 2),
         )

@@ -1,93 +1,117 @@
-"""The GPU path: equality in bf16, then the benchmarks, on random weights in real architectures.
+"""The GPU path on random weights in real architectures: `doctor`, equality, whole jobs, and speed beside the peers.
 
-It needs only torch, transformers and peft. TRL is a further peer where it is installed.
+Each part takes under 8 minutes on an H100, and needs no network.
 """
 
 import argparse
-from dataclasses import replace
-from importlib.util import find_spec
-from typing import Any
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import transformers
 
-from .compare import Case, compare, conclude
+from .compare import Case, compare
 from .gpu_equality import check_equality
-from .measure import Side
+from .gpu_jobs import check_jobs, check_longest
+from .gpu_models import ARCHITECTURES, LLAMA, Config, made_tiny, save_random_model
+from .gpu_sides import STEPS
+from .inputs import Inputs
+from .measure import Side, measure_here
 from .operations import Work, ratio, training
 
-SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-TINY = dict(zip(SHAPE, (512, 64, 128, 4, 2, 16), strict=True)) | {"num_hidden_layers": 2, "initializer_range": 0.1}
+PARTS = ["doctor", "equality", "jobs", "longest", "lean", "dpo", "rm", "sample", "score"]
 TOLERANCE = 0.1  # Between two sides in bf16, after 32 layers. The equality check is the strict one.
 
 
-def _config(model_type: str, *shape: int, **others: Any) -> dict[str, Any]:
-    return (
-        {"model_type": model_type, "max_position_embeddings": 131_072} | dict(zip(SHAPE, shape, strict=True)) | others
-    )
+class Cases:
+    """The timed ones. Lengths are divided by `shrink`."""
+
+    def __init__(self, config: Config, folder: Path, shrink: int) -> None:
+        self._config, self._shrink = config, shrink
+        self._sizes = transformers.AutoConfig.for_model(**config)
+        self._inputs = Inputs(save_random_model(config, folder / "tokenizer", weights=False), folder)
+
+    def dpo(self) -> Iterator[Case]:
+        yield self._step("dpo", 2048, batch=2, variants={", no checkpointing": {"activation_checkpointing": False}})
+        yield self._step("dpo", 16_384, batch=1, variants={})
+
+    def rm(self) -> Iterator[Case]:
+        yield self._step("rm", 16_384, batch=1, variants={})
+
+    def sample(self) -> Iterator[Case]:
+        for prompts, lengths in ((16, self._shrunk(512, *[256] * 4)), (1, self._shrunk(16_384, *[256] * 10))):
+            settings = {"config": self._config, "prompts": prompts, "lengths": lengths}
+            ours, peer = (
+                Side(name, "gpu_sides.sample", settings | {"shared": shared})
+                for name, shared in (("prefloop", True), ("`generate`", False))
+            )
+            adapters = Side("prefloop with adapters", ours.function, ours.settings | {"lora": True})
+            title = f"{len(lengths) - 1} samples of {lengths[1]} tokens for {prompts} × {lengths[0]} prompt tokens"
+            yield Case(title, ours, [peer], ratio(self._sizes, [Work(lengths)]), variants=[adapters])
+
+    def score(self) -> Iterator[Case]:
+        lengths = self._shrunk(16_384, *[150] * 10)
+        ours, peer = (
+            Side(name, "gpu_sides.score", {"config": self._config, "lengths": lengths, "shared": shared})
+            for name, shared in (("prefloop", True), ("plain forward", False))
+        )
+        operations = ratio(self._sizes, [Work(lengths, head=0)])
+        yield Case(f"Scoring 10 responses, {lengths[0]} prompt tokens", ours, [peer], operations, TOLERANCE)
+
+    def _step(self, job: str, prompt: int, batch: int, variants: dict[str, dict[str, bool]]) -> Case:
+        """Answers of equal length spare TRL a mask, and rows of equal length spare it cuDNN's plans."""
+        lengths = self._shrunk(prompt, 500, 500)
+        rows = [self._inputs.pair(*lengths, start=100 * index) for index in range(STEPS * batch)]
+        settings = {"job": job, "config": self._config, "data": self._inputs.file(rows), "batch": batch}
+        peers = [
+            Side(f"TRL{name}", "gpu_sides.trl_step", settings | own) for name, own in ({"": {}} | variants).items()
+        ]
+        title = f"`{job}` step on {batch} × {lengths[0]} prompt tokens, with answers of {lengths[1]}"
+        operations = ratio(self._sizes, [training(lengths, job == "dpo")])
+        return Case(title, Side("prefloop", "gpu_sides.step", settings), peers, operations, TOLERANCE)
+
+    def _shrunk(self, *lengths: int) -> list[int]:
+        return [max(20, length // self._shrink) for length in lengths]
 
 
-LLAMA_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 8192}
-LLAMA_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA = _config("llama", 128_256, 4096, 14_336, 32, 8, 128, num_hidden_layers=32, rope_parameters=LLAMA_ROPE)
-ARCHITECTURES = {
-    "Llama-3.1-8B": LLAMA,
-    "Qwen3-8B": _config("qwen3", 151_936, 4096, 12_288, 32, 8, 128),
-    "Mistral-7B-v0.1": _config("mistral", 32_000, 4096, 14_336, 32, 8, 128, sliding_window=4096),
-    "Gemma-2-9B": _config("gemma2", 256_000, 3584, 14_336, 16, 8, 256, sliding_window=4096),
-}
-
-
-def cases(llama: dict[str, Any], prompt: int) -> dict[str, Case]:
-    config = transformers.AutoConfig.for_model(**llama)
-
-    def case(title: str, function: str, peer: str, work: Work, **settings: Any) -> Case:
-        settings |= {"config": llama, "lengths": work.lengths}
-        ours = Side("prefloop", f"gpu_sides.{function}", settings | {"shared": True})
-        peers = [Side(peer, ours.function, settings | {"shared": False})]
-        if function == "step" and find_spec("trl"):
-            peers.append(Side("TRL", "gpu_sides.trl_step", settings))
-        return Case(f"{title}, {work.lengths[0]} prompt tokens", ours, peers, ratio(config, [work]), TOLERANCE)
-
-    def step(title: str, job: str, tokens: int) -> Case:
-        return case(title, "step", "two-row forward", training([tokens, 160, 120], job == "dpo"), job=job)
-
-    longest = step("DPO step", "dpo", 4 * prompt)
-    lean = replace(longest.ours, settings=longest.ours.settings | {"tile": prompt // 4})
-    return {
-        "dpo": step("DPO step", "dpo", prompt),
-        "longest": longest,
-        "lean": replace(longest, title=f"{longest.title}, offloaded and tiled", ours=lean, peers=[]),
-        "rm": step("Reward-model step", "rm", prompt),
-        "sample": case("10 samples of 32 tokens", "sample", "`generate`", Work([prompt, *[32] * 10])),
-        "score": case("Scoring 10 responses", "score", "plain forward", Work([prompt, *[150] * 10], head=0)),
-    }
+def _run(part: str, options: argparse.Namespace, folder: Path) -> bool:
+    llama, shrink = (made_tiny(LLAMA), 64) if options.tiny else (LLAMA, 1)
+    if part == "doctor":
+        print("\n### `prefloop doctor`\n", flush=True)
+        return not subprocess.run([sys.executable, "-P", "-m", "prefloop.launch", "doctor"]).returncode
+    if part == "equality":
+        configs = {name: made_tiny(config) if options.tiny else config for name, config in ARCHITECTURES.items()}
+        return check_equality(configs, 100 if options.tiny else None)
+    if part == "jobs":
+        return check_jobs(folder, options.tiny, options.at_once)
+    if part in ("longest", "lean"):
+        return check_longest(folder, llama, 65_536 // shrink, [part])
+    return all([compare(case, options.repeats, measure_here) for case in getattr(Cases(llama, folder, shrink), part)()])
 
 
 def main() -> None:
-    names = ["equality", *cases(LLAMA, 1)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
+    parser.add_argument("--cases", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
+    parser.add_argument("--at-once", type=int, default=max(1, (os.cpu_count() or 1) // 4), help="of the whole jobs")
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs and their logs")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to try this script without a GPU")
     options = parser.parse_args()
     if not (torch.cuda.is_available() or options.tiny):
         raise SystemExit("No GPU was found. With --tiny, the script runs small on the CPU.")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}{', tiny' * options.tiny}")
-    sizes = TINY if options.tiny else {}
-    passed = []
-    for name in options.cases:
-        if name == "equality":  # Two layers, and a prompt that is longer than a window and a chunk of the prefill.
-            configs = {key: own | {"num_hidden_layers": 2} | sizes for key, own in ARCHITECTURES.items()}
-            for config in configs.values():
-                if options.tiny and "sliding_window" in config:
-                    config["sliding_window"] = 32
-            check_equality(configs, 100 if options.tiny else 4500)
-        else:
-            passed.append(compare(cases(LLAMA | sizes, 64 if options.tiny else 16_384)[name], options.repeats))
-    conclude(passed)
+    with tempfile.TemporaryDirectory() as temporary:
+        (folder := (options.keep or Path(temporary)).absolute()).mkdir(parents=True, exist_ok=True)
+        failed = [part for part in options.cases if not _run(part, options, folder)]
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The shared pass in bf16 against a plain forward.
+"""The shared pass and the sampler in bf16 against a plain forward.
 
 Two right computations in bf16 differ by their rounding. So both are held to a plain forward in fp32, and the shared
 pass may be only a little further from it than the plain one is.
@@ -13,52 +13,60 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from models.passes import TokenGroup
-from models.sampler import Sampler
+from prefloop.models.adapters import LoraConfig, with_adapters
+from prefloop.models.attention import CUDNN_FROM
+from prefloop.models.lora import reorder_adapters
+from prefloop.models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped
+from prefloop.models.sampler import Sampler
+from prefloop.models.tiles import tile_mlps
 
-from .gpu_sides import DEVICE, for_training, outputs, random_group, random_model, with_adapters
+from .gpu_models import DEVICE, Config, random_model
+from .gpu_sides import as_loaded, random_group
+from .settings import with_seeded_weights
 
 ALLOWED = 3  # Times the plain forward's error.
+DECODED = 24  # Tokens, which are enough for the sampler to use a CUDA graph.
 # Without SDPA's unfused kernel, a call that would take memory quadratic in the length fails.
-FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
-def check_equality(architectures: dict[str, dict[str, Any]], prompt: int) -> None:
+def check_equality(architectures: dict[str, Config], prompt: int | None) -> bool:
+    """By default a prompt is longer than a window and a piece of the prefill, and without a window it reaches cuDNN."""
     print("\n### Relative error in bf16, against a plain forward in fp32\n")
     print("| Architecture | What | Plain | Shared | Verdict |\n| --- | --- | --- | --- | --- |")
     failures = 0
     for name, config in architectures.items():
-        shapes = [[prompt, prompt // 8, 1, *range(3, 9)], [7, prompt // 8, *range(3, 16)]]
+        length = prompt or (4500 if "sliding_window" in config else CUDNN_FROM + 100)
+        shapes = [[length, length // 8, 1, DECODED], [7, length // 8, *range(3, 16)]]
         groups = [random_group(config, lengths) for lengths in shapes]
         for scorer in (False, True):
             for what, plain, shared in _errors(config, groups, scorer):
                 failures += not (passed := shared <= ALLOWED * plain)
                 print(f"| {name} | {what} | {plain:.2e} | {shared:.2e} | {'equal' if passed else 'DIFFERS'} |")
-    if failures:
-        raise SystemExit(f"{failures} results of the shared pass differ from a plain forward's.")
-    gc.collect()
-    torch.cuda.empty_cache()
+            gc.collect()
+            torch.cuda.empty_cache()
+    return not failures
 
 
-def _errors(config: dict[str, Any], groups: Sequence[TokenGroup], scorer: bool) -> list[tuple[str, float, float]]:
-    model = with_adapters(random_model(config, scorer), scorer)
+def _errors(config: Config, groups: Sequence[TokenGroup], scorer: bool) -> list[tuple[str, float, float]]:
+    model = with_seeded_weights(with_adapters(random_model(config, scorer), LoraConfig(), [], scorer))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.002)
     model.set_attn_implementation("eager")  # transformers' SDPA leaves out soft-capping.
-    apart = [TokenGroup(group.prompt, [response]) for group in groups for response in group.responses]
 
     def results(
         shared: bool, bf16: bool = True, weights: torch.dtype | None = None, tile: int | None = None
     ) -> dict[str, Tensor]:
-        own = for_training(copy.deepcopy(model).to(weights) if weights else copy.deepcopy(model), shared, tile)
+        twin = copy.deepcopy(model).to(weights) if weights else copy.deepcopy(model)
         with sdpa_kernel(FUSED):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
-                each = outputs(own, groups if shared else apart, scorer, shared)
-                decoded = {} if scorer or tile else {"sampler": _first_tokens(own, groups, each, shared)}
+                _for_training(twin, shared, tile)
+                each = _shared_outputs(twin, groups, scorer) if shared else _plain_outputs(twin, groups, scorer)
+                decoded = {} if scorer or tile else {"sampler": _first_tokens(twin, groups, each, shared)}
             values = torch.cat(each)
             (values @ torch.linspace(-1, 2, len(values), device=DEVICE)).backward()
-        gradients = torch.cat([p.grad.flatten().float() for p in own.parameters() if p.requires_grad])
+        gradients = torch.cat([p.grad.flatten().float() for p in twin.parameters() if p.requires_grad])
         kind = "scores" if scorer else "log-probabilities"
         return {kind: values.detach(), f"gradients of {kind}": gradients} | decoded
 
@@ -69,15 +77,45 @@ def _errors(config: dict[str, Any], groups: Sequence[TokenGroup], scorer: bool) 
         ", offloaded and tiled": {"tile": len(groups[0].prompt) // 3},
     }
     return [
-        (what + note, *(float((own - exact[what]).norm() / exact[what].norm()) for own in (plain[what], ours)))
+        (what + note, *(float((side - exact[what]).norm() / exact[what].norm()) for side in (plain[what], ours)))
         for note, settings in variants.items()
         for what, ours in results(shared=True, **settings).items()
     ]
 
 
+def _for_training(model: Any, shared: bool, tile: int | None) -> None:
+    """With `tile`, activations are offloaded too."""
+    if shared:
+        as_loaded(unwrapped(model), lora=False)
+        reorder_adapters(model)
+    if tile:
+        tile_mlps(model, tile)
+    model.activation_checkpointing_enable(offload=bool(tile) and DEVICE != "cpu")
+    model.train()
+
+
+def _shared_outputs(model: Any, groups: Sequence[TokenGroup], scorer: bool) -> list[Tensor]:
+    """For each response: its score, or its tokens' log-probabilities."""
+    return list(sequence_scores(model, groups)[:, None]) if scorer else token_logprobs(model, groups)
+
+
+def _plain_outputs(model: Any, groups: Sequence[TokenGroup], scorer: bool) -> list[Tensor]:
+    """The same from transformers' own forward, on one conversation at a time."""
+    outputs = []
+    for group in groups:
+        for ids in group.responses:
+            row = torch.cat([group.prompt, ids])[None].to(DEVICE)
+            if scorer:
+                outputs.append(model(input_ids=row, use_cache=False).logits[0].float())
+            else:
+                logits = model(input_ids=row, use_cache=False, logits_to_keep=len(ids) + 1).logits[0]
+                outputs.append(logits.float().log_softmax(-1)[range(len(ids)), ids])
+    return outputs
+
+
 def _first_tokens(model: Any, groups: Sequence[TokenGroup], logprobs: list[Tensor], shared: bool) -> Tensor:
-    """The log-probability of each response's first three tokens: one from the prefill, and two from decoding."""
+    """The log-probability of each response's first tokens: one from the prefill, and the others from decoding."""
     if not shared:
-        return torch.stack([own[:3].sum() for own in logprobs]).detach().cpu()
-    starts = [TokenGroup(group.prompt, [ids[:3] for ids in group.responses]) for group in groups]
+        return torch.stack([tokens[:DECODED].sum() for tokens in logprobs]).detach().cpu()
+    starts = [TokenGroup(group.prompt, [ids[:DECODED] for ids in group.responses]) for group in groups]
     return torch.cat(Sampler(model, ()).likelihoods(starts))

@@ -1,149 +1,160 @@
-"""The sides of the GPU cases, on random weights and tokens. Imports only torch, transformers and peft.
+"""The sides of the timed GPU cases. They take turns in one process, on one copy of the frozen weights."""
 
-Each does its work once before it is timed, which loads the kernels and grows the allocator.
-prefloop's tensor code is imported from the clone's folders, so that nothing has to be installed.
-"""
-
-from collections.abc import Sequence
+import copy
+import json
+import os
+from functools import lru_cache
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import TrainerCallback
 
-from models.lora import reorder_adapters
-from models.passes import TokenGroup, sequence_scores, share_prompts, token_logprobs
-from models.sampler import Sampler, SampleRequest
-from models.tiles import tile_mlps
-from train import losses
+from prefloop.data.run_folder import RunFolder
+from prefloop.data.selection import select
+from prefloop.models.adapters import LoraConfig, with_adapters
+from prefloop.models.chat import Chat
+from prefloop.models.kernel_checks import kernels_of
+from prefloop.models.kernels import NORM
+from prefloop.models.lora import reorder_adapters
+from prefloop.models.norms import fuse_norms
+from prefloop.models.passes import TokenGroup, sequence_scores, share_prompts
+from prefloop.models.sampler import Sampler, SampleRequest
+from prefloop.train.dpo import DpoConfig, DpoTrainer
+from prefloop.train.pair_data import PairData
+from prefloop.train.rm import RewardTrainer, RmConfig
 
+from .gpu_models import DEVICE, END, Config, random_model, save_random_model, tokenizer
 from .measure import Meter
+from .peers import trl_trainer
 from .settings import ALPHA, BETA, RANK, TRAINER, step_figures, with_seeded_weights
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PAD, END = 0, 1
+STEPS = 3  # The first loads kernels and grows the allocator, and does not count.
 
 
-def random_model(config: dict[str, Any], scorer: bool = False) -> Any:
-    kind = AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
-    settings = AutoConfig.for_model(**config, num_labels=1, pad_token_id=PAD, bos_token_id=None, eos_token_id=END)
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        return kind.from_config(settings, dtype=torch.bfloat16).eval()
+@lru_cache(maxsize=1)
+def _frozen(config: str, scorer: bool) -> Any:
+    return random_model(json.loads(config), scorer).requires_grad_(False)
 
 
-def with_adapters(model: Any, scorer: bool) -> Any:
-    task = "SEQ_CLS" if scorer else "CAUSAL_LM"
-    adapters = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type=task)
-    return with_seeded_weights(get_peft_model(model, adapters))
+def _stock_model(config: Config, scorer: bool = False) -> Any:
+    """A model of its own around the weights that all sides share."""
+    frozen = _frozen(json.dumps(config), scorer)
+    shared = {id(weight): weight for name, weight in frozen.named_parameters() if not name.startswith("score.")}
+    return copy.deepcopy(frozen, shared)
 
 
-def for_training(model: Any, shared: bool, tile: int | None = None) -> Any:
-    """With `tile`, activations are offloaded too."""
-    if shared:
-        share_prompts(model)
+def as_loaded(model: Any, lora: bool, scorer: bool = False) -> Any:
+    """What a job's loading does, for a model that has no files."""
+    share_prompts(model)
+    if NORM in kernels_of(model).passed:
+        fuse_norms(model)
+    if lora:
+        model = with_seeded_weights(with_adapters(model, LoraConfig(rank=RANK, alpha=ALPHA), [], scorer))
         reorder_adapters(model)
-    if tile:
-        tile_mlps(model, tile)
-    # By its older name, which is the only one that earlier releases of transformers know.
-    model.gradient_checkpointing_enable(offload=bool(tile) and DEVICE != "cpu")
-    return model.train()
+    return model
 
 
-def random_group(config: dict[str, Any], lengths: Sequence[int]) -> TokenGroup:
-    generator = torch.Generator().manual_seed(sum(lengths))
+def random_group(config: Config, lengths: list[int], seed: int = 0) -> TokenGroup:
+    generator = torch.Generator().manual_seed(sum(lengths) + seed)
     prompt, *responses = (torch.randint(END + 1, config["vocab_size"], (n,), generator=generator) for n in lengths)
-    return TokenGroup(prompt, [torch.cat([ids[1:], torch.tensor([END])]) for ids in responses])
+    return TokenGroup(prompt, responses)
 
 
-def outputs(model: Any, groups: Sequence[TokenGroup], scorer: bool, shared: bool) -> list[Tensor]:
-    """For each response: its score, or its tokens' log-probabilities."""
-    if shared:
-        return list(sequence_scores(model, groups)[:, None]) if scorer else token_logprobs(model, groups)
-    return [output for group in groups for output in _plain_rows(model, group, scorer)]
+class _StepTimes(TrainerCallback):
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._totals = meter, [0.0]
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.__enter__()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.__exit__()
+        self._totals.append(self._meter.seconds)
+
+    def typical(self) -> float:
+        return median(torch.tensor(self._totals).diff()[1:].tolist())
 
 
-def _plain_rows(model: Any, group: TokenGroup, scorer: bool) -> list[Tensor]:
-    """The plain forward at its best. Padding on the right needs no mask, and the prompt needs no logits."""
-    rows = pad_sequence([torch.cat([group.prompt, ids]) for ids in group.responses], True, PAD).to(DEVICE)
-    if scorer:
-        return list(model(input_ids=rows, use_cache=False).logits.float())
-    logits = model(input_ids=rows, use_cache=False, logits_to_keep=rows.shape[1] - len(group.prompt) + 1).logits
-    return [own.float().log_softmax(-1)[range(len(ids)), ids] for own, ids in zip(logits, group.responses, strict=True)]
+def step(meter: Meter, job: str, config: Config, data: str, batch: int) -> dict[str, float]:
+    """A step of the job's own trainer with its defaults, and that step's share of the reference pass."""
+    os.environ["PREFLOOP_CACHE"] = str(meter.folder)  # An empty one, so that the reference pass is paid for.
+    scorer, folder = job == "rm", save_random_model(config, meter.folder / "model", weights=False)
+    fields = {name: value for name, value in TRAINER.items() if name != "activation_checkpointing"}
+    keys = {"model": folder, "data": data, "lora": {"rank": RANK, "alpha": ALPHA}, "batch_size": batch, "remove": []}
+    keys |= {"trainer": fields | {"max_steps": STEPS, "bf16": True}} | (
+        {} if scorer else {"beta": BETA, "ce_weight": 0}
+    )
+    settings = (RmConfig if scorer else DpoConfig).model_validate(keys)
+    args, chat = settings.training_arguments(meter.folder), Chat(folder, scorer=scorer)
+    pairs = PairData.of(select(settings), chat.for_scorer if scorer else chat.for_policy)
+    reference_pass = Meter(meter.folder)
+
+    class Timed(RewardTrainer if scorer else DpoTrainer):
+        def precompute(self) -> None:
+            with reference_pass:
+                super().precompute()
+
+    network = as_loaded(_stock_model(config, scorer), lora=True, scorer=scorer)
+    trainer = Timed(network, args, settings, chat, RunFolder(meter.folder), pairs)
+    return _train(meter, trainer, reference_pass)
 
 
-def step(
-    meter: Meter, job: str, config: dict[str, Any], lengths: list[int], shared: bool, tile: int | None = None
-) -> dict[str, float]:
-    scorer = job == "rm"
-    model = for_training(with_adapters(random_model(config, scorer), scorer), shared, tile)
-    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(weights, TRAINER["learning_rate"])
-
-    def totals(group: TokenGroup) -> Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16):
-            return torch.stack([own.sum() for own in outputs(model, [group], scorer, shared)])
-
-    group = random_group(config, lengths)
-    totals(group).sum().backward()
-    optimiser.zero_grad()
-    with meter:
-        if scorer:
-            loss = losses.bradley_terry(*totals(group), m=torch.tensor(1))
-        else:
-            with torch.no_grad():
-                reference = totals(group)
-            loss = losses.dpo(*(totals(group) - reference), beta=BETA)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimiser.step()
-    return {"loss": loss.item(), "gradient norm": norm.item()}
+def trl_step(meter: Meter, job: str, config: Config, data: str, batch: int, **options: Any) -> dict[str, float]:
+    rows = [json.loads(line) for line in Path(data).read_bytes().splitlines()]
+    passes = batch // options.setdefault("per_device_train_batch_size", 1)
+    options |= {"bf16": True, "use_cpu": DEVICE == "cpu", "max_steps": STEPS, "gradient_accumulation_steps": passes}
+    reference_pass = Meter(meter.folder)
+    trainer = trl_trainer(reference_pass, job, _stock_model(config, job == "rm"), tokenizer(), rows, **options)
+    return _train(meter, trainer, reference_pass)
 
 
-def trl_step(meter: Meter, job: str, config: dict[str, Any], lengths: list[int]) -> dict[str, float]:
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    from .peers import trl_trainer
-
-    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(config["vocab_size"])}, f"<{PAD}>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=f"<{PAD}>", eos_token=f"<{END}>")
-    group, model = random_group(config, lengths), random_model(config, job == "rm")
-    texts = ["".join(f" <{token}>" for token in ids.tolist()) for ids in (group.prompt, *group.responses)]
-    row = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
-    trainer = trl_trainer(meter, job, model, tokenizer, [row], bf16=True, use_cpu=DEVICE == "cpu", learning_rate=0)
+def _train(meter: Meter, trainer: Any, reference_pass: Meter) -> dict[str, float]:
+    trainer.add_callback(times := _StepTimes(meter))
     trainer.train()
-    with meter:
-        trainer.train()
+    meter.seconds = times.typical() + reference_pass.seconds / STEPS
     return step_figures(trainer)
 
 
-def sample(meter: Meter, config: dict[str, Any], lengths: list[int], shared: bool) -> dict[str, float]:
-    """The sides draw different tokens. That their probabilities agree is part of the equality check."""
-    model, n, tokens = random_model(config), len(lengths) - 1, lengths[1]
+def sample(
+    meter: Meter, config: Config, prompts: int, lengths: list[int], shared: bool, lora: bool = False
+) -> dict[str, float]:
+    """Prefill and capture included. The sides draw different tokens, whose probabilities `equality` compares."""
+    model, n, tokens = _stock_model(config), len(lengths) - 1, lengths[1]
+    model = as_loaded(model, lora) if shared else model
+    rows = torch.stack([random_group(config, lengths, seed).prompt for seed in range(prompts)])
 
-    def draw(prompt: Tensor) -> int:
+    def draw(tokens: int) -> int:
         if shared:
-            return sum(map(len, Sampler(model, ()).sample([SampleRequest(prompt, n, tokens)])[0]))
+            samples = Sampler(model, ()).sample([SampleRequest(row, n, tokens) for row in rows])
+            return sum(len(response) for responses in samples for response in responses)
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": n, "max_new_tokens": tokens}
-        return model.generate(prompt[None].to(DEVICE), eos_token_id=None, **options)[:, len(prompt) :].numel()
+        with torch.nn.attention.sdpa_kernel(_without_cudnn()):
+            return model.generate(rows.to(DEVICE), eos_token_id=None, **options)[:, lengths[0] :].numel()
 
-    if shared:
-        share_prompts(model)
-    prompt = random_group(config, lengths).prompt
-    draw(prompt)
+    draw(2)
     with meter:
-        return {"tokens": draw(prompt)}
+        return {"tokens": draw(tokens)}
+
+
+def _without_cudnn() -> list[Any]:
+    """cuDNN would build a plan at each of `generate`'s steps."""
+    kinds = torch.nn.attention.SDPBackend
+    return [kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]
 
 
 @torch.no_grad()
-def score(meter: Meter, config: dict[str, Any], lengths: list[int], shared: bool) -> dict[str, float]:
-    model = random_model(config, scorer=True)
-    if shared:
-        share_prompts(model)
-    groups = [random_group(config, lengths)]
-    outputs(model, groups, True, shared)
+def score(meter: Meter, config: Config, lengths: list[int], shared: bool) -> dict[str, float]:
+    model, group = _stock_model(config, scorer=True), random_group(config, lengths)
+    model = as_loaded(model, lora=False) if shared else model
+    rows = torch.stack([torch.cat([group.prompt, response]) for response in group.responses]).to(DEVICE)
+
+    def scores(count: int) -> torch.Tensor:
+        if shared:
+            return sequence_scores(model, [TokenGroup(group.prompt, group.responses[:count])])
+        return torch.cat([model(row[None], use_cache=False).logits[0].float() for row in rows[:count]])
+
+    scores(1)
     with meter:
-        return {"norm": torch.cat(outputs(model, groups, True, shared)).norm().item()}
+        return {"norm": scores(len(rows)).norm().item()}

@@ -21,13 +21,13 @@ class Inputs:
         self._tokenizer = AutoTokenizer.from_pretrained(model)
         self.text = self._tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False)["input_ids"]
 
-    def pair(self, prompt: int, chosen: int, rejected: int) -> Row:
-        """With these lengths after the chat template."""
-        start = self._message("user", [], prompt, 0)
+    def pair(self, prompt: int, chosen: int, rejected: int, start: int = 0) -> Row:
+        """With these lengths after the chat template. `start` chooses the text."""
+        question = self._message("user", [], prompt, start)
         return {
-            "prompt": start,
-            "chosen": self._message("assistant", start, prompt + chosen, 5000),
-            "rejected": self._message("assistant", start, prompt + rejected, 9000),
+            "prompt": question,
+            "chosen": self._message("assistant", question, prompt + chosen, start + 5000),
+            "rejected": self._message("assistant", question, prompt + rejected, start + 9000),
         }
 
     def typical_pairs(self, data: str, count: int) -> list[Row]:

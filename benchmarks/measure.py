@@ -1,5 +1,6 @@
-"""One side of a comparison, measured in a process of its own. Needs Linux, and no package but torch."""
+"""One side of a comparison, measured in a process of its own or in this one. Needs Linux."""
 
+import gc
 import importlib
 import json
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -79,14 +81,29 @@ def measure(side: Side) -> Measurement | None:
     return result
 
 
+def measure_here(side: Side) -> Measurement | None:
+    """For a GPU, whose memory is counted exactly, and where making a model takes longer than its work."""
+    try:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+            result = _call(side, Path(folder))
+    except torch.OutOfMemoryError:
+        result = None
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
+
+
+def _call(side: Side, folder: Path) -> Measurement:
+    (module, name), meter = side.function.split("."), Meter(folder)
+    figures = getattr(importlib.import_module(f"{__package__}.{module}"), name)(meter, **side.settings)
+    return Measurement(meter.seconds, meter.peak_gib, meter.start_gib, figures)
+
+
 def _run(folder: Path) -> None:
-    side, meter = Side(**json.loads((folder / "side.json").read_bytes())), Meter(folder)
+    side = Side(**json.loads((folder / "side.json").read_bytes()))
     if side.cap_gib:
         resource.setrlimit(resource.RLIMIT_DATA, (int(side.cap_gib * GIB),) * 2)
-    module, name = side.function.split(".")
-    figures = getattr(importlib.import_module(f"{__package__}.{module}"), name)(meter, **side.settings)
-    result = Measurement(meter.seconds, meter.peak_gib, meter.start_gib, figures)
-    (folder / "result.json").write_text(json.dumps(asdict(result)))
+    (folder / "result.json").write_text(json.dumps(asdict(_call(side, folder))))
 
 
 if __name__ == "__main__":

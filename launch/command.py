@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rich.console import Console
 
 from ..data import ranks
-from ..data.errors import UserError
+from ..data.errors import RunError, UserError
 from ..data.signals import interruptible
 from . import membership, overrides, recipes
 from .help import USAGE, key_lines, recipe_lines, suggestion
@@ -87,7 +87,11 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
     result = run_job(config, name)
     if result.job == "serve" or not ranks.is_first():
         return
-    if "plan" in result.summary:
+    if result.job == "doctor":
+        terminal.print_checks(result.summary["checks"])
+        if failed := result.summary["failed"]:
+            raise RunError(f"{failed} of the checks failed.")
+    elif "plan" in result.summary:
         terminal.print_plan(result.summary["plan"])
     elif "forecast" in result.summary:
         terminal.print_forecast(result.summary["forecast"])

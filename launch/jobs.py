@@ -17,11 +17,12 @@ if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
 class Job(NamedTuple):
     """A module with the function `name(config, run) -> summary`, and its config class `NameConfig`.
 
-    `serve` alone has no run. A job with the key `benchmarks` also gets their evaluations.
+    A job without a `folder` gets no run. One with the key `benchmarks` also gets their evaluations.
     """
 
     name: str
     module: str
+    folder: bool = True
 
     @property
     def config_name(self) -> str:
@@ -50,13 +51,14 @@ class Job(NamedTuple):
 JOBS = {
     job.name: job
     for job in (
+        Job("doctor", ".doctor.job", folder=False),
         Job("inspect", "..eval.inspection"),
         Job("questions", "..train.questions"),
         Job("sft", "..train.sft"),
         Job("rm", "..train.rm"),
         Job("genrm", "..train.genrm"),
         Job("export", "..train.export"),
-        Job("serve", "..rewards.serving.serve"),
+        Job("serve", "..rewards.serving.serve", folder=False),
         Job("score", "..rewards.scoring"),
         Job("pairs", "..train.pairs"),
         Job("dpo", "..train.dpo"),

@@ -56,7 +56,8 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     """
     if membership.is_rank():
         membership.join(config := _as_launched(config))
-    if (job := job_of(config).name) == "serve":
+    job = job_of(config).name
+    if not job_of(config).folder:
         with _applying(config):
             return Result(job, Path(), job_of(config).function()(config))
     with membership.together():

@@ -123,6 +123,8 @@ class StagesConfig(ChatConfig, PaidJobConfig):
         job = job_named(keys.get("job"), f"stages.{name}.")
         if job.name == "serve":
             raise UserError(f"stages.{name}: `serve` never ends, so it cannot be a stage")
+        if not job.folder:
+            raise UserError(f"stages.{name}: `{job.name}` writes no run folder, so it cannot be a stage")
         if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
             raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))

@@ -75,5 +75,16 @@ def print_plan(plan: dict[str, Any]) -> None:
     print("Dry run: memory is calculated from the model's config, and not measured. See launch.device_memory.")
 
 
+def print_checks(checks: list[dict[str, Any]]) -> None:
+    table = Table("check", "", "found", Column("times as fast", justify="right"), box=None, pad_edge=False)
+    for check in checks:
+        status = "FAILED" if check["status"] == "failed" else check["status"]
+        table.add_row(check["name"], status, check["found"], f"{check['speed']:.1f}" if check["speed"] else "")
+    _print(table)
+    for check in checks:
+        if check["advice"]:
+            print(f"{check['name']}: {check['advice']}")
+
+
 def _print(table: Table) -> None:
     Console(markup=False, emoji=False, highlight=False, width=None if error_console.is_terminal else 120).print(table)

@@ -55,11 +55,17 @@ def forward(core: Any, **inputs: Any) -> Any:
 def share_prompts(model: nn.Module) -> bool:
     """Switch a model to the shared-prompt pass if it can take it, and say whether it could."""
     core = unwrapped(model)
-    if reason := why_not_shared(core, lambda: _probe(core)):
+    if reason := why_plain(model):
         log.info("Each response is computed with its own copy of the prompt: %s.", reason)
     else:
         core.set_attn_implementation(SHARED_ATTENTION)
     return shares_prompts(model)
+
+
+def why_plain(model: nn.Module) -> str | None:
+    """The reason for which a model cannot take the shared-prompt pass, if there is one."""
+    core = unwrapped(model)
+    return why_not_shared(core, lambda: _probe(core))
 
 
 def shares_prompts(model: nn.Module) -> bool:

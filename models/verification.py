@@ -58,7 +58,7 @@ def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:
     """How the shared pass differs from a plain forward on a few tokens. The model is left as it was."""
     stock, modes, calls = core.config._attn_implementation, {m: m.training for m in core.modules()}, _Calls()
     try:
-        with torch.no_grad(), _InFloat32():
+        with torch.no_grad(), InFloat32():
             core.eval()
             expected = probe()
             core.set_attn_implementation(SHARED_ATTENTION)
@@ -95,7 +95,7 @@ class _Calls:
         return causal_attention(q, k, v, rule)
 
 
-class _InFloat32(TorchFunctionMode):
+class InFloat32(TorchFunctionMode):
     """Widens each operation's inputs as it runs. The rounding of bf16 would hide a real difference."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
