@@ -1,19 +1,16 @@
 """Files that appear whole or not at all, and fingerprints of files."""
 
-import hashlib
 import json
 import os
 import shutil
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from .errors import UserError
+from .file_hashes import content_hash
 
 
 @contextmanager
@@ -80,11 +77,4 @@ def file_fingerprint(path: str | Path) -> str:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UserError(f"{path}: no such file")
-    status = file.stat()
-    return _hash_file(file.resolve(), status.st_size, status.st_ctime_ns)
-
-
-@cache  # A loop names the same weights at several stages.
-def _hash_file(file: Path, size: int, changed: int) -> str:
-    with file.open("rb") as stream:
-        return f"xxh3:{hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()}"  # pyright: ignore[reportArgumentType]
+    return f"xxh3:{content_hash(file)}"

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data import bad_rows, ranks
+from ..data import bad_rows, disk_cache, ranks
 from ..data.benchmarks import BenchmarkConfig
 from ..data.config import JobConfig
 from ..data.errors import BudgetError, RunError, UserError, first_line
@@ -60,11 +60,12 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     if not job_of(config).folder:
         with _applying(config):
             return Result(job, Path(), job_of(config).function()(config))
-    with membership.together():
+    dry_run = getattr(config, "dry_run", False)
+    with membership.together(), disk_cache.read_only(dry_run):
         identity = config.identity()
     run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
-    if getattr(config, "dry_run", False):
-        with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code):
+    if dry_run:
+        with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code), disk_cache.read_only():
             return Result(job, run.path, job_of(config).dry_run(config))
     return run_in(config, identity, run)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 from transformers.utils import cached_file
 
+from ..data import ranks
 from ..data.config import STAGE_REFERENCE, Fingerprint
 from ..data.errors import UserError
 from ..data.files import file_fingerprint, read_json
@@ -114,8 +115,11 @@ def model_fingerprint(name: str) -> str:
     if not folder.is_dir():
         own = f"{name}@{config.parent.name}"
     else:
-        files = {file.name: file_fingerprint(file) for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES}
-        own = f"xxh3:{digest(files)}"
+        files = sorted(file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES)
+        # Ranks begin at different files, and then find the others' hashes in the cache.
+        first = len(files) * ranks.index() // ranks.count()
+        hashes = {file.name: file_fingerprint(file) for file in files[first:] + files[:first]}
+        own = f"xxh3:{digest(hashes)}"
     return f"{own} on {model_fingerprint(base)}" if base else own
 
 
