@@ -1,13 +1,16 @@
 """From messages to token ids: the one place where a chat template is applied."""
 
 import copy
+import inspect
 import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,17 +27,20 @@ from .branch_cache import common_prefix
 from .hub import is_trusted, not_loaded
 from .locations import NOTES_FILE, Notes, adapter_base, locate, model_file, read_notes
 from .passes import TokenGroup
+from .text_encoder import SEAM, TextEncoder
 from .truncation import fit
 
 log = logging.getLogger(__name__)
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
-# A Unicode noncharacter. It is put inside any special token that occurs in a message, and tokens end at it.
-SEAM = "\ufdd0"
 # How much of a prompt's end is tokenised again with each response. No token reaches further back.
 CONTEXT_CHARACTERS = 256
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+OTHER_USE_OF_CLOCK = re.compile(r"strftime_now(?!\s+is\s)")
 PROBE = Group("template check", [{"role": "user", "content": "QUESTIONTEXT"}], ["ANSWERTEXT"])
+LIBRARIES = ("prefloop", "transformers", "tokenizers", "jinja2")
+
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def _is_jinja(template: str) -> bool:
@@ -52,6 +58,40 @@ class ChatConfig(Config):
     """Variables for the template, such as enable_thinking. Saved with the model."""
     stop_tokens: list[str] = []
     """Tokens that end a response, beside the model's own. Saved with the model."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A function from a group to its tokens that knows all it depends on, so that its results can be kept."""
+
+    chat: "Chat"
+    encode: Callable[[Group], TokenGroup]
+    settings: tuple[Any, ...]
+    """The kind of encoding, and any values that it depends on beside the chat's own."""
+    code: tuple[Any, ...] = ()
+    """A function or class from each further module that it runs."""
+
+    def __call__(self, group: Group) -> TokenGroup:
+        return self.encode(group)
+
+    def quietly(self, group: Group) -> TokenGroup:
+        """Leaves the warning about a shortened group to the caller, whose threads meet the groups out of order."""
+        previous = _is_quiet.set(True)
+        try:
+            return self.encode(group)
+        finally:
+            _is_quiet.reset(previous)
+
+    def fingerprint(self) -> str | None:
+        """A hash of all that the tokens depend on apart from the group, or None where that is not known."""
+        try:
+            # In a clone, the code changes while the version stays.
+            sources = [Path(inspect.getfile(part)).read_bytes() for part in (Chat, TextEncoder, fit, Group, *self.code)]
+        except OSError:
+            return None
+        versions = [found.version for name in LIBRARIES for found in metadata.distributions(name=name)]
+        chat = self.chat.fingerprint()
+        return chat and digest(repr((chat, self.settings, versions, sources)))
 
 
 class Chat:
@@ -81,6 +121,7 @@ class Chat:
         if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + 1:
             raise UserError(f"{name} has no tokenizer files")  # transformers makes up an empty one.
         self.model_config: Any = model_config
+        self._text = TextEncoder(self.tokenizer)
         self.has_template = bool(self.tokenizer.chat_template)
         self._set_template(config.chat_template, scorer)
         self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
@@ -103,17 +144,38 @@ class Chat:
         if PROBE.prompt[0]["content"] not in probe or str(PROBE.responses[0]) not in probe:
             raise UserError("chat_template: it does not write the content of `messages`")
 
-    def for_policy(self, group: Group) -> TokenGroup:
+    @property
+    def for_policy(self) -> Encoder:
         """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
-        return self.fit(group, self._policy_tokens, self.max_length)[1]
+        return Encoder(self, lambda group: self.fit(group, self._policy_tokens, self.max_length)[1], ("policy",))
 
-    def for_scorer(self, group: Group) -> TokenGroup:
+    @property
+    def for_scorer(self) -> Encoder:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
-        return self.fit(group, self._scorer_tokens, self.max_length, scorer=True)[1]
+        fitted = partial(self.fit, encode=self._scorer_tokens, limit=self.max_length, scorer=True)
+        return Encoder(self, lambda group: fitted(group)[1], ("scorer",))
+
+    def for_prompts(self, new_tokens: int) -> Encoder:
+        """`for_sampling`, as an encoder of many groups."""
+        return Encoder(self, partial(self.for_sampling, new_tokens=new_tokens), ("sampling", new_tokens))
+
+    def fingerprint(self) -> str | None:
+        """A hash of the tokenizer, the template as it is applied, and the limit.
+
+        None for a tokenizer with code of its own, or a template whose use of the clock cannot be fixed to `now`.
+        """
+        template = self.tokenizer.chat_template
+        named = template if isinstance(template, dict) else {"default": template}
+        templates = {name: self._dated(text) for name, text in named.items()}
+        tokenizer = self._text.fingerprint()
+        if tokenizer is None or any(map(OTHER_USE_OF_CLOCK.search, templates.values())):
+            return None
+        return digest(repr((tokenizer, templates, self.template_kwargs, sorted(self.stop_ids), self.max_length)))
 
     def length(self, group: Group) -> int:
         """The tokens of the prompt with its longest response, as a reward model would read them whole."""
-        return max(len(self.encode(self._render(group, response))) for response in group.responses or [None])
+        texts = [self._render(group, response) for response in group.responses or [None]]
+        return max(map(len, self._text.conversations(self._render(group, None), texts)))
 
     def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
         """The prompt alone, with room left for `new_tokens`."""
@@ -130,14 +192,19 @@ class Chat:
     ) -> tuple[Group, TokenGroup]:
         """`truncation.fit`, with a warning at the first group that it shortens."""
         shorter, tokens = fit(group, encode, self.tokenizer, limit, scorer, together)
-        if tokens.truncated and not self._has_shortened:
+        if tokens.truncated and not _is_quiet.get():
+            self.warn_of_shortening(group.id)
+        return shorter, tokens
+
+    def warn_of_shortening(self, row_id: int | str) -> None:
+        """Only the first call warns."""
+        if not self._has_shortened:
             self._has_shortened = True
             advice = "split them, or use a model with a longer window"
             if self.max_length < self._window:
                 advice = f"raise max_length, to at most {self._window}"
             message = "Row %s is past the %d tokens of %s. Such rows are shortened and counted. To keep them whole, %s."
-            log.warning(message, group.id, self.max_length, self.name, advice)
-        return shorter, tokens
+            log.warning(message, row_id, self.max_length, self.name, advice)
 
     def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
         """A prompt, never truncated, whose reply has already begun with `reply_start`."""
@@ -148,9 +215,7 @@ class Chat:
         return self._render(group, None).replace(SEAM, "")
 
     def encode(self, text: str) -> Tensor:
-        # Templates write their own BOS.
-        pieces = self.tokenizer(text.split(SEAM), add_special_tokens=False, verbose=False)["input_ids"]
-        return torch.tensor([token for piece in pieces for token in piece], dtype=torch.int32)
+        return self._text.encode(text)
 
     def continuation(self, before: str, text: str) -> Tensor:
         """The ids of `text` after `before`, such that no token spans the two."""
@@ -172,6 +237,12 @@ class Chat:
             ids += named if isinstance(named, list) else [named]
         ids += [token for token in self.encode(self._end_of_turn).tolist() if token in self._special][:1]
         return frozenset(token for token in ids if token is not None)
+
+    @property
+    def can_stop_thinking(self) -> bool:
+        """Whether the template has the variable `enable_thinking`, and it has not been set to false."""
+        has_switch = "enable_thinking" in str(self.tokenizer.chat_template)
+        return has_switch and bool(self.template_kwargs.get("enable_thinking", True))
 
     def choose_pad_token(self) -> int:
         """Set a pad token that ends no conversation: a decoder's stock head reads the last token that is not one."""
@@ -221,7 +292,7 @@ class Chat:
         prompt = self._render(group, None)
         texts = [self._response_text(group, prompt, response) for response in group.responses]
         responses = [self.continuation(prompt[-CONTEXT_CHARACTERS:], text) for text in texts]
-        return TokenGroup(self.encode(prompt), [self._ended(response) for response in responses])
+        return TokenGroup(self._text.prompt(prompt), [self._ended(response) for response in responses])
 
     def _ended(self, response: Tensor) -> Tensor:
         """A response with an end of turn, which some templates leave to the next message."""
@@ -243,10 +314,11 @@ class Chat:
         return whole[len(prompt) :]
 
     def _scorer_tokens(self, group: Group) -> TokenGroup:
-        rows = [self.encode(self._render(group, response)) for response in group.responses]
+        texts, prompt = [self._render(group, response) for response in group.responses], self._render(group, None)
+        *rows, prompt_ids = self._text.conversations(prompt, [*texts, prompt])
         shared = min(common_prefix(rows[0], row[:-1]) for row in rows)
         # Splitting no later than the prompt's end lets other groups with this prompt share it too.
-        shared = min(shared, max(1, common_prefix(rows[0], self.encode(self._render(group, None)))))
+        shared = min(shared, max(1, common_prefix(rows[0], prompt_ids)))
         return TokenGroup(rows[0][:shared].clone(), [row[shared:].clone() for row in rows])
 
     @cached_property
@@ -259,8 +331,7 @@ class Chat:
 
         def render(messages: list[Message], tools: Any) -> str:
             settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            template = self.tokenizer.get_chat_template(tools=tools)
-            template = CLOCK.sub(lambda call: repr(self._now.strftime(call[2])), template)
+            template = self._dated(self.tokenizer.get_chat_template(tools=tools))
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=template, **self.template_kwargs | settings
             )
@@ -281,6 +352,10 @@ class Chat:
                     "Set chat_template to one that writes them, or to `plain`"
                 )
         return text
+
+    def _dated(self, template: str) -> str:
+        """The template with `now` in place of its readings of the clock."""
+        return CLOCK.sub(lambda call: repr(self._now.strftime(call[2])), template)
 
     def _as_text(self, value: Any) -> Any:
         """The value with its special tokens broken up, so that a message which quotes one cannot end a turn."""
