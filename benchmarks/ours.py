@@ -64,6 +64,7 @@ def score(meter: Meter, model: str, prompt: list[int], responses: list[list[int]
 
 def prepare(meter: Meter, model: str, data: str) -> dict[str, float]:
     """The run's identity, reading, tokenising, and fetching each pair once."""
+    os.environ["PREFLOOP_CACHE"] = str(meter.folder)  # An empty one, so that tokenising is paid for.
     config, chat = DpoConfig.model_validate({"model": model, "data": data}), Chat(model)
     with meter:
         config.data.identity()

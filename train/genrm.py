@@ -15,10 +15,11 @@ from ..data.labels import annotations, as_pairs, swapped, value_of
 from ..data.records import Group, without_ties
 from ..data.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
 from ..data.selection import Selection, select
-from ..models.chat import Chat
+from ..models.chat import Chat, Encoder
 from ..models.generation import OnPolicySampling
 from ..models.loading import load_trainable
 from ..rewards.generative import prompt_limit
+from ..rewards.judged import shown
 from ..rewards.ranking import Verdict, requests, shortened
 from ..rewards.verdicts import inert
 from .card import write_card
@@ -79,8 +80,15 @@ class Task:
             raise UserError(f"data: row {row} has no {' and '.join(HELPFULNESS_COLUMNS)}, and other rows have")
         self.helpfulness = any(rated)
 
-    def encode(self, pair: Group) -> Any:
-        return shortened(pair, self.helpfulness, self._chat, self._limit)[1]
+    @property
+    def encode(self) -> Encoder:
+        """From a pair to the tokens of its request in both orders."""
+        return Encoder(
+            self._chat,
+            lambda pair: shortened(pair, self.helpfulness, self._chat, self._limit)[1],
+            settings=("ranking request", self.helpfulness, self._limit),
+            code=(shortened, shown, inert),
+        )
 
     def label(self, pair: Group) -> Verdict:
         """With the chosen response shown first."""

@@ -111,7 +111,7 @@ class Monitor(TrainerCallback):
         self._sampling = own = sampling.model_copy(update=config.sampling.model_dump(exclude_none=True))
         if own.max_new_tokens >= chat.max_length:
             raise UserError(f"monitor.sampling.max_new_tokens: {own.max_new_tokens} leaves no room in `max_length`")
-        self._prompts = tokenise("monitor.data", groups, lambda group: chat.for_sampling(group, own.max_new_tokens))
+        self._prompts = tokenise("monitor.data", groups, chat.for_prompts(own.max_new_tokens))
         self._beta = 0 if isinstance(reward, Scorer) else reward
         self._scorers = {"reward": reward} if isinstance(reward, Scorer) else {}
         self._keys = {"reward": "reward"}

@@ -10,6 +10,8 @@ import tiny
 import torch
 
 from prefloop.models import loading, logits, sharding
+from prefloop.models.chat import Encoder
+from prefloop.train import tokenised
 from prefloop.train.trainer import GroupTrainer
 
 
@@ -37,6 +39,19 @@ def gatherings():
         return model, new
 
     with patch.object(sharding.ranks, "least", counted), patch.object(loading, "_load", loaded):
+        yield seen
+
+
+@contextmanager
+def tokenised_rows():
+    """The ids of the rows that this rank tokenises, in chunks of three short rows."""
+    seen, stock = [], Encoder.quietly
+
+    def noted(self, group):
+        seen.append(group.id)
+        return stock(self, group)
+
+    with patch.object(tokenised, "CHUNK_CHARACTERS", 2000), patch.object(Encoder, "quietly", noted):
         yield seen
 
 
