@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from math import ceil
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from ..data.config import Fingerprint
+from ..data.config import Fingerprint, JobConfig
 from ..data.errors import RunError, UserError
 from ..data.files import file_fingerprint
 from ..data.messages import openai_messages
@@ -21,10 +22,12 @@ from ..data.samples import read_samples
 from ..data.store import Lazy, in_chunks
 from .background import in_order
 from .chat import Chat, ChatConfig
+from .cut_off import warn_if_cut_off
 from .endpoint import Endpoint, EndpointConfig
 from .generation import SamplingConfig, derived_seed, sample_in_batches
 from .loading import load_policy
 from .locations import OptionalModelName, local_or_served
+from .placement import default_device
 from .sampler import Sampler
 from .server import unless_failing
 from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Usage, forecast_usage, rough_tokens
@@ -32,6 +35,7 @@ from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Usage, forecast_us
 log = logging.getLogger(__name__)
 
 PROMPTS_PER_CHUNK = 16
+GPU_SAMPLES_PER_CHUNK = 512  # At least. A chunk is decoded in one batch, and fewer would leave a GPU idle.
 
 
 class PolicyConfig(EndpointConfig):
@@ -98,7 +102,7 @@ class Policy:
         saved = run.resumable(
             label,
             prompts,
-            lambda rest: ([list(map(vars, own)) for own in chunk] for chunk in self._stream(rest, run)),
+            lambda rest: ([list(map(vars, own)) for own in chunk] for chunk in self._watched(rest, run)),
             lambda group: rough_tokens(group.prompt) + written,
         )
         if errors := Counter(sample["error"] for own in saved for sample in own if sample.get("error")):
@@ -144,11 +148,31 @@ class Policy:
     def _endpoint(self) -> Endpoint:
         return Endpoint(self._config, str(self._config.model), self._key)
 
+    def _watched(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
+        """`_stream`, with a warning after the first chunk of prompts if nearly all their samples were cut off."""
+        first: list[list[Sample]] = []
+        enough = min(PROMPTS_PER_CHUNK, len(prompts))  # A server's results come one prompt at a time.
+        for chunk in self._stream(prompts, run):
+            if len(first) < enough:
+                first += chunk
+                if len(first) >= enough:
+                    finished = [sample.finished is not False for own in first for sample in own if not sample.error]
+                    warn_if_cut_off(finished, self._sampling.max_new_tokens, self._can_stop_thinking(), self._key)
+            yield chunk
+
+    def _can_stop_thinking(self) -> bool:
+        """Whether the job's chat_template_kwargs could. A served model's template may be unknown, and then it might."""
+        if not isinstance(self._chat_config, JobConfig):  # The job's chat keys do not apply to this policy.
+            return False
+        if self._chat:
+            return self._chat.can_stop_thinking
+        return bool(self._chat_config.chat_template_kwargs.get("enable_thinking", True))
+
     def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
         if not self._config.url:
             assert self._chat is not None
             sampler = Sampler(load_policy(self._chat.name), self._chat.stop_ids)
-            for chunk in in_chunks(prompts, PROMPTS_PER_CHUNK):
+            for chunk in in_chunks(prompts, _prompts_per_chunk(self._sampling.n)):
                 yield self._sample(self._chat, sampler, chunk)
             return
         window = 2 * max(self._config.concurrency, self._sampling.n)
@@ -191,6 +215,12 @@ class Policy:
         # One request for each sample, since some servers ignore `n`.
         requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
         return [Sample(c.text, c.finished, truncated, c.error) for c in await self._endpoint.complete(requests)]
+
+
+def _prompts_per_chunk(samples_each: int) -> int:
+    """How many prompts are sampled in this process before their samples are saved."""
+    on_gpu = default_device().type == "cuda"
+    return max(PROMPTS_PER_CHUNK, ceil(GPU_SAMPLES_PER_CHUNK / samples_each) if on_gpu else 0)
 
 
 def check_distinct(policies: Mapping[str, PolicyConfig]) -> None:

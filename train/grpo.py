@@ -18,6 +18,7 @@ from ..data.files import read_jsonl
 from ..data.records import Group
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
+from ..models.cut_off import warn_if_cut_off
 from ..models.generation import SamplingConfig, derived_seed, sample_in_batches
 from ..models.locations import Notes
 from ..models.passes import TokenGroup, response_logprobs
@@ -143,6 +144,9 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         self.step_ids = list(dict.fromkeys(row["id"] for row in rows))
         if self.is_world_process_zero():
             self.run.append("rollouts.jsonl", rows)
+        if not self.state.global_step:
+            finished = [row["finished"] for row in rows]
+            warn_if_cut_off(finished, self._sampling.max_new_tokens, self.chat.can_stop_thinking)
         self._steps_without_verdict = 0 if any(row["format"] for row in rows) else self._steps_without_verdict + 1
         if self._steps_without_verdict >= min(STEPS_WITHOUT_VERDICT, self.state.max_steps):
             cut_off = sum(not row["finished"] for row in rows)

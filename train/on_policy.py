@@ -14,6 +14,7 @@ from ..data.files import read_jsonl
 from ..data.records import Group, distinct_prompts
 from ..data.run_folder import RunFolder
 from ..models.chat import Chat
+from ..models.cut_off import warn_if_cut_off
 from ..models.generation import OnPolicySampling, derived_seed
 from ..models.locations import Notes, OptionalModelName
 from ..models.passes import TokenGroup
@@ -80,7 +81,7 @@ class Task:
         rows = config.data.read()
         groups = distinct_prompts(rows)
         config.reward.check(groups)
-        prompts = tokenise("data", groups, lambda group: chat.for_sampling(group, config.sampling.max_new_tokens))
+        prompts = tokenise("data", groups, chat.for_prompts(config.sampling.max_new_tokens))
         scorer = Scorer(config.reward, run)
         monitor = Monitor(config.monitor, chat, run, groups, config.sampling, scorer)
         scorer.score([])  # Loads it.
@@ -155,6 +156,9 @@ class OnPolicyTrainer(RunTrainer):
             for prompt, own in zip(prompts, results, strict=True)
             for rollout, score in own
         ]
+        if not self.state.global_step:
+            finished = [row["finished"] for row in rows]
+            warn_if_cut_off(finished, self.config.sampling.max_new_tokens, self.chat.can_stop_thinking)
         rewards = [row["reward"] for row in rows if row["reward"] is not None]
         self._steps_without_reward = 0 if rewards else self._steps_without_reward + 1
         if self._steps_without_reward >= min(STEPS_WITHOUT_REWARD, self.state.max_steps):
