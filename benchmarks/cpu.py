@@ -13,6 +13,7 @@ from .compare import Case, agree, compare, conclude, spread
 from .inputs import Inputs, Row
 from .measure import Side, measure
 from .operations import Work, ratio, training
+from .start import two_starts
 
 ROOT = Path(__file__).parents[1]
 SAMPLES, SAMPLE_TOKENS, SCORED_TOKENS = 10, 32, 150
@@ -114,8 +115,19 @@ def rows(options: argparse.Namespace, inputs: Inputs) -> None:
         print(f"| {count} | {runs[0].figures['tokens']} | {' | '.join(cells)} |", flush=True)
 
 
+def start(options: argparse.Namespace, inputs: Inputs) -> None:
+    count, tokens = options.documents, options.document_tokens
+    print(f"\n### `rm` up to its first step, on {count} documents of {tokens} tokens\n")
+    model, data = inputs.small_model(), inputs.file(inputs.documents(count, tokens))
+    rounds = [list(two_starts(model, data)) for _ in range(options.repeats)]
+    print("| Start | Seconds | CPU seconds | Seconds without imports |\n| --- | --- | --- | --- |")
+    for name, starts in zip(("first", "second"), zip(*rounds, strict=True), strict=True):
+        cells = (spread(list(figures), 1) for figures in zip(*starts, strict=True))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
-    names = ["dpo", "rm", "short", "sample", "score", "update", "lengths", "rows"]
+    names = ["dpo", "rm", "short", "sample", "score", "update", "lengths", "rows", "start"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
@@ -126,6 +138,8 @@ def main() -> None:
     parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 16384, 65536], help="of `lengths`")
     parser.add_argument("--cap", type=float, default=16, help="GiB for each process of `lengths`")
     parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")
+    parser.add_argument("--documents", type=int, default=100, help="the rows of `start`")
+    parser.add_argument("--document-tokens", type=int, default=65536, help="the length of each of those")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -135,6 +149,8 @@ def main() -> None:
         for name in options.cases:
             if name == "rows":
                 rows(options, inputs)
+            elif name == "start":
+                start(options, inputs)
             elif name == "lengths":
                 passed += lengths(options, inputs)
             else:

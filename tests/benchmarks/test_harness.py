@@ -34,6 +34,14 @@ def test_sampling_and_a_dpo_step_agree_with_generate_and_trl(policy):
 
 
 @pytest.mark.slow
+def test_both_starts_of_rm_reach_their_first_step(policy):
+    sizes = ["--prompt", "100", "--documents", "2", "--document-tokens", "300"]
+    output = benchmark("cpu", "--model", policy, *sizes, "--cases", "start", "--repeats", "1")
+    assert "| first |" in output
+    assert "| second |" in output
+
+
+@pytest.mark.slow
 def test_the_gpu_check_runs_with_only_torch_transformers_and_peft(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     output = benchmark("gpu", "--tiny", "--cases", "equality", "dpo", "--repeats", "1", PYTHONPATH=str(tmp_path))
