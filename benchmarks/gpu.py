@@ -89,8 +89,10 @@ def _run(part: str, options: argparse.Namespace, folder: Path) -> bool:
     if part == "jobs":
         return check_jobs(folder, options.tiny, options.at_once)
     if part in ("longest", "lean"):
-        return check_longest(folder, llama, 65_536 // shrink, [part])
-    return all([compare(case, options.repeats, measure_here) for case in getattr(Cases(llama, folder, shrink), part)()])
+        return check_longest(folder, llama, 65_536 // shrink, part)
+    cases = getattr(Cases(llama, folder, shrink), part)()
+    agreed = [compare(case, options.repeats, measure_here) for case in cases]
+    return all(agreed)
 
 
 def main() -> None:

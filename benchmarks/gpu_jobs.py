@@ -127,12 +127,13 @@ def _verdicts(folder: Path) -> list[str]:
     return [*keys, *(f"warm_start.{key}" for key in warm)]
 
 
-def check_longest(folder: Path, config: Config, prompt: int, names: list[str]) -> bool:
+def check_longest(folder: Path, config: Config, prompt: int, name: str) -> bool:
     """Two DPO steps with LoRA on the longest rows. `lean` offloads activations and tiles the MLPs."""
     print(f"\n### DPO with LoRA, {prompt} prompt tokens and two answers of {(answer := min(500, prompt))}")
-    model = save_random_model(config, folder / "models" / "longest")
+    saved = folder / "models" / "longest"
+    model = str(saved) if saved.exists() else save_random_model(config, saved)
     inputs = Inputs(model, folder)
     data = inputs.file([inputs.pair(prompt, answer, answer), inputs.pair(prompt - 1, answer, answer)])
     keys = ["dpo", f"model={model}", f"data={data}", "lora=default", "batch_size=1", "remove=[]"]
     lean = [f"mlp_tile_tokens={prompt // 16}", "trainer.activation_checkpointing_kwargs.offload=true"]
-    return all([show(prefloop(name, folder, *keys, *(lean if name == "lean" else []))) for name in names])
+    return show(prefloop(name, folder, *keys, *(lean if name == "lean" else [])))

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import ProgressCallback, TrainerCallback
 
 from prefloop.data.run_folder import RunFolder
 from prefloop.data.selection import select
@@ -24,6 +24,7 @@ from prefloop.models.sampler import Sampler, SampleRequest
 from prefloop.train.dpo import DpoConfig, DpoTrainer
 from prefloop.train.pair_data import PairData
 from prefloop.train.rm import RewardTrainer, RmConfig
+from prefloop.train.schedule import Schedule
 
 from .gpu_models import DEVICE, END, Config, random_model, save_random_model, tokenizer
 from .measure import Meter
@@ -103,6 +104,9 @@ def step(meter: Meter, job: str, config: Config, data: str, batch: int) -> dict[
 
 def trl_step(meter: Meter, job: str, config: Config, data: str, batch: int, **options: Any) -> dict[str, float]:
     rows = [json.loads(line) for line in Path(data).read_bytes().splitlines()]
+    schedule = Schedule(len(rows), batch, seed=0)
+    rows = [rows[index] for step in range(STEPS) for index in schedule.step(step)]
+    options["train_sampling_strategy"] = "sequential"
     passes = batch // options.setdefault("per_device_train_batch_size", 1)
     options |= {"bf16": True, "use_cpu": DEVICE == "cpu", "max_steps": STEPS, "gradient_accumulation_steps": passes}
     reference_pass = Meter(meter.folder)
@@ -111,6 +115,7 @@ def trl_step(meter: Meter, job: str, config: Config, data: str, batch: int, **op
 
 
 def _train(meter: Meter, trainer: Any, reference_pass: Meter) -> dict[str, float]:
+    trainer.remove_callback(ProgressCallback)
     trainer.add_callback(times := _StepTimes(meter))
     trainer.train()
     meter.seconds = times.typical() + reference_pass.seconds / STEPS
