@@ -44,21 +44,24 @@ def register_composite(operator, function):
 class _Kernel:
     def __init__(self, operator, compute):
         self.name, self.schema, self.compute = operator.overloadpacket.__name__, operator._schema, compute
+        self.takes_more_than_tensors = "Generator" in str(self.schema) or "Storage" in str(self.schema)
 
     def run(self, *args, **kwargs):
         values = [*args, *kwargs.values()]
         tensors = tensors_in(values)
-        self._check_devices(args, values, tensors)
+        if len(tensors) > 1:
+            self._check_devices(args, tensors)
         if self._syncs(args, kwargs):
             activity.sync()
         if launches := self.name not in NO_LAUNCH:
             activity.launch(self.name)
 
         moved = [tensor for tensor in tensors if tensor.is_cuda]
-        index = index_of(kwargs.get("device") or (moved[0].device if moved else None))
+        index = index_of(kwargs.get("device")) if kwargs.get("device") or not moved else moved[0].get_device()
         if kwargs.get("device"):
             kwargs["device"] = torch.device("cpu")
-        moved += [value for value in values if isinstance(value, torch.Generator | torch.UntypedStorage)]
+        if self.takes_more_than_tensors:
+            moved += _generators_and_storages(values)
         is_wrong = faults.strikes(self.name)
         with on_the_cpu(moved):
             if launches and capture.active:
@@ -72,10 +75,10 @@ class _Kernel:
             if not any(result is tensor for tensor in tensors):
                 relabel(result, index)
             if result.is_cuda:
-                memory.ledger(result.device.index).hold(result.untyped_storage())
+                memory.ledgers[result.get_device()].hold(result.untyped_storage())
         return results
 
-    def _check_devices(self, args, values, tensors):
+    def _check_devices(self, args, tensors):
         """All tensors must be on one device, but for single numbers, a copy's ends, and indices on the CPU."""
         if self.name == "copy_":
             return
@@ -86,8 +89,6 @@ class _Kernel:
         if len(devices := {tensor.device for tensor in tensors if tensor.is_cuda or tensor.dim()}) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise RuntimeError(f"Expected all tensors to be on the same device, but found {names} in {self.name}")
-        if any(isinstance(value, torch.Generator) and value.device.type == "cpu" for value in values):
-            raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
 
     def _syncs(self, args, kwargs):
         """Whether the host would wait for the device."""
@@ -102,6 +103,13 @@ class _Kernel:
     def _written(self, args, kwargs):
         given = dict(zip((argument.name for argument in self.schema.arguments), args, strict=False)) | kwargs
         return tensors_in([given.get(argument.name) for argument in self.schema.arguments if argument.is_write])
+
+
+def _generators_and_storages(values):
+    found = [value for value in values if isinstance(value, torch.Generator | torch.UntypedStorage)]
+    if any(holder.device.type == "cpu" for holder in found):
+        raise RuntimeError("Expected a 'cuda' device type for generator or storage but found 'cpu'")
+    return found
 
 
 def _copy_syncs(target, source, non_blocking=False):

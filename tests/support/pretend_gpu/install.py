@@ -7,6 +7,9 @@ import torch
 
 from . import activity, devices, graphs, memory, nccl, operators, sdpa, streams
 
+H100 = {"name": "pretend H100", "major": 9, "minor": 0, "multi_processor_count": 132, "clock_rate": 1_980_000}
+H100 |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+
 
 def install():
     # Imported while there is no CUDA, these leave out parts that a CPU-only torch does not have.
@@ -54,8 +57,7 @@ def _replacements():
 
 
 def _properties(device=None):
-    size = memory.ledger(device).size
-    return SimpleNamespace(name="pretend H100", major=9, minor=0, total_memory=size, multi_processor_count=132)
+    return SimpleNamespace(total_memory=memory.ledger(device).size, **H100)
 
 
 def _no_op():

@@ -31,7 +31,9 @@ class Ledger:
         """Count a storage, which may be new or have grown, until it is freed."""
         address, size = storage._cdata, storage.nbytes()
         more = size - self.storages.get(address, 0)
-        if more > 0 and self.allocated + more > self.size:
+        if not more:
+            return
+        if self.allocated + more > self.size:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {more / 2**20:.2f} MiB. The GPU has a total capacity of "
                 f"{self.size / GIB:.2f} GiB of which {(self.size - self.allocated) / 2**20:.2f} MiB is free."
@@ -48,11 +50,11 @@ class Ledger:
         self.allocated -= self.storages.pop(address)
 
 
-_ledgers = defaultdict(Ledger)
+ledgers = defaultdict(Ledger)
 
 
 def ledger(device=None):
-    return _ledgers[index_of(device)]
+    return ledgers[index_of(device)]
 
 
 def set_size(size, device=None):
@@ -61,7 +63,7 @@ def set_size(size, device=None):
 
 
 def empty_cache():
-    for each in _ledgers.values():
+    for each in ledgers.values():
         each.reserved = each.allocated
 
 

@@ -28,6 +28,7 @@ PRELOADED = (
     *("pytest", "tiny", "deepspeed", "prefloop.eval.plots", "prefloop.launch.runner", "prefloop.launch.recipes"),
     *(f"prefloop.train.{job}" for job in ("sft", "rm", "genrm", "dpo", "ppo", "rloo", "pairs")),
     *("transformers.models.llama.modeling_llama", "deepspeed.runtime.zero.muon.muon_optimizer"),
+    *("deepspeed.compile.backend", "torch.utils.cpp_extension"),
 )
 
 
