@@ -61,6 +61,8 @@ def proven_kernels(device: torch.device, dtype: torch.dtype, head_size: int | No
         return PLAIN
     checks = _Checks(device, dtype, head_size)
     outcomes = {FLASH: _outcome(checks.flash)}
+    if outcomes[FLASH]:  # The plain computation calls SDPA, which would choose the same kernel.
+        torch.backends.cuda.enable_flash_sdp(False)
     # On older GPUs cuDNN is no faster. It takes a part of the flash kernel's work, so it needs that too.
     if not outcomes[FLASH] and torch.cuda.get_device_capability(device) >= (9, 0):
         outcomes[CUDNN] = _outcome(checks.cudnn)
