@@ -1,6 +1,5 @@
 """The `loop` job: rounds of stages, each a job in a folder of its own, and the promotion of each round's policy."""
 
-import gc
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from ..data.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
 from ..data.errors import UserError
 from ..data.run_folder import RunFolder
-from . import reuse
+from . import gpu_memory, reuse
 from .jobs import job_of
 from .runner import Result, run_in
 from .stages import Stages, StagesConfig
@@ -102,7 +101,7 @@ def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
         result = run_in(stage, identity, RunFolder(folder))
     except UserError as error:
         raise UserError(f"stages.{name}: {error}") from error
-    gc.collect()  # A trainer and its model refer to each other, and the next stage needs their memory.
+    gpu_memory.release()
     return result
 
 

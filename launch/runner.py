@@ -1,7 +1,6 @@
 """Running one job in its folder: identity, resuming, processes, the summary and the report."""
 
 import errno
-import gc
 import logging
 import os
 import re
@@ -25,7 +24,7 @@ from ..eval.page import page
 from ..models.hub import remote_code
 from ..models.kernel_checks import sdpa_without_cudnn
 from ..models.placement import spread_over
-from . import membership, slurm
+from . import gpu_memory, membership, slurm
 from .jobs import as_recipe, job_of, validate
 from .processes import needs_processes, run_in_processes
 from .recipes import to_yaml
@@ -54,6 +53,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     nothing, and its summary is a `forecast`, or for training a `plan`. That of a job handed to Slurm is `slurm`.
     Under torchrun or another launcher, every rank calls this.
     """
+    gpu_memory.use_expandable_segments(_jobs_in(config))
     if membership.is_rank():
         membership.join(config := _as_launched(config))
     job = job_of(config).name
@@ -68,6 +68,11 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
         with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code), disk_cache.read_only():
             return Result(job, run.path, job_of(config).dry_run(config))
     return run_in(config, identity, run)
+
+
+def _jobs_in(config: Any) -> list[JobConfig]:
+    """A loop's stages, or the one job."""
+    return list(config.stage_configs().values()) if job_of(config).name == "loop" else [config]
 
 
 def _as_launched(config: JobConfig) -> JobConfig:
@@ -146,7 +151,7 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
         write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
     for earlier in job.earlier_jobs(config, run):
         run_job(earlier)
-        gc.collect()  # A trainer and its model refer to each other.
+        gpu_memory.release()
     function = job.function()
     if (benchmarks := getattr(config, "benchmarks", None)) is not None:
         function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
