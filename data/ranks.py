@@ -68,7 +68,8 @@ def least(number: int) -> int:
         return number
     import torch
 
-    torch.distributed.all_reduce(found := torch.tensor(number), torch.distributed.ReduceOp.MIN, _group)
+    found = torch.tensor(number, device="cpu")  # While ZeRO-3 loads a model, the default is the GPU.
+    torch.distributed.all_reduce(found, torch.distributed.ReduceOp.MIN, _group)
     return int(found)
 
 

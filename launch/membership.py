@@ -122,7 +122,8 @@ class _Watch(threading.Thread):
 
         while True:
             working = not self.ended.wait(SECONDS_BETWEEN_BEATS)
-            flags = torch.tensor([int(working), int(self.failure is not None)])
+            # While ZeRO-3 loads a model, a tensor without a device goes to the GPU, in every thread.
+            flags = torch.tensor([int(working), int(self.failure is not None)], device="cpu")
             dist.all_reduce(flags, dist.ReduceOp.MAX, _beats)
             if flags[1]:
                 failures: list[Any] = [None] * ranks.count()
