@@ -28,6 +28,9 @@ DEFAULTS = {
 }
 # Otherwise accelerate would put DeepSpeed's Adam in the place of whatever optimiser is offloaded.
 KEEP_OPTIMISER = {"zero_force_ds_cpu_optimizer": False}
+# In bf16, a pass's gradient is lost beside a sum 256 times its size. Below stage 2, DeepSpeed would refuse this setting
+# or change the format of its checkpoints.
+FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 # The trainer packs and accumulates by itself, so to DeepSpeed a step is one batch of one.
 BATCH_KEYS = {
     "train_batch_size": "auto",
@@ -71,7 +74,8 @@ class DeepSpeedConfig(Config):
         if importlib.util.find_spec("deepspeed") is None:
             raise UserError("DeepSpeed is not installed. In prefloop's folder, run `pip install '.[deepspeed]'`")
         own = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._own_settings(self.config)
-        return DEFAULTS | KEEP_OPTIMISER | own | BATCH_KEYS
+        sums = FP32_SUMS if own["zero_optimization"].get("stage", 0) >= 2 else {}
+        return DEFAULTS | KEEP_OPTIMISER | sums | own | BATCH_KEYS
 
     def zero(self) -> dict[str, Any]:
         return {"stage": 0} | (self.settings() or {}).get("zero_optimization", {})
