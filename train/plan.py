@@ -1,6 +1,6 @@
 """A training job's dry run: its steps, its tokens, and whether it fits. No weights are loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
@@ -186,7 +186,7 @@ def _rows(job: str, config: Any, chat: Any) -> Sequence[Tokenised]:
         return Examples("data", config.data, chat).tokenised
     if job in ("ppo", "rloo"):
         prompts = distinct_prompts(config.data.read())
-        return tokenise("data", prompts, lambda group: chat.for_sampling(group, config.sampling.max_new_tokens))
+        return tokenise("data", prompts, chat.for_prompts(config.sampling.max_new_tokens))
     if job == "rm":
         return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
     return PairData.of(select(config), chat.for_policy).train.pairs
@@ -206,8 +206,8 @@ class _RoughChat:
 
     for_scorer = for_policy
 
-    def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
-        return self.for_policy(replace(group, responses=()), new_tokens)
+    def for_prompts(self, new_tokens: int) -> Callable[[Group], TokenGroup]:
+        return lambda group: self.for_policy(replace(group, responses=()), new_tokens)
 
 
 def _rough_ids(text: str) -> torch.Tensor:
