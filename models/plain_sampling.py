@@ -33,11 +33,11 @@ def generate(
 
 def _prefilled(core: Any, ids: Tensor) -> dict[str, Any]:
     """A cache for equal rows, from one pass over all but their last token, where the model has the usual kind."""
-    usual = {"past_key_values", "logits_to_keep"} <= inspect.signature(type(core).forward).parameters.keys()
+    usual = {"cache", "logits_to_keep"} <= inspect.signature(type(core).forward).parameters.keys()
     if not usual or min(ids.shape) == 1:
         return {}
-    cache = core(input_ids=ids[:1, :-1], use_cache=True, logits_to_keep=1).past_key_values
+    cache = core(input_ids=ids[:1, :-1], use_cache=True, logits_to_keep=1).cache
     if not hasattr(cache, "reorder_cache"):
         return {}
     cache.reorder_cache(ids.new_zeros(len(ids)))  # As in a beam search whose beams all continue the first.
-    return {"past_key_values": cache}
+    return {"cache": cache}

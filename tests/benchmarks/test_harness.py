@@ -11,7 +11,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 ROOT = Path(__file__).parents[2]
-ABSENT = ["prefloop", "trl", "datasets", "pydantic", "hydra", "xxhash", "deepspeed", "scipy", "sklearn"]
 
 
 @pytest.fixture(autouse=True)
@@ -42,27 +41,32 @@ def test_both_starts_of_rm_reach_their_first_step(policy):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_runs_with_only_torch_transformers_and_peft(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
-    output = benchmark("gpu", "--tiny", "--cases", "equality", "dpo", "--repeats", "1", PYTHONPATH=str(tmp_path))
-    assert "| Gemma-2-9B | sampler |" in output
-    assert "| two-row forward |" in output
-    assert "TRL" not in output
+def test_the_gpu_check_runs_a_job_and_agrees_with_trl_offline():
+    output = benchmark("gpu", "--tiny", "--cases", "longest", "rm", "--repeats", "1", HF_HUB_OFFLINE="1")
+    assert "longest: passed" in output
+    assert "| TRL |" in output
 
 
-def test_the_equality_check_fails_for_a_window_that_is_one_token_off(monkeypatch):
+def test_a_job_that_fails_fails_the_gpu_check(tmp_path, capsys):
+    from benchmarks import gpu_jobs
+
+    assert not gpu_jobs.show(gpu_jobs.prefloop("job", tmp_path, "no_such_recipe"))
+    assert "job: status 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_the_equality_check_fails_for_a_window_that_is_one_token_off(monkeypatch, error):
     from transformers import AttentionInterface
 
-    from benchmarks import gpu, gpu_equality
-    from models import attention
+    from benchmarks import gpu_equality, gpu_models
+    from prefloop.models import attention
 
     def wider(*args, sliding_window, **kwargs):
-        return attention._attention_forward(*args, sliding_window=sliding_window + 1, **kwargs)
+        return attention._attention_forward(*args, sliding_window=sliding_window + error, **kwargs)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, attention.SHARED_ATTENTION, wider)
-    config = gpu.ARCHITECTURES["Mistral-7B-v0.1"] | gpu.TINY | {"sliding_window": 8}
-    with pytest.raises(SystemExit, match="differ from a plain forward"):
-        gpu_equality.check_equality({"Mistral": config}, 40)
+    config = gpu_models.made_tiny(gpu_models.ARCHITECTURES["Mistral-7B-v0.1"]) | {"sliding_window": 8}
+    assert gpu_equality.check_equality({"Mistral": config}, 40) == (not error)
 
 
 @pytest.mark.parametrize(("loss", "agrees"), [(2.001, True), (2.01, False), (torch.nan, False)])
@@ -75,7 +79,7 @@ def test_a_side_that_disagrees_fails_the_comparison_and_keeps_its_row(monkeypatc
     ours, *peers = (Side(name, "", {}) for name in results)
     assert compare.compare(compare.Case("", ours, peers, 1), repeats=2) == agrees
     output = capsys.readouterr().out
-    assert "| peer | 7.0 | 1.0 | 3.50 |\n| big | out of memory |" in output
+    assert "| peer | 7.00 | 1.0 | 3.50 |\n| big | out of memory |" in output
     assert ("peer DIFFERS" in output) != agrees
 
 

@@ -79,6 +79,17 @@ def test_states_are_those_that_predict_each_token(architecture):
     torch.testing.assert_close(logprobs_and_states(ours, groups)[1], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("architecture", "masked"), [("lfm2", False), ("qwen3_5_text", False), ("bert", True)])
+def test_on_the_plain_path_only_a_model_that_would_see_its_padding_gets_a_mask(architecture, masked):
+    encoder, masks = architecture == "bert", []
+    plain, ours = twins(tiny.model(architecture, scorer=encoder), shares=False)
+    ours.eval().base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs.get("attention_mask") is not None), with_kwargs=True
+    )
+    (assert_same_scores if encoder else assert_same_logprobs)(plain, ours)
+    assert masks == [masked]
+
+
 def test_the_prompt_runs_once_and_only_response_tokens_get_logits():
     _, model = twins(tiny.model())
     tokens, chunks = [], []

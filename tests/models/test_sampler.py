@@ -1,12 +1,18 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import tiny
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from plain import plain_logprobs
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from prefloop.models import sampler as sampler_module
+from prefloop.models.decoding import DecodingRow
 from prefloop.models.passes import TokenGroup, share_prompts, token_logprobs
 from prefloop.models.sampler import Sampler, SampleRequest, draw_tokens
 from prefloop.models.verification import SHARING_ARCHITECTURES
@@ -98,16 +104,68 @@ def test_a_prompt_is_prefilled_once_in_chunks_and_a_known_start_is_not_run_again
 
 
 def test_prompts_decode_side_by_side_in_place_and_finished_branches_leave():
-    model, rows, addresses = shared(tiny.model()), [], []
+    model, rows, addresses = shared(tiny.model()), [], set()
 
-    def note(_, args, kwargs):
+    def note(module, args, kwargs, output):
         rows.append(kwargs["input_ids"].numel())
-        if branches := getattr(kwargs["layout"], "prompts", None):
-            addresses.append([cache.layers[0][0].data_ptr() for cache in (branches[0].prompt, branches[0])])
+        if isinstance(kwargs["layout"], DecodingRow):
+            branches = kwargs["layout"]._cache
+            addresses.add(tuple(cache.layers[0][0].data_ptr() for cache in (branches.prompts, branches)))
 
-    model.model.register_forward_hook(lambda module, args, kwargs, _: note(module, args, kwargs), with_kwargs=True)
+    model.model.register_forward_hook(note, with_kwargs=True)
     lengths = [(6, 6), (2, 3, 4)]
-    groups = [TokenGroup(prompt(5, seed), [prompt(n) for n in own]) for seed, own in enumerate(lengths)]
+    groups = [TokenGroup(prompt(4, seed), [prompt(n) for n in own]) for seed, own in enumerate(lengths)]
     Sampler(model, ()).likelihoods(groups)
-    assert rows == [5, 5, 5, 4, 3, 2, 2]
-    assert addresses == addresses[:1] * 5
+    assert rows == [4 + 4, 5, 4, 3, 2, 2]
+    assert len(addresses) == 1
+
+
+@given(st.lists(st.lists(st.lists(st.integers(3, 4), min_size=1, max_size=14), min_size=1, max_size=5), max_size=3))
+@settings(max_examples=25)
+def test_prompts_that_start_alike_in_a_batch_and_across_batches_get_their_own_logits(batches):
+    plain = tiny.model("qwen3")
+    sampler = Sampler(shared(plain), ())
+    for prompts in batches:
+        groups = [TokenGroup(torch.tensor(ids), [prompt(3), prompt(1)]) for ids in prompts]
+        expected = torch.stack([tokens.sum() for tokens in plain_logprobs(plain, groups)])
+        torch.testing.assert_close(torch.cat(sampler.likelihoods(groups)), expected, atol=1e-4, rtol=0)
+
+
+def test_requests_keep_their_own_temperature_and_length_in_one_call():
+    model = shared(tiny.model())
+    requests = [
+        SampleRequest(prompt(5), 2, 9, 0),
+        SampleRequest(prompt(6), 3, 4, 2.0),
+        SampleRequest(prompt(7), 1, 2, 0),
+    ]
+    together = as_lists(Sampler(model, ()).sample(requests))
+    assert together == [as_lists(Sampler(model, ()).sample([request]))[0] for request in requests]
+    assert [list(map(len, group)) for group in together] == [[9, 9], [4, 4, 4], [2]]
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text"])
+def test_a_hybrid_prefills_its_prompt_once_for_the_samples_that_generate_draws(architecture):
+    model, ids = tiny.model(architecture), prompt(30)
+    with tiny.embedded_tokens() as passes:
+        (responses,) = Sampler(model, ()).sample([SampleRequest(ids, 5, 6, seed=3)])
+    assert passes == [29, *[5] * 6]
+    torch.manual_seed(3)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 6, "eos_token_id": None}
+    assert torch.equal(torch.stack(responses), model.generate(ids.expand(5, -1), **options)[:, 30:])
+
+
+def test_decoding_with_adapters_equals_pefts_forward_and_leaves_the_model_as_it_was():
+    plain = get_peft_model(tiny.model("qwen2"), LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    ours, groups = shared(plain), [TokenGroup(prompt(9), [prompt(6), prompt(2)])]
+    for context in (lambda model: nullcontext(), lambda model: model.disable_adapter()):
+        with context(plain), context(ours):
+            expected = torch.stack([tokens.sum() for tokens in plain_logprobs(plain, groups)])
+            torch.testing.assert_close(Sampler(ours, ()).likelihoods(groups)[0], expected, atol=1e-4, rtol=0)
+    assert not any("forward" in vars(module) for module in ours.modules())
+
+
+def test_nan_logits_stop_the_sampler():
+    model = shared(tiny.model())
+    model.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        Sampler(model, ()).sample([SampleRequest(prompt(4), 2, 3)])

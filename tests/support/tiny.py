@@ -46,6 +46,8 @@ SPECIFIC = {
     "granite": {"attention_multiplier": 0.5, "logits_scaling": 2.0},
     "smollm3": {"no_rope_layer_interval": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16}
+    | {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
 }
 
 
