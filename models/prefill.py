@@ -104,7 +104,7 @@ class PrefillRow:
                 buffer.index_copy_(1, targets, buffer[:, sources])
         if rule.is_fusable and self._kernels.can_attend(DECODING, q, v):
             call = replace(self._call(q.device), window=rule.window)
-            result = call.forward(*(tensor.transpose(0, 1) for tensor in (q[0], keys, values)), rule.scale)
+            result = call.forward(q[0].transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1), rule.scale)
             output = result.output.transpose(0, 1)
             if rule.sinks is not None:
                 output.mul_(torch.sigmoid(result.lse - rule.sinks[:, None])[..., None])

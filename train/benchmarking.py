@@ -12,6 +12,7 @@ from ..data.benchmarks import BENCHMARK_NAMES, BenchmarkConfig
 from ..data.config import Config
 from ..data.files import read_jsonl
 from ..data.run_folder import BENCHMARKS_FILE
+from ..models.chat import Encoder
 from ..models.passes import response_logprobs, sequence_scores
 from ..rewards.implicit import implicit_tokens
 from ..rewards.interface import Evaluations, Score
@@ -48,7 +49,8 @@ class Benchmarking(TrainerCallback):
 
     def __init__(self, trainer: RunTrainer, evaluations: Evaluations, reference: str | None = None) -> None:
         self._trainer, self._evaluations, self._reference = trainer, evaluations, reference
-        encode = partial(implicit_tokens, trainer.chat) if reference else trainer.chat.for_scorer
+        for_policy = Encoder(trainer.chat, partial(implicit_tokens, trainer.chat), ("implicit",), (implicit_tokens,))
+        encode = for_policy if reference else trainer.chat.for_scorer
         self._tokens = {name: tokenise(name, own.groups, encode) for name, own in evaluations.items()}
         self._baseline: dict[str, list[list[float]]] = {}
         self._last_step = 0

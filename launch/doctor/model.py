@@ -45,7 +45,7 @@ def check_model(name: str | None) -> Iterator[Check]:
 def _random_model() -> nn.Module:
     """Loaded as a job would load it. On a CPU it is narrow, to be quick."""
     heads = 16 if torch.cuda.is_available() else 2
-    sizes = {"hidden_size": 128 * heads, "intermediate_size": 448 * heads, "vocab_size": 8192}
+    sizes: dict[str, Any] = {"hidden_size": 128 * heads, "intermediate_size": 448 * heads, "vocab_size": 8192}
     config = LlamaConfig(num_hidden_layers=2, num_attention_heads=heads, num_key_value_heads=heads // 2, **sizes)
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)

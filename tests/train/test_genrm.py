@@ -78,7 +78,7 @@ def test_a_step_is_the_policy_gradient_of_a_plain_forward(run, trained, from_war
     expected = {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
     assert weights.largest_change(weights.saved(start), expected) > 1e-3
     torch.testing.assert_close(weights.saved(result.folder), expected, atol=1e-4, rtol=0)
-    assert max(passes) < prompt.shape[1] + 8 * 16 + 40  # Eight replies have one copy of their request.
+    assert max(passes[-2:]) < prompt.shape[1] + 8 * 16 + 40  # In training, eight replies share their request.
 
 
 @pytest.mark.slow
