@@ -33,8 +33,9 @@ class PromptCache:
         return torch.arange(self.starts[prompt], self.starts[prompt + 1])
 
     def take_from(self, earlier: "PromptCache", sources: Tensor, slots: Tensor) -> None:
-        """Fill these slots from the cache of an earlier batch."""
-        for layer, old in earlier.layers.items():
+        """Fill these slots from the cache of an earlier batch, which is freed layer by layer to make room."""
+        while earlier.layers:
+            layer, old = earlier.layers.popitem()
             there, here = (upload(places, old[0].device) for places in (sources, slots))
             for buffer, old_buffer in zip(self.buffers(layer, *old), old, strict=True):
                 buffer.index_copy_(1, here, old_buffer[:, there])

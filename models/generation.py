@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.config import OPERATIONAL, Config
 from ..data.records import digest
@@ -15,7 +15,7 @@ from .placement import free_bytes
 from .sampler import Sampler, SampleRequest
 
 CPU_CACHE_TOKENS = 16_384
-CACHE_SHARE = 0.6  # Of a GPU's free memory. The rest is for the prefill, the logits and the last batch's prompts.
+CACHE_SHARE = 0.6  # Of a GPU's free memory. The rest is for the prefill and the logits.
 MOST_BRANCHES = 1024  # In one batch. More are no faster, and their logits take gigabytes.
 
 
@@ -52,21 +52,22 @@ def derived_seed(*parts: Any) -> int:
     return int(digest(parts), 16) % 2**31
 
 
-def cache_batches(sizes: Sequence[int], budget: int) -> Iterator[slice]:
-    """Runs of consecutive requests whose tokens fit the cache together."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if total and total + size > budget:
+def cache_batches(requests: Sequence[SampleRequest], budget: int) -> Iterator[slice]:
+    """Runs of consecutive requests whose tokens fit the cache together. Each branch has room for the longest."""
+    start = prompts = branches = longest = 0
+    for index, request in enumerate(requests):
+        prompts, branches = prompts + len(request.prompt), branches + request.n
+        longest = max(longest, request.max_new_tokens)
+        if index > start and (prompts + branches * longest > budget or branches > MOST_BRANCHES):
             yield slice(start, index)
-            start, total = index, 0
-        total += size
-    if sizes:
-        yield slice(start, len(sizes))
+            start, prompts, branches, longest = index, len(request.prompt), request.n, request.max_new_tokens
+    if requests:
+        yield slice(start, len(requests))
 
 
-def tokens_that_fit(model: nn.Module) -> int:
+def tokens_that_fit(sampler: Sampler) -> int:
     """How many tokens' keys and values the sampler may hold now."""
-    core = unwrapped(model)
+    core = unwrapped(sampler.model)
     config, size = core.config.get_text_config(), head_size(core.config)
     if core.device.type != "cuda" or size is None:
         return CPU_CACHE_TOKENS
@@ -74,11 +75,10 @@ def tokens_that_fit(model: nn.Module) -> int:
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else core.dtype
     token_bytes = 2 * config.num_hidden_layers * key_heads * size * dtype.itemsize
     gpus = {parameter.device for parameter in core.parameters() if parameter.is_cuda} | {core.device}
-    return max(1, int(CACHE_SHARE * len(gpus) * min(map(free_bytes, gpus)) / token_bytes))
+    room = len(gpus) * min(map(free_bytes, gpus)) / token_bytes + sampler.kept_tokens
+    return max(1, int(CACHE_SHARE * room))
 
 
 def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int | None) -> list[list[Tensor]]:
-    budget = budget or tokens_that_fit(sampler.model)
-    least = budget // MOST_BRANCHES  # What a branch counts for at least.
-    sizes = [max(len(r.prompt) + r.n * r.max_new_tokens, r.n * least) for r in requests]
-    return [responses for batch in cache_batches(sizes, budget) for responses in sampler.sample(requests[batch])]
+    batches = cache_batches(requests, budget or tokens_that_fit(sampler))
+    return [responses for batch in batches for responses in sampler.sample(requests[batch])]

@@ -3,6 +3,7 @@
 Imports only torch and transformers.
 """
 
+from bisect import bisect, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,8 +15,6 @@ from .branch_cache import PromptCache, common_prefix
 from .flash import FlashCall, starts_of
 from .kernels import DECODING, Kernels
 from .uploads import upload
-
-NEIGHBOURS = 16  # How many prompts before it, and of the last batch, a prompt is compared with for a common start.
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,11 @@ def _after_known_starts(cache: PromptCache, earlier: PromptCache | None) -> list
     rests: list[Piece] = []
     origins: list[Tensor] = []  # For each prompt: the slot in which each token's keys and values first appear.
     old_slots, new_slots = [], []
+    this_batch, last_batch = _KnownPrompts([]), _KnownPrompts(earlier.prompts if earlier else [])
     for number, ids in enumerate(cache.prompts):
         slots = cache.slots(number)
-        here, other = _best_match(ids, cache.prompts, range(max(0, number - NEIGHBOURS), number))
-        there, old = _best_match(ids, earlier.prompts, _likely(number, len(earlier.prompts))) if earlier else (0, 0)
+        (here, other), (there, old) = this_batch.best_match(ids), last_batch.best_match(ids)
+        this_batch.add(ids)
         if here > there:
             rests.append(Piece(number, here, len(ids), origins[other][:here]))
             origins.append(torch.cat([origins[other][:here], slots[here:]]))
@@ -67,18 +67,26 @@ def _after_known_starts(cache: PromptCache, earlier: PromptCache | None) -> list
     return rests
 
 
-def _likely(number: int, count: int) -> list[int]:
-    """Which of the last batch's prompts to try: the last ones, and those around the same place."""
-    around = range(max(0, number - NEIGHBOURS), min(count, number + NEIGHBOURS))
-    return sorted({*around, *range(max(0, count - NEIGHBOURS), count)})
+class _KnownPrompts:
+    """Sorted, so that the prompt with the longest common start is one of two neighbours."""
 
+    def __init__(self, prompts: Sequence[Tensor]) -> None:
+        self._prompts: list[Tensor] = []
+        self._sorted: list[tuple[bytes, int]] = []
+        for ids in prompts:
+            self.add(ids)
 
-def _best_match(ids: Tensor, prompts: Sequence[Tensor], candidates: Sequence[int]) -> tuple[int, int]:
-    """The length of the longest common start, and whose it is. The last token is always run, for its logits."""
-    matches = [(common_prefix(ids[:-1], prompts[number]), number) for number in candidates]
-    length, number = max(matches, default=(0, 0))
-    # The rest then needs a mask, which some kernels build in full: that only pays when much is saved.
-    return (length, number) if 8 * length >= len(ids) else (0, 0)
+    def add(self, ids: Tensor) -> None:
+        insort(self._sorted, (ids.int().numpy().tobytes(), len(self._prompts)))
+        self._prompts.append(ids)
+
+    def best_match(self, ids: Tensor) -> tuple[int, int]:
+        """The length of that start, and the prompt's number. The last token is always run, for its logits."""
+        place = bisect(self._sorted, (ids.int().numpy().tobytes(), 0))
+        neighbours = [number for _, number in self._sorted[max(0, place - 1) : place + 1]]
+        length, number = max(((common_prefix(ids[:-1], self._prompts[n]), n) for n in neighbours), default=(0, 0))
+        # The rest then needs a mask, which some kernels build in full: that only pays when much is saved.
+        return (length, number) if 8 * length >= len(ids) else (0, 0)
 
 
 class PrefillRow:

@@ -49,6 +49,11 @@ class Sampler:
         self._stop_ids, self._graphs = set(stop_ids), graphs
         self._recent: PromptCache | None = None
 
+    @property
+    def kept_tokens(self) -> int:
+        """Of the last call's prompts, whose room the next call takes over."""
+        return self._recent.starts[-1] if self._recent else 0
+
     @torch.no_grad()
     def sample(self, requests: Sequence[SampleRequest]) -> list[list[Tensor]]:
         """`n` responses for each request, decoded side by side. One that was not cut off ends with its stop token.
@@ -134,8 +139,10 @@ class Sampler:
 
     def _prefill(self, cache: PromptCache) -> Tensor:
         """Run the prompts, and return the logits [prompts, vocabulary] that follow each."""
-        rows = list(prefill_rows(cache, self._recent, PREFILL_TOKENS))
-        self._recent, device, logits = None, self._core.device, []
+        earlier, self._recent = self._recent, None
+        rows = list(prefill_rows(cache, earlier, PREFILL_TOKENS))
+        del earlier
+        device, logits = self._core.device, []
         for pieces in rows:
             ids = torch.cat([cache.prompts[piece.prompt][piece.start : piece.end].long() for piece in pieces])
             positions = torch.cat([torch.arange(piece.start, piece.end) for piece in pieces])

@@ -9,7 +9,7 @@ import torch
 
 from ..data.cache import cache_key
 from ..models.chat import Chat
-from ..models.generation import cache_batches
+from ..models.generation import CPU_CACHE_TOKENS, cache_batches, tokens_that_fit
 from ..models.loading import load_policy
 from ..models.passes import TokenGroup
 from ..models.placement import default_device
@@ -18,7 +18,6 @@ from .judges import VERDICT, Judge, JudgeConfig, Question, Reply, without_reason
 
 VERDICT_CUE = "\nVerdict: [["
 VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
-CACHE_TOKENS = 16_384  # Of the questions that are answered side by side.
 
 
 class LocalJudge(Judge):
@@ -67,7 +66,9 @@ class LocalJudge(Judge):
         fitting = [key for key, size in sizes.items() if size + VERDICT_ROOM <= self._chat.max_length]
         # In this order, questions that start alike are neighbours, and their common start is computed once.
         fitting.sort(key=lambda key: requests[key].prompt.tolist())
-        for batch in cache_batches([sizes[key] for key in fitting], CACHE_TOKENS):
+        # A batch is reserved in one piece, so under a budget it stays small.
+        room = tokens_that_fit(self._sampler) if fitting and not self.config.token_budget else CPU_CACHE_TOKENS
+        for batch in cache_batches([requests[key] for key in fitting], room):
             keys = fitting[batch]
             await asyncio.sleep(0)  # Where an interruption takes effect.
             async with self.meter.reserving(sum(sizes[key] for key in keys)):
