@@ -23,6 +23,13 @@ TOLERANCE = 1e-4  # Of the largest output.
 
 def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
     """The reason for which a model takes the plain path, if any. `probe` runs a few groups by the path that is set."""
+    if reason := why_never_shared(core):
+        return reason
+    return None if core.config.model_type in SHARING_ARCHITECTURES else _difference(core, probe)
+
+
+def why_never_shared(core: Any) -> str | None:
+    """The reasons that can be told without a model's weights."""
     config = core.config.get_text_config()
     if _is_bidirectional(config):
         return "its attention is not causal"
@@ -37,7 +44,7 @@ def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
         return "it is an encoder"
     if not core.is_backend_compatible():
         return "its attention cannot be replaced"
-    return _difference(core, probe)
+    return None
 
 
 def is_causal(core: Any) -> bool:
