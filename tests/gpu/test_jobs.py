@@ -13,7 +13,8 @@ from prefloop.models.sampler import Sampler
 
 # A step of SGD moves each weight by its gradient, so the updates of two runs can be compared.
 TWO_STEPS = [*weights.sgd(learning_rate=0.01, max_steps=2), "batch_size=4"]
-ALL_KERNELS = "Fast paths, checked on this GPU: flash attention, cuDNN attention for long prompts, batched decoding, fused RMSNorm."
+ALL_KERNELS = "Fast paths, checked on this GPU: flash attention, cuDNN attention for long prompts, "
+ALL_KERNELS += "batched decoding, fused RMSNorm."
 GRAPH = "decoding steps are replayed as a CUDA graph"
 LONG_ENOUGH_FOR_A_GRAPH = "sampling.max_new_tokens=18"
 

@@ -50,5 +50,4 @@ def environment(gpus=1, memory=80):
         GPUS_VARIABLE: str(gpus),
         MEMORY_VARIABLE: str(memory),
         "HF_HUB_OFFLINE": "1",
-        "DS_IGNORE_CUDA_DETECTION": "1",  # Importing DeepSpeed would ask nvcc for its version.
     }
