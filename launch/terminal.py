@@ -68,6 +68,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     for name, size in (plan["memory"] | {"total": plan["total"], "the device has": plan["device"]}).items():
         table.add_row(name, f"{size:,.1f}")
     _print(table)
+    print("A checkpoint takes {checkpoint:,.1f} GiB of disk, and the run up to {disk:,.1f}.".format(**plan))
     if plan["main_memory"]:
         print(f"Offloading takes {plan['main_memory']:,.0f} GiB of each node's main memory.")
     for line in [*plan["notes"], *(f"WARNING: {warning}" for warning in plan["warnings"])]:

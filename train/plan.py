@@ -13,11 +13,13 @@ from ..data.records import Group, as_text, distinct_prompts
 from ..data.selection import select
 from ..models.adapters import LoraConfig, with_adapters
 from ..models.chat import Chat
+from ..models.generation import CPU_CACHE_TOKENS, SamplingConfig
 from ..models.hub import is_trusted, not_loaded
 from ..models.locations import adapter_base, locate, model_file
 from ..models.passes import TokenGroup
 from ..models.spending import BYTES_PER_TOKEN
-from . import memory
+from ..models.verification import why_never_shared
+from . import disk, memory
 from .memory import ModelSize, Setting
 from .pair_data import PairData
 from .run_trainer import CPU_TILE_TOKENS
@@ -40,9 +42,8 @@ def plan(job: str, config: Any) -> dict[str, Any]:
     window = config.max_length or getattr(policy.config, "max_position_embeddings", 2**20)
     chat = Chat(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)
     rows = _rows(job, config, chat)
-    # A response that is yet to be sampled counts as long as it may become.
-    sampled = config.sampling.n * config.sampling.max_new_tokens if hasattr(config, "sampling") else 0
-    lengths = [sum(row.tokens.lengths()) + sampled for row in rows]
+    sampling = getattr(config, "sampling", None)
+    lengths, answers = zip(*(_row_tokens(row.tokens, sampling, not policy.why_plain) for row in rows), strict=True)
     schedule, fields = Schedule(len(rows), config.batch_size, config.seed), config.trainer
     steps = fields.get("max_steps", -1)
     steps = steps if steps > 0 else ceil(fields["num_train_epochs"] * schedule.steps_per_epoch)
@@ -50,24 +51,54 @@ def plan(job: str, config: Any) -> dict[str, Any]:
     tokens = epochs * sum(lengths) + sum(
         lengths[index] for step in range(steps - rest, steps) for index in schedule.step(step)
     )
-    answers = max(sum(row.tokens.lengths()[1:]) for row in rows) + sampled
     figures = {"groups": len(rows), "batch_size": config.batch_size, "processes": config.launch.ranks, "steps": steps}
     figures |= {"tokens": tokens, "longest": max(lengths), "truncated": sum(row.tokens.truncated for row in rows)}
     figures |= {"parameters": policy.parameters, "trained": policy.trained}
-    found = _memory(job, config, policy, sorted(lengths)[-config.batch_size :], answers)
+    trained = [policy]
+    if job == "ppo" and config.critic.kind == "model":
+        trained.append(_size(config.critic_path, True, config.lora, trained=True))
+    on_device = _memory(job, config, trained, sorted(lengths)[-config.batch_size :], max(answers))
+    on_disk = _disk(config, trained, steps, schedule.steps_per_epoch)
     notes = [] if has_tokenizer else [f"{config.model} has no tokenizer, so a token is taken as 4 bytes."]
-    notes += ["Responses count at sampling.max_new_tokens."] if sampled else []
-    return figures | found | {"notes": notes + found["notes"]}
+    notes += ["Responses count at sampling.max_new_tokens."] if sampling else []
+    if policy.why_plain:
+        notes.append(f"Each response counts with its own copy of the prompt: {policy.why_plain}.")
+    said = {"notes": notes + on_device["notes"], "warnings": on_device["warnings"] + on_disk["warnings"]}
+    return figures | on_device | on_disk | said
 
 
-def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], answers: int) -> dict[str, Any]:
+def _row_tokens(group: TokenGroup, sampling: SamplingConfig | None, shared: bool) -> tuple[int, int]:
+    """The tokens of a pass over one group, and those of its responses.
+
+    A response that is yet to be sampled counts as long as it may become.
+    """
+    prompt, *responses = group.lengths()
+    if sampling:
+        prompt, responses = prompt + sum(responses), [sampling.max_new_tokens] * sampling.n
+    if shared:
+        return prompt + sum(responses), sum(responses)
+    return len(responses) * (prompt + max(responses)), len(responses) * max(responses)
+
+
+def _disk(config: Any, trained: Sequence[ModelSize], steps: int, steps_per_epoch: int) -> dict[str, Any]:
+    checkpoint = disk.checkpoint_bytes(sum(model.trained for model in trained), _setting(config))
+    most = disk.most_bytes(checkpoint, 4 * trained[0].trained, config.trainer, steps, steps_per_epoch)
+    free = disk.free_bytes(config.out or "runs")
+    warning = (
+        f"The disk will probably fill up: the run needs {most / GIB:,.0f} GiB, and {free / GIB:,.0f} are free. "
+        "Try another `out`, a lower trainer.save_total_limit, or lora=default."
+    )
+    return {"checkpoint": checkpoint / GIB, "disk": most / GIB, "warnings": [warning] if most > free else []}
+
+
+def _memory(
+    job: str, config: Any, trained: Sequence[ModelSize], longest: Sequence[int], answers: int
+) -> dict[str, Any]:
     """`longest` are the tokens of the largest step's groups, and `answers` those of a group's responses at most."""
     setting, launch, split = _setting(config), config.launch, config.deepspeed.sequence_parallel
     packed = longest[-1] if job in ("sft", "genrm") else min(config.micro_batch_tokens, sum(longest))
     row = max(longest[-1], packed)
-    trained = [policy]
-    if job == "ppo" and config.critic.kind == "model":
-        trained.append(_size(config.critic_path, True, config.lora, trained=True))
+    policy = trained[0]
     together = replace(policy, parameters=sum(m.parameters for m in trained), trained=sum(m.trained for m in trained))
     parts, host = memory.state(together, setting)
     frozen, notes = _frozen(job, config, policy)
@@ -75,12 +106,13 @@ def _memory(job: str, config: Any, policy: ModelSize, longest: Sequence[int], an
     beside = sum(setting.width * model.parameters / shards for model in frozen)
     if setting.stage == 3 and setting.offloads("param"):
         host, beside = host + beside, 0
-    each = [memory.activations(model, setting, ceil(row / split)) for model in trained]
-    passes = sum(own for own, _ in each) + (
-        0 if job == "rm" else memory.logits(policy, max(answers, row - longest[-1]))
-    )
+    answers = 0 if job == "rm" else max(answers, row - longest[-1])
+    each = [memory.activations(model, setting, ceil(row / split), answers * (model is policy)) for model in trained]
+    passes = sum(own for own, _ in each)
     sampling = getattr(config, "sampling", None)
-    cached = min(max(sampling.cache_tokens or 0, longest[-1]), sum(longest)) if sampling else 0
+    # On a GPU the sampler takes what is free, and needs room for only one prompt's samples.
+    budget = (sampling and sampling.cache_tokens) or (CPU_CACHE_TOKENS if config.trainer.get("use_cpu") else 0)
+    cached = min(max(budget, longest[-1]), sum(longest)) if sampling else 0
     parts |= {"frozen models": beside, "activations": max(passes, memory.cache(policy, setting, cached))}
     parts["libraries"] = RUNTIME
     total, room = sum(parts.values()), _room(config)
@@ -173,11 +205,13 @@ def _size(name: str, scorer: bool, lora: LoraConfig | None, trained: bool = Fals
         config.num_labels = 1
         with torch.device("meta"):
             model = kind.from_config(config, trust_remote_code=is_trusted())
+            why_plain = why_never_shared(model)
             model = with_adapters(model, lora, [], scorer) if lora else model
     except (OSError, ValueError) as error:
         raise not_loaded(name, error) from error
     counts = [(parameter.numel(), trained and parameter.requires_grad) for parameter in model.parameters()]
-    return ModelSize(config.get_text_config(), sum(n for n, _ in counts), sum(n for n, learns in counts if learns))
+    parameters, learning = sum(n for n, _ in counts), sum(n for n, learns in counts if learns)
+    return ModelSize(config.get_text_config(), parameters, learning, why_plain)
 
 
 def _rows(job: str, config: Any, chat: Any) -> Sequence[Tokenised]:
