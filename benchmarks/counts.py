@@ -1,0 +1,102 @@
+"""Kernel launches and memory of real architectures at full size, counted on tensors without data, beside their targets.
+
+It needs no GPU and no download, and measures no time. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from prefloop.train.plan import GIB, RUNTIME
+
+from . import counted_cases as cases
+
+PRETEND_GPU = Path(__file__).parents[1] / "tests/support/pretend_gpu"
+LONGEST = 65536
+PLANNED = ("Llama-3.1-8B", "Gemma 3 12B", "gpt-oss-20B")
+# The model, the tokens of its pair, whether it has adapters, and the tokens of an MLP's tile.
+DRY_RUNS = [
+    *((name, tokens, True, None) for name in PLANNED for tokens in (2048, 16384, LONGEST)),
+    *((name, LONGEST, True, 4096) for name in PLANNED),
+    *((name, tokens, False, None) for name in PLANNED[:2] for tokens in (2048, LONGEST)),
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    counted: str
+    target: str
+    is_met: bool
+
+
+def decoding() -> Iterator[Row]:
+    one, many = (cases.decoding_launches("Qwen3-8B", prompts, samples=4) for prompts in (1, 16))
+    yield Row(
+        "launches in a decoding step, Qwen3-8B, 16 prompts × 4",
+        f"{many:,}, and {one:,} for one prompt",
+        "at most 1.1 times those of one prompt, and under 2,600",
+        many <= 1.1 * one and many < 2600,
+    )
+
+
+def attention() -> Iterator[Row]:
+    launches = cases.forward_launches("Llama-3.1-8B", [cases.pair(400, answer=100)] * 10, "attention")
+    calls = launches / cases.config_of("Llama-3.1-8B").num_hidden_layers
+    yield Row("attention calls in a layer, 10 short pairs in a row", f"{calls:g}", "at most 3", 0 < calls <= 3)
+
+
+def windows() -> Iterator[Row]:
+    launches = cases.forward_launches("Gemma 3 12B", [cases.pair(LONGEST)])
+    yield Row("launches in a 64k forward, Gemma 3 12B", f"{launches:,}", "under 5,000", launches < 5000)
+
+
+def sinks() -> Iterator[Row]:
+    size = cases.attention_weight_bytes("gpt-oss-20B", LONGEST)
+    counted = f"{size / GIB:.1f} GiB in one tensor" if size else "none"
+    yield Row("attention weights held in memory, gpt-oss at 64k", counted, "none", not size)
+
+
+def memory() -> Iterator[Row]:
+    """Only tensors are counted. The dry run must cover them without its room for libraries, and is judged with it."""
+    for name, tokens, lora, tile in DRY_RUNS:
+        peak, total = cases.training_peak(name, tokens, lora, tile), cases.dry_run(name, tokens, lora, tile)["total"]
+        setting = ("LoRA" if lora else "all weights") + (", tiles" if tile else "")
+        yield Row(
+            f"the dry run against the counted peak: {name}, {setting}, {tokens // 1024}k",
+            f"{total:.1f} against {peak / GIB:.1f} GiB, {total * GIB / peak - 1:+.0%}",
+            "never under, at most 20% over",
+            peak + RUNTIME <= total * GIB <= 1.2 * peak,
+        )
+
+
+PARTS = {part.__name__: part for part in (decoding, attention, windows, sinks, memory)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := [name for name in names if name not in PARTS]:
+        parser.error(f"{unknown[0]} is none of {', '.join(PARTS)}")
+    if not torch.cuda.is_available():
+        # An empty CUDA_VISIBLE_DEVICES would hide the pretend device too.
+        variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        os.execve(sys.executable, [sys.executable, PRETEND_GPU, "python", "-m", "benchmarks.counts", *names], variables)
+    rows = [row for name in names for row in PARTS[name]()]
+    table = Table("Case", "Counted", "Target", "", box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(row.case, row.counted, row.target, "met" if row.is_met else "MISSED")
+    Console(width=180, highlight=False).print(table)
+    return int(not all(row.is_met for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,51 @@
+"""The counts on tensors without data are those of a hand calculation, and the published targets are met."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def root():
+    return str(ROOT)
+
+
+@pytest.mark.on_gpu
+def test_launches_and_memory_of_tensors_too_large_to_exist(root):
+    sys.path.insert(0, root)
+    from benchmarks.counting import Counting
+
+    with Counting() as counting:
+        x = torch.zeros(2**20, 2**20, device="cuda")  # 4 TiB.
+        total = (x.T + torch.tensor([1.0]).cuda()).sum()
+        assert total.is_cuda and torch.arange(3).tolist() == [0, 1, 2]
+    assert counting.launches == {"zeros": 1, "_to_copy": 1, "add": 1, "sum": 1}
+    assert (counting.peak, counting.held) == (2 * 2**42 + 4, 2**42 + 4)
+
+
+@pytest.mark.slow
+@pytest.mark.on_gpu
+def test_the_counts_see_the_plain_path_and_hold_the_dry_run(root):
+    sys.path.insert(0, root)
+    from pretend_gpu import faults
+
+    from benchmarks import counted_cases, counts
+
+    counts.DRY_RUNS = [("gpt-oss-20B", counts.LONGEST, True, None)]
+    assert [row.is_met for row in counts.memory()] == [True]
+    counted_cases.proven_kernels.cache_clear()
+    with faults.broken("flash", "raises"):
+        assert counted_cases.attention_weight_bytes("gpt-oss-20B", 1100) >= 64 * 500 * 600 * 4
+        assert [(row.counted, row.is_met) for row in counts.attention()] == [("30", False)]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu")
+def test_the_script_finds_its_device_and_prints_a_table():
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks.counts", "sinks"], cwd=ROOT, text=True)
+    assert printed.split()[-3:] == ["none", "none", "met"]
