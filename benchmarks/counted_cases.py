@@ -9,6 +9,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefloop.data.files import write_jsonl
@@ -56,10 +58,16 @@ def counted(name: str, lora: bool = False, trained: bool = False) -> Generator[t
     share_prompts(model)
     if NORM in proven_kernels(default_device(), torch.bfloat16, head_size(config)).passed:  # It needs real numbers.
         fuse_norms(model)
-    with Counting() as counting:
+    with Counting() as counting, patch("prefloop.models.attention.causal_lower_right", _causal_bias):
         counting.materialise(model)
         counting.restart()
         yield model.train(trained), counting
+
+
+def _causal_bias(queries: int, keys: int) -> torch.Tensor:
+    """The plain path's mask, which torch cannot construct while operators are intercepted."""
+    with _disable_current_modes():
+        return causal_lower_right(queries, keys)
 
 
 def pair(tokens: int, answer: int = ANSWER_TOKENS) -> TokenGroup:

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.table import Table
 
 from prefloop.train.plan import GIB, RUNTIME
 
@@ -90,12 +88,12 @@ def main() -> int:
         # An empty CUDA_VISIBLE_DEVICES would hide the pretend device too.
         variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         os.execve(sys.executable, [sys.executable, PRETEND_GPU, "python", "-m", "benchmarks.counts", *names], variables)
-    rows = [row for name in names for row in PARTS[name]()]
-    table = Table("Case", "Counted", "Target", "", box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(row.case, row.counted, row.target, "met" if row.is_met else "MISSED")
-    Console(width=180, highlight=False).print(table)
-    return int(not all(row.is_met for row in rows))
+    print("| Case | Counted | Target | Result |\n| --- | --- | --- | --- |")
+    all_met = True
+    for row in (row for name in names for row in PARTS[name]()):
+        print(f"| {row.case} | {row.counted} | {row.target} | {'met' if row.is_met else 'MISSED'} |", flush=True)
+        all_met &= row.is_met
+    return int(not all_met)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The counts on tensors without data are those of a hand calculation, and the published targets are met."""
+"""Counts on tensors without data equal a hand calculation, and show a path that misses its target."""
 
 import subprocess
 import sys
@@ -10,14 +10,9 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture
-def root():
-    return str(ROOT)
-
-
 @pytest.mark.on_gpu
-def test_launches_and_memory_of_tensors_too_large_to_exist(root):
-    sys.path.insert(0, root)
+def test_launches_and_memory_of_tensors_too_large_to_exist():
+    sys.path.insert(0, str(ROOT))
     from benchmarks.counting import Counting
 
     with Counting() as counting:
@@ -30,8 +25,8 @@ def test_launches_and_memory_of_tensors_too_large_to_exist(root):
 
 @pytest.mark.slow
 @pytest.mark.on_gpu
-def test_the_counts_see_the_plain_path_and_hold_the_dry_run(root):
-    sys.path.insert(0, root)
+def test_the_counts_see_the_plain_path_and_hold_the_dry_run():
+    sys.path.insert(0, str(ROOT))
     from pretend_gpu import faults
 
     from benchmarks import counted_cases, counts
@@ -48,4 +43,4 @@ def test_the_counts_see_the_plain_path_and_hold_the_dry_run(root):
 @pytest.mark.usefixtures("gpu")
 def test_the_script_finds_its_device_and_prints_a_table():
     printed = subprocess.check_output([sys.executable, "-m", "benchmarks.counts", "sinks"], cwd=ROOT, text=True)
-    assert printed.split()[-3:] == ["none", "none", "met"]
+    assert printed.splitlines()[-1] == "| attention weights held in memory, gpt-oss at 64k | none | none | met |"

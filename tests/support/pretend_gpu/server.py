@@ -131,6 +131,7 @@ def _answer(mailbox, rank):
 def _module_of(file):
     """Compiled as pytest compiles a test, so that a failed assertion shows its values."""
     module = sys.modules[file.stem] = ModuleType(file.stem)
+    module.__file__ = str(file)
     exec(_rewrite_test(file, None)[1], vars(module))
     return module
 
