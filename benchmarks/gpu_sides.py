@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from transformers import ProgressCallback, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from prefloop.data.run_folder import RunFolder
 from prefloop.data.selection import select
@@ -116,6 +116,7 @@ def trl_step(meter: Meter, job: str, config: Config, data: str, batch: int, **op
 
 def _train(meter: Meter, trainer: Any, reference_pass: Meter) -> dict[str, float]:
     trainer.remove_callback(ProgressCallback)
+    trainer.remove_callback(PrinterCallback)
     trainer.add_callback(times := _StepTimes(meter))
     trainer.train()
     meter.seconds = times.typical() + reference_pass.seconds / STEPS
