@@ -76,12 +76,15 @@ def test_training_on_given_rows_equals_the_cpus(gpu, run, policy, scorer, prefer
     assert_trained_on_fast_paths(there)
 
 
-def test_dpo_under_zero3_on_two_gpus_equals_the_cpus(gpu, run, policy, preferences):
+@pytest.mark.parametrize(
+    "deepspeed", ["zero3", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("none", "zero2", "zero3_offload"))]
+)
+def test_dpo_on_two_gpus_equals_the_cpus(gpu, run, policy, preferences, deepspeed):
     keys = ["dpo", *TWO_STEPS, f"model={policy}", f"data={preferences}"]
-    there, _ = gpu.call_on_ranks(2, run_there, *keys, "deepspeed=zero3", "out=gpu")
+    there, _ = gpu.call_on_ranks(2, run_there, *keys, f"deepspeed={deepspeed}", "out=gpu")
     assert_same_training(there, run(*keys, out="cpu"), policy)
     assert_trained_on_fast_paths(there)
-    assert there.launches["_allgather_base_"] > 0
+    assert "in 2 processes" in there.log
 
 
 def test_a_job_whose_flash_kernel_is_wrong_trains_as_the_cpu_does(gpu, run, policy, preferences):

@@ -210,8 +210,9 @@ def test_nccl_takes_only_tensors_of_the_ranks_own_device():
         with pytest.raises(RuntimeError, match=message):
             dist.all_reduce(total.to(device))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
-    model(total * rank).backward()
-    assert model.module.weight.grad.item() == 1.5
+    for _ in range(2):
+        model(total * rank).backward()
+    assert model.module.weight.grad.item() == 3
     dist.barrier()
 
 

@@ -26,6 +26,7 @@ def install():
     distributed_c10d._new_process_group_helper = _with_gloo_for_nccl(distributed_c10d._new_process_group_helper)
     dist.is_nccl_available = distributed_c10d.is_nccl_available = lambda: True
     distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
+    dist.Logger.set_runtime_stats_and_log = lambda logger: None  # Data parallelism would time its passes by CUDA.
     torch.cuda.nccl.version = lambda: (2, 28, 0)
 
 
