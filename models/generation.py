@@ -13,6 +13,7 @@ from .kernel_checks import head_size
 from .passes import unwrapped
 from .placement import free_bytes
 from .sampler import Sampler, SampleRequest
+from .sharding import bytes_still_to_gather
 
 CPU_CACHE_TOKENS = 16_384
 CACHE_SHARE = 0.6  # Of a GPU's free memory. The rest is for the prefill and the logits.
@@ -75,8 +76,8 @@ def tokens_that_fit(sampler: Sampler) -> int:
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else core.dtype
     token_bytes = 2 * config.num_hidden_layers * key_heads * size * dtype.itemsize
     gpus = {parameter.device for parameter in core.parameters() if parameter.is_cuda} | {core.device}
-    room = len(gpus) * min(map(free_bytes, gpus)) / token_bytes + sampler.kept_tokens
-    return max(1, int(CACHE_SHARE * room))
+    free = len(gpus) * min(map(free_bytes, gpus)) - bytes_still_to_gather()
+    return max(1, int(CACHE_SHARE * (free / token_bytes + sampler.kept_tokens)))
 
 
 def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int | None) -> list[list[Tensor]]:

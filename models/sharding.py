@@ -103,6 +103,11 @@ def weights_on_demand() -> Generator[None]:
         lender.serve_until(FINISHED)
 
 
+def bytes_still_to_gather() -> int:
+    """What the present `weights_on_demand` block may yet take of the device."""
+    return _job.lender.bytes_to_come() if _job and _job.lender else 0
+
+
 class _Lender:
     """All ranks take part in each gathering, so they agree on what is kept."""
 
@@ -125,6 +130,10 @@ class _Lender:
                 self._units[key] = parameters
                 unit.register_forward_pre_hook(partial(self._before, key))
                 unit.register_forward_hook(partial(self._after, key), always_call=True)
+
+    def bytes_to_come(self) -> int:
+        missing = {parameter for unit in self._units.values() for parameter in unit} - self._kept
+        return min(self._room, sum(parameter.ds_numel * parameter.element_size() for parameter in missing))
 
     def serve_until(self, wanted: int) -> None:
         """The earliest layer that any rank asks for comes first, so ranks that are in different places catch up."""
