@@ -21,6 +21,7 @@ def test_requests_that_would_not_fit_together_are_split_and_a_roomy_gpu_takes_th
     # A token takes 2 layers × 2 key heads × 8 × keys and values × 2 bytes = 128, so a request takes 1 MiB.
     requests = [SampleRequest(torch.arange(8) + index, 8, 1023) for index in range(7)]
     sample_in_batches(sampler, requests, None)
+    torch.cuda.empty_cache()
     memory.set_size(torch.cuda.memory_allocated() + 6 * 2**20)
     sample_in_batches(sampler, requests, None)
     assert batches == [7, 3, 3, 1]
