@@ -17,6 +17,7 @@ from .start import two_starts
 
 ROOT = Path(__file__).parents[1]
 SAMPLES, SAMPLE_TOKENS, SCORED_TOKENS = 10, 32, 150
+SHORT_PROMPTS, SHORT_TOKENS = 16, 32
 PEER_NAMES = {"dpo": "TRL `DPOTrainer`", "rm": "TRL `RewardTrainer`"}
 PRECOMPUTED = {", reference precomputed": {"precompute_ref_log_probs": True}}
 EAGER = {", eager attention": {"attention": "eager"}}
@@ -29,7 +30,7 @@ class Cases:
         self._pair = inputs.pair(options.prompt, 160, 120)
         self._prompt = inputs.ids(self._pair["prompt"])
         file = str(inputs.folder / "samples.json")
-        self._sampling = {"prompt": self._prompt, "n": SAMPLES, "tokens": SAMPLE_TOKENS, "file": file}
+        self._sampling = {"prompts": [self._prompt], "n": SAMPLES, "tokens": SAMPLE_TOKENS, "file": file}
         self._sampling_work = Work([options.prompt, *[SAMPLE_TOKENS] * SAMPLES])
 
     def dpo(self) -> Iterator[Case]:
@@ -59,6 +60,13 @@ class Cases:
         ]
         allowed = ratio(self._config, [self._sampling_work])
         yield Case(f"{SAMPLES} samples of {SAMPLE_TOKENS} tokens", ours, peers, allowed)
+
+        # Of equal length, so that `generate` needs no padding.
+        prompts = [self._inputs.text[1000 * index :][:SHORT_TOKENS] for index in range(SHORT_PROMPTS)]
+        settings = ours.settings | {"sampling": self._sampling | {"prompts": prompts, "n": 4}}
+        allowed = ratio(self._config, [Work([SHORT_TOKENS, *[SAMPLE_TOKENS] * 4])])
+        title = f"{SHORT_PROMPTS} prompts of {SHORT_TOKENS} tokens × 4 samples of {SAMPLE_TOKENS}"
+        yield Case(title, replace(ours, settings=settings), [replace(peers[0], settings=settings)], allowed)
 
     def score(self) -> Iterator[Case]:
         responses = [self._inputs.text[1000 * index :][:SCORED_TOKENS] for index in range(SAMPLES)]

@@ -44,14 +44,14 @@ def sample(meter: Meter, model: str, sampling: dict[str, Any]) -> dict[str, floa
     return _sample(meter, load_trainable(Chat(model), None, bf16=False).eval(), **sampling)
 
 
-def _sample(meter: Meter, model: Any, prompt: list[int], n: int, tokens: int, file: str) -> dict[str, float]:
+def _sample(meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: int, file: str) -> dict[str, float]:
     """The samples go to `file`, for the peer to follow."""
-    sampler, ids = Sampler(model, stop_ids=()), torch.tensor(prompt)
+    sampler, rows = Sampler(model, stop_ids=()), torch.tensor(prompts)
     with meter:
-        (samples,) = sampler.sample([SampleRequest(ids, n, tokens)])
-    Path(file).write_text(json.dumps([sample.tolist() for sample in samples]))
-    (likelihoods,) = sampler.likelihoods([TokenGroup(ids, samples)])
-    return {"loss of the samples": -float(likelihoods.sum()) / (n * tokens)}
+        samples = sampler.sample([SampleRequest(ids, n, tokens, seed=seed) for seed, ids in enumerate(rows)])
+    Path(file).write_text(json.dumps([sample.tolist() for group in samples for sample in group]))
+    likelihoods = torch.cat(sampler.likelihoods([TokenGroup(*both) for both in zip(rows, samples, strict=True)]))
+    return {"loss of the samples": -float(likelihoods.mean()) / tokens}
 
 
 def score(meter: Meter, model: str, prompt: list[int], responses: list[list[int]]) -> dict[str, float]:

@@ -55,18 +55,18 @@ def sample(meter: Meter, model: str, sampling: dict[str, Any]) -> dict[str, floa
 
 
 def _sample(
-    meter: Meter, model: Any, prompt: list[int], n: int, tokens: int, file: str, **options: Any
+    meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: int, file: str, **options: Any
 ) -> dict[str, float]:
     """`generate` is led to the tokens that prefloop drew, so that the two sides' probabilities can be compared."""
     samples, losses = torch.tensor(json.loads(Path(file).read_bytes())), []
 
     def follow(so_far: Tensor, logits: Tensor) -> Tensor:
-        wanted = samples[:, so_far.shape[1] - len(prompt)]
+        wanted = samples[:, so_far.shape[1] - len(prompts[0])]
         losses.append(torch.nn.functional.cross_entropy(logits, wanted))
         return torch.full_like(logits, -torch.inf).scatter(1, wanted[:, None], 0)
 
     options |= {"do_sample": True, "top_k": 0, "num_return_sequences": n, "max_new_tokens": tokens}
-    ids = torch.tensor([prompt])
+    ids = torch.tensor(prompts)
     with meter:
         model.generate(
             ids, attention_mask=torch.ones_like(ids), eos_token_id=None, logits_processor=[follow], **options
