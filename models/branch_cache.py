@@ -61,6 +61,11 @@ class BranchCache:
             self.layers[layer] = (k.new_empty(*shape, k.shape[-1]), v.new_empty(*shape, v.shape[-1]))
         return self.layers[layer]
 
+    def allocate(self) -> None:
+        """Make all buffers now, after the prefill. On a graph's own stream they could not reuse freed memory."""
+        for layer, (k, v) in self.prompts.layers.items():
+            self.buffers(layer, k, v)
+
     def owners(self) -> Tensor:
         """[live branches]: the number of each one's prompt."""
         return torch.repeat_interleave(torch.tensor(self.counts))

@@ -83,11 +83,12 @@ class CudnnCall:
         output, lse, *sizes, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
             *map(_as_batch, (q, k, v)), None, True, 0.0, True, False, scale=scale
         )
-        return Attended(output[0].transpose(0, 1), lse.view(q.shape[1], -1), (seed, offset, None, *sizes))
+        return Attended(output[0].transpose(0, 1), lse.view(q.shape[1], -1), (lse.shape, seed, offset, None, *sizes))
 
     def backward(self, gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Attended, scale: float) -> Gradients:
-        tensors = (*map(_as_batch, (gradient, q, k, v, result.output)), result.lse.contiguous()[None, :, :, None])
-        gradients = aten._scaled_dot_product_cudnn_attention_backward(*tensors, *result.state, 0.0, True, scale=scale)
+        lse_shape, *state = result.state
+        tensors = (*map(_as_batch, (gradient, q, k, v, result.output)), result.lse.contiguous().view(lse_shape))
+        gradients = aten._scaled_dot_product_cudnn_attention_backward(*tensors, *state, 0.0, True, scale=scale)
         of_q, of_k, of_v = (batch[0].transpose(0, 1) for batch in gradients)
         return of_q, of_k, of_v
 

@@ -61,7 +61,8 @@ def proven_kernels(device: torch.device, dtype: torch.dtype, head_size: int | No
         return PLAIN
     checks = _Checks(device, dtype, head_size)
     outcomes = {FLASH: _outcome(checks.flash)}
-    if outcomes[FLASH]:  # The plain computation calls SDPA, which would choose the same kernel.
+    # The plain computation calls SDPA, which would choose the same kernel for any head that it is meant to take.
+    if outcomes[FLASH] and head_size <= 256 and head_size % 8 == 0:
         torch.backends.cuda.enable_flash_sdp(False)
     # On older GPUs cuDNN is no faster. It takes a part of the flash kernel's work, so it needs that too.
     if not outcomes[FLASH] and torch.cuda.get_device_capability(device) >= (9, 0):

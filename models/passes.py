@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .attention import SHARED_ATTENTION, Layout, SharedRow
 from .kernel_checks import kernels_of
+from .kernels import FLASH
 from .logits import chunked_logprobs, logprobs_of
 from .uploads import upload
 from .verification import is_causal, why_not_shared
@@ -184,11 +185,18 @@ def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: 
     return states[upload(torch.tensor(kept, dtype=torch.long), states.device)]
 
 
+def _needs_mask(core: Any) -> bool:
+    """A causal model never sees padding on the right, and a mask for it would be expanded to [rows, tokens, tokens].
+
+    But on a GPU without the flash kernel, unmasked grouped heads would take SDPA's unfused one, which needs far more.
+    """
+    return not is_causal(core) or (core.device.type == "cuda" and FLASH not in kernels_of(core).passed)
+
+
 def _padded_rows(core: Any, groups: Sequence[TokenGroup], always_masked: bool = False) -> dict[str, Any]:
-    """A causal model never sees padding on the right. A mask for it would be expanded to [rows, tokens, tokens]."""
     rows = [torch.cat([group.prompt, response]).long() for group in groups for response in group.responses]
     pad = getattr(core.config.get_text_config(), "pad_token_id", None) or 0
     inputs = {"input_ids": pad_sequence(rows, batch_first=True, padding_value=pad)}
-    if always_masked or not is_causal(core):
+    if always_masked or _needs_mask(core):
         inputs["attention_mask"] = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
     return {name: upload(tensor, core.device) for name, tensor in inputs.items()}

@@ -123,6 +123,7 @@ class Sampler:
         with adapters_for_decoding(self.model):
             cache = BranchCache(PromptCache(prompts), list(map(len, limits)), steps)
             logits = self._prefill(cache.prompts)[upload(cache.owners(), device)]
+            cache.allocate()
             batch = _Batch(self._core, cache, torch.tensor([limit for each in limits for limit in each]), self._graphs)
             has_nan = torch.zeros((), dtype=torch.bool, device=device)
             for step in range(steps):

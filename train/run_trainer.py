@@ -121,7 +121,8 @@ class RunTrainer(SavingTrainer):
         trial_bytes = run_trial(largest, tokens, self._train_without_effect, device)
         # Eager attention keeps weights that grow with the square of the length, which a short probe would miss.
         is_linear = shared or unwrapped(self.network).config._attn_implementation == "sdpa"
-        if is_linear and not self.settings.sets_checkpointing:
+        # Under ZeRO-3, a layer that keeps its activations may keep its gathered weights with them.
+        if is_linear and not self.settings.sets_checkpointing and not sharding.is_active():
             recomputation = Recomputation(self.network, -(-tokens // team), trial_bytes)
             recomputation.probe(self._train_without_effect, team)
             if self.is_deepspeed_enabled:
@@ -132,6 +133,9 @@ class RunTrainer(SavingTrainer):
     def _train_without_effect(self, groups: Sequence[TokenGroup]) -> None:
         """A pass as in the middle of a step, with weight zero. DeepSpeed adds its zeros to the first gradient."""
         self.model_wrapped.train()
+        if not self.is_deepspeed_enabled and self.schedule.batch_size > ranks.count():
+            for parameter in self.trained().values():  # A step's later passes find those of the earlier ones.
+                parameter.grad = torch.zeros_like(parameter)
         self.accelerator.gradient_state._set_sync_gradients(False)
         with nullcontext() if self.is_deepspeed_enabled else self.accelerator.no_sync(self.model_wrapped):
             self.accelerator.backward(self.trial_output(groups).sum() * 0)

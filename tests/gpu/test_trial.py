@@ -88,6 +88,34 @@ def test_only_the_passes_that_need_it_are_recomputed_and_training_is_the_same(gp
         weights.assert_same(other.folder, always.folder, atol=1e-7)
 
 
+def test_zero3_recomputes_every_layer_so_that_none_holds_on_to_its_gathered_weights(gpu, policy, preferences):
+    keys = ["dpo", *ONE_STEP, f"model={policy}", f"data={preferences}"]
+    ((zero2, once),), ((zero3, twice),) = (
+        gpu.call_on_ranks(1, mlp_calls, *keys, f"deepspeed={kind}", f"out={kind}") for kind in ("zero2", "zero3")
+    )
+    assert "not needed" in zero2.log and "checkpointing" not in zero3.log
+    assert twice[min(twice)] == 2 * once[min(twice)]
+
+
+def gradients_at_each_pass(*keys):
+    found = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+            found.append(module.weight.grad is not None)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        run_there(*keys)
+    return found
+
+
+def test_the_trial_holds_the_gradients_that_a_steps_later_passes_do(gpu, policy, preferences):
+    trial, _probe, first, second, *_ = gpu.call(
+        gradients_at_each_pass, "dpo", *ONE_STEP, f"model={policy}", f"data={preferences}"
+    )
+    assert (trial, first, second) == (True, False, True)
+
+
 def kept_bytes_and_estimate(policy):
     from prefloop.models.chat import Chat
     from prefloop.models.loading import load_trainable
