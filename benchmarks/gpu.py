@@ -1,6 +1,6 @@
 """The GPU path on random weights in real architectures: `doctor`, equality, whole jobs, and speed beside the peers.
 
-Each part takes under 8 minutes on an H100, and needs no network.
+Each part is sized for under 8 minutes on an H100, and needs no network.
 """
 
 import argparse
