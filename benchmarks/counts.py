@@ -90,9 +90,10 @@ def main() -> int:
         os.execve(sys.executable, [sys.executable, PRETEND_GPU, "python", "-m", "benchmarks.counts", *names], variables)
     print("| Case | Counted | Target | Result |\n| --- | --- | --- | --- |")
     all_met = True
-    for row in (row for name in names for row in PARTS[name]()):
-        print(f"| {row.case} | {row.counted} | {row.target} | {'met' if row.is_met else 'MISSED'} |", flush=True)
-        all_met &= row.is_met
+    for name in names:
+        for row in PARTS[name]():
+            print(f"| {row.case} | {row.counted} | {row.target} | {'met' if row.is_met else 'MISSED'} |", flush=True)
+            all_met &= row.is_met
     return int(not all_met)
 
 

@@ -103,13 +103,13 @@ class DecodingRow:
 
         parts = self._parts(rule.window)
         repeated = q.transpose(1, 2).expand(parts, -1, -1, -1, -1).reshape(-1, key_heads, size)
-        prompts = to_prompts.forward(repeated, k_prompt, v_prompt, rule.scale)
-        own = to_own.forward(q.reshape(-1, 1, size), k_own, v_own, rule.scale)
+        from_prompts = to_prompts.forward(repeated, k_prompt, v_prompt, rule.scale)
+        from_branches = to_own.forward(q.reshape(-1, 1, size), k_own, v_own, rule.scale)
 
-        outputs = [prompts.output.reshape(parts, branches, group, key_heads, size).transpose(2, 3)]
-        outputs.append(own.output.reshape(1, *q.shape))
-        lses = [prompts.lse.reshape(key_heads, parts, branches, group).permute(1, 2, 0, 3)]
-        lses.append(own.lse.reshape(1, branches, key_heads, group))
+        outputs = [from_prompts.output.reshape(parts, branches, group, key_heads, size).transpose(2, 3)]
+        outputs.append(from_branches.output.reshape(1, *q.shape))
+        lses = [from_prompts.lse.reshape(key_heads, parts, branches, group).permute(1, 2, 0, 3)]
+        lses.append(from_branches.lse.reshape(1, branches, key_heads, group))
         if rule.sinks is not None:
             lses.append(rule.sinks.float().view(key_heads, group).expand(1, branches, -1, -1))
         # The kernel marks a part without keys by an infinite log-sum-exp.

@@ -113,14 +113,14 @@ def model_fingerprint(name: str) -> str:
     if config is None:
         raise UserError(f"{name} is not a model: its folder has no config.json")
     if not folder.is_dir():
-        own = f"{name}@{config.parent.name}"
+        fingerprint = f"{name}@{config.parent.name}"
     else:
         files = sorted(file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES)
         # Ranks begin at different files, and then find the others' hashes in the cache.
         first = len(files) * ranks.index() // ranks.count()
         hashes = {file.name: file_fingerprint(file) for file in files[first:] + files[:first]}
-        own = f"xxh3:{digest(hashes)}"
-    return f"{own} on {model_fingerprint(base)}" if base else own
+        fingerprint = f"xxh3:{digest(hashes)}"
+    return f"{fingerprint} on {model_fingerprint(base)}" if base else fingerprint
 
 
 WEIGHTS = Fingerprint(model_fingerprint)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -99,12 +100,12 @@ class Policy:
         if self._config.samples:
             return self._from_file
         written = self._sampling.n * min(self._sampling.max_new_tokens, TYPICAL_ANSWER_TOKENS)
-        saved = run.resumable(
-            label,
-            prompts,
-            lambda rest: ([list(map(vars, own)) for own in chunk] for chunk in self._watched(rest, run)),
-            lambda group: rough_tokens(group.prompt) + written,
-        )
+
+        def chunks_as_json(remaining: Sequence[Group]) -> Iterator[list[Any]]:
+            for chunk in self._watched(remaining, run):
+                yield [list(map(vars, samples)) for samples in chunk]
+
+        saved = run.resumable(label, prompts, chunks_as_json, lambda group: rough_tokens(group.prompt) + written)
         if errors := Counter(sample["error"] for own in saved for sample in own if sample.get("error")):
             message = f"{self._key}: {errors.total()} responses failed: {errors.most_common(1)[0][0]}"
             if errors.total() == len(prompts) * self._sampling.n:
@@ -156,7 +157,8 @@ class Policy:
             if len(first) < enough:
                 first += chunk
                 if len(first) >= enough:
-                    finished = [sample.finished is not False for own in first for sample in own if not sample.error]
+                    written = [sample for sample in chain.from_iterable(first) if not sample.error]
+                    finished = [sample.finished is not False for sample in written]  # None means unknown.
                     warn_if_cut_off(finished, self._sampling.max_new_tokens, self._can_stop_thinking(), self._key)
             yield chunk
 
