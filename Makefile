@@ -31,7 +31,7 @@ lint: install
 	$(BIN)/pyright
 
 reference: install
-	$(BIN)/python -m prefloop.launch.reference
+	$(BIN)/python -m prefloop.launch.cli.reference
 
 bench: install
 	$(BIN)/python -m benchmarks.cpu $(ARGS)

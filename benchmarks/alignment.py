@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prefloop.data.files import read_jsonl
-from prefloop.data.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE
-from prefloop.eval import plots
+from prefloop.core.files import read_jsonl
+from prefloop.core.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE
+from prefloop.eval.pages import plots
 from prefloop.eval.wording import figure, percent
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import Result, run_job

@@ -13,19 +13,19 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from prefloop.data.files import write_jsonl
+from prefloop.core.files import write_jsonl
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
-from prefloop.models.adapters import LoraConfig, with_adapters
 from prefloop.models.attention import SharedRow
-from prefloop.models.kernel_checks import head_size, proven_kernels
-from prefloop.models.kernels import NORM
-from prefloop.models.lora import reorder_adapters
-from prefloop.models.norms import fuse_norms
+from prefloop.models.kernels.checks import head_size, proven_kernels
+from prefloop.models.kernels.chosen import NORM
+from prefloop.models.kernels.lora import reorder_adapters
+from prefloop.models.kernels.norms import fuse_norms
+from prefloop.models.kernels.tiles import tile_mlps
+from prefloop.models.loading.adapters import LoraConfig, with_adapters
+from prefloop.models.loading.placement import default_device
 from prefloop.models.passes import TokenGroup, response_logprobs, share_prompts, unwrapped
-from prefloop.models.placement import default_device
-from prefloop.models.sampler import Sampler, SampleRequest
-from prefloop.models.tiles import tile_mlps
+from prefloop.models.sampling.sampler import Sampler, SampleRequest
 
 from .counting import Counting
 
@@ -47,7 +47,7 @@ def config_of(name: str) -> Any:
 
 @contextmanager
 def counted(name: str, lora: bool = False, trained: bool = False) -> Generator[tuple[Any, Counting]]:
-    """A model on the GPU, prepared as `models/loading.py` prepares one, and its counter."""
+    """A model on the GPU, prepared as `models/loading/weights.py` prepares one, and its counter."""
     config = config_of(name)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(

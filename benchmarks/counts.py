@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from prefloop.train.plan import GIB, RUNTIME
+from prefloop.train.dry_run.plan import GIB, RUNTIME
 
 from . import counted_cases as cases
 

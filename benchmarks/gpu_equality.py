@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from prefloop.models.adapters import LoraConfig, with_adapters
 from prefloop.models.attention import CUDNN_FROM
-from prefloop.models.lora import reorder_adapters
+from prefloop.models.kernels.lora import reorder_adapters
+from prefloop.models.kernels.tiles import tile_mlps
+from prefloop.models.loading.adapters import LoraConfig, with_adapters
 from prefloop.models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped
-from prefloop.models.sampler import Sampler
-from prefloop.models.tiles import tile_mlps
+from prefloop.models.sampling.sampler import Sampler
 
 from .gpu_models import DEVICE, Config, random_model
 from .gpu_sides import as_loaded, random_group

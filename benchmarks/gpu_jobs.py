@@ -12,7 +12,7 @@ from math import isclose, log
 from pathlib import Path
 from random import Random
 
-from prefloop.data.files import read_jsonl, write_jsonl
+from prefloop.core.files import read_jsonl, write_jsonl
 
 from .gpu_models import ARCHITECTURES, DEVICE, HYBRID, TOKENS, Config, made_tiny, save_random_model
 from .inputs import Inputs

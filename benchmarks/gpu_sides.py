@@ -11,20 +11,20 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
-from prefloop.data.run_folder import RunFolder
-from prefloop.data.selection import select
-from prefloop.models.adapters import LoraConfig, with_adapters
-from prefloop.models.chat import Chat
-from prefloop.models.kernel_checks import kernels_of
-from prefloop.models.kernels import NORM
-from prefloop.models.lora import reorder_adapters
-from prefloop.models.norms import fuse_norms
+from prefloop.core.run_folder import RunFolder
+from prefloop.data.cleaning.selection import select
+from prefloop.models.chat.template import Chat
+from prefloop.models.kernels.checks import kernels_of
+from prefloop.models.kernels.chosen import NORM
+from prefloop.models.kernels.lora import reorder_adapters
+from prefloop.models.kernels.norms import fuse_norms
+from prefloop.models.loading.adapters import LoraConfig, with_adapters
 from prefloop.models.passes import TokenGroup, sequence_scores, share_prompts
-from prefloop.models.sampler import Sampler, SampleRequest
+from prefloop.models.sampling.sampler import Sampler, SampleRequest
 from prefloop.train.dpo import DpoConfig, DpoTrainer
-from prefloop.train.pair_data import PairData
+from prefloop.train.engine.schedule import Schedule
+from prefloop.train.preference.pair_data import PairData
 from prefloop.train.rm import RewardTrainer, RmConfig
-from prefloop.train.schedule import Schedule
 
 from .gpu_models import DEVICE, END, Config, random_model, save_random_model, tokenizer
 from .measure import Meter

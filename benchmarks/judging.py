@@ -17,8 +17,8 @@ from urllib.request import urlopen
 import openai
 from transformers import AutoTokenizer
 
-from prefloop.data.files import read_jsonl, write_jsonl
-from prefloop.data.rows import read_rows
+from prefloop.core.files import read_jsonl, write_jsonl
+from prefloop.data.readers.rows import read_rows
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import Result, run_job
 from tests.support import rules

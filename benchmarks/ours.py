@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from prefloop.data.run_folder import RunFolder
-from prefloop.data.selection import select
+from prefloop.core.run_folder import RunFolder
+from prefloop.data.cleaning.selection import select
 from prefloop.models.batching import infer
-from prefloop.models.chat import Chat
-from prefloop.models.loading import load_trainable
+from prefloop.models.chat.template import Chat
+from prefloop.models.loading.weights import load_trainable
 from prefloop.models.passes import TokenGroup, sequence_scores
-from prefloop.models.sampler import Sampler, SampleRequest
+from prefloop.models.sampling.sampler import Sampler, SampleRequest
 from prefloop.train.dpo import DpoConfig, DpoTrainer
-from prefloop.train.pair_data import PairData
+from prefloop.train.preference.pair_data import PairData
 from prefloop.train.rm import RewardTrainer, RmConfig
 
 from .measure import Meter

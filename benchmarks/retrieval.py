@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from prefloop.data.sources import DataConfig
-from prefloop.models.background import result_of
+from prefloop.llm.background import result_of
 from prefloop.rewards.longreward.retrieval import Retriever, RetrieverConfig
 from prefloop.stats.intervals import rate
 

@@ -15,10 +15,10 @@ from typing import Any
 import psutil
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from prefloop.data.files import write_jsonl
+from prefloop.core.files import write_jsonl
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
-from prefloop.train.plan import GIB, RUNTIME
+from prefloop.train.dry_run.plan import GIB, RUNTIME
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 MODELS = {"8b": (4096, 14336, 32, 32, 8), "70b": (8192, 28672, 80, 64, 8), "small": (512, 1792, 8, 8, 2)}

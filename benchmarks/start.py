@@ -51,7 +51,7 @@ def _start(keys: list[str], folder: Path) -> Start:
 
 def _run_to_the_first_step(result: Path, keys: list[str]) -> None:
     from prefloop.launch.command import main
-    from prefloop.train.trainer import GroupTrainer
+    from prefloop.train.engine.trainer import GroupTrainer
 
     def stop(*_: Any, **__: Any) -> float:
         result.write_text(json.dumps({"time": time.time(), "cpu_seconds": time.process_time()}))

@@ -1,1 +1,1 @@
-"""Typed records, readers, style features and run folders."""
+"""Groups of a prompt with its responses, and the files and data sets that they come from."""

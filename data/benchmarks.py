@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from .config import Config
-from .rows import card_configs
+from ..core.config import Config
+from ..core.user_code import CODE, Target
+from .readers.rows import card_configs
 from .sources import DataConfig, Names
-from .user_code import CODE, Target
 
 BenchmarkName = Literal["preferences", "m_rewardbench", "rewardbench", "rewardbench2", "rm_bench", "judgebench"]
 BENCHMARK_NAMES = get_args(BenchmarkName)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, Json, TypeAdapter, ValidationError
 
-from .errors import UserError, explain
+from ..core.errors import UserError, explain
+from ..core.store import Lazy
 from .records import Group
-from .store import Lazy
 
 NO_DOMAIN = "none"
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import xxhash
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .errors import UserError
-from .store import subset
+from ..core.errors import UserError
+from ..core.files import digest
+from ..core.store import subset
 
 Message = dict[str, Any]
 Response = str | list[Message]  # Messages where it calls tools.
@@ -101,10 +101,6 @@ def final_answer(response: Response) -> str:
     if thoughts.lstrip().startswith("<think>") or (closed and "<think>" not in thoughts):
         return answer.strip()
     return text
-
-
-def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 def label_key(label: str) -> str:

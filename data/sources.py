@@ -12,17 +12,18 @@ from typing import Annotated, Any, NamedTuple
 import xxhash
 from pydantic import BeforeValidator, Field, model_validator
 
-from . import bad_rows
-from .completion import completed
-from .config import STAGE_REFERENCE, Config, nested_identity
-from .errors import UserError
+from ..core import bad_rows
+from ..core.config import STAGE_REFERENCE, Config, nested_identity
+from ..core.errors import UserError
+from ..core.files import digest
+from ..core.store import Lazy, stored, subset
 from .labels import as_pairs, domain_of
-from .language_names import covers, language_key
-from .recognition import recognise, to_group
-from .records import Group, Message, digest, label_key, one_spelling
-from .rows import Row, read_rows
-from .schemas import Schema
-from .store import Lazy, stored, subset
+from .readers.completion import completed
+from .readers.recognition import recognise, to_group
+from .readers.rows import Row, read_rows
+from .readers.schemas import Schema
+from .records import Group, Message, label_key, one_spelling
+from .text.language_names import covers, language_key
 
 log = logging.getLogger(__name__)
 

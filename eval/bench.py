@@ -2,14 +2,14 @@
 
 from typing import Any, ClassVar
 
-from ..data import ranks
+from ..core import ranks
+from ..core.config import PaidJobConfig
+from ..core.files import write_jsonl
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy, subset
 from ..data.benchmarks import BenchmarkConfig
-from ..data.config import PaidJobConfig
-from ..data.files import write_jsonl
-from ..data.run_folder import RunFolder
-from ..data.store import Lazy, subset
 from ..rewards.interface import Score, Scorer
-from ..rewards.kinds import RewardConfig
+from ..rewards.registry import RewardConfig
 from .benchmarks.items import Benchmark
 
 

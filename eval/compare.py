@@ -9,30 +9,30 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from ..data import ranks
-from ..data.config import Fingerprint, PaidJobConfig
-from ..data.errors import RunError, UserError
-from ..data.files import file_fingerprint, write_jsonl
+from ..core import ranks
+from ..core.config import Fingerprint, PaidJobConfig
+from ..core.errors import RunError, UserError
+from ..core.files import file_fingerprint, write_jsonl
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy, subset
 from ..data.records import Group, Sample, clusters, final_answer
-from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
-from ..data.store import Lazy, subset
-from ..data.style_features import style_features
-from ..models.background import in_order, together
-from ..models.chat import ChatConfig
-from ..models.generation import SamplingConfig
-from ..models.policies import Policy, PolicyConfig, check_distinct
-from ..models.spending import tokens_of
+from ..data.text.style_features import style_features
+from ..llm.background import in_order, together
+from ..llm.judges import Judge, JudgeConfig
+from ..llm.policies import Policy, PolicyConfig, check_distinct
+from ..llm.spending import tokens_of
+from ..llm.verdicts import answer_all, last_verdict
+from ..models.chat.template import ChatConfig
+from ..models.sampling.generation import SamplingConfig
 from ..rewards.interface import Scorer
-from ..rewards.judges import Judge, JudgeConfig
-from ..rewards.kinds import RewardConfig
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
-from ..rewards.verdicts import answer_all, last_verdict
-from .comparison import BASELINE, BESIDE_BASELINE, summarise, verdicts
-from .long_tasks import CHAT, GROUP_OF, Task, read_examples
-from .overlap import f1, rouge_l
-from .seen_prompts import seen_by
+from ..rewards.registry import RewardConfig
+from .comparing.comparison import BASELINE, BESIDE_BASELINE, summarise, verdicts
+from .comparing.long_tasks import CHAT, GROUP_OF, Task, read_examples
+from .comparing.overlap import f1, rouge_l
+from .comparing.seen_prompts import seen_by
 
 log = logging.getLogger(__name__)
 

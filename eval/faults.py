@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from random import Random
 
-from ..data.segmentation import sentences, words
+from ..data.text.segmentation import sentences, words
 
 # The dimension that should notice each fault.
 FAULTS = {

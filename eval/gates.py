@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
-from ..data.config import Config
-from ..data.errors import UserError
+from ..core.config import Config
+from ..core.errors import UserError
 from ..data.sources import Names
 from ..stats.significance import LEVEL
 from .findings import is_estimate

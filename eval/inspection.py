@@ -10,18 +10,18 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..data import hygiene
-from ..data.config import JobConfig
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core.config import JobConfig
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.progress import progress
+from ..core.run_folder import RunFolder
+from ..core.store import subset
+from ..data.cleaning import hygiene
 from ..data.labels import annotations, comparisons, domain_of, unread_columns
-from ..data.progress import progress
 from ..data.records import Group, as_text, clusters, one_spelling
-from ..data.run_folder import RunFolder
-from ..data.segmentation import words
 from ..data.sources import DataConfig
-from ..data.store import subset
-from ..models.locations import OptionalModelName
+from ..data.text.segmentation import words
+from ..models.loading.locations import OptionalModelName
 from ..stats.intervals import mean, rate
 from .wording import counted
 
@@ -142,7 +142,7 @@ def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
 
 def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
     """Of a row's prompt with its longest response, as a reward model reads them, on a sample of each language."""
-    from ..models.chat import Chat  # It imports torch.
+    from ..models.chat.template import Chat  # It imports torch.
 
     chat = Chat(str(config.model), max_length=config.max_length, scorer=True)
     places: dict[str, list[int]] = {}

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import Field
 
-from ..data.config import PaidJobConfig
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core.config import PaidJobConfig
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.run_folder import RunFolder
 from ..data.records import Group, as_text
-from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
-from ..models.generation import derived_seed
+from ..models.sampling.generation import derived_seed
 from ..rewards.interface import Score, Scorer
 from ..rewards.longreward.reward import DIMENSIONS, LongRewardConfig
 from ..stats.intervals import mean, rate

@@ -6,10 +6,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, field_validator
 
-from ..data.config import Fingerprint, JobConfig
-from ..data.errors import UserError
-from ..data.files import file_fingerprint, read_jsonl
-from ..data.run_folder import RunFolder
+from ..core.config import Fingerprint, JobConfig
+from ..core.errors import UserError
+from ..core.files import file_fingerprint, read_jsonl
+from ..core.run_folder import RunFolder
 from ..data.sources import Names
 from ..stats.significance import LEVEL
 from .benchmarks.accuracy import check_columns, differing, grouped

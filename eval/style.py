@@ -9,25 +9,25 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from ..data.config import JobConfig
-from ..data.errors import UserError
-from ..data.files import write_jsonl
-from ..data.progress import progress
+from ..core.config import JobConfig
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.progress import progress
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy
 from ..data.records import Group, Sample, as_text, clusters, distinct_prompts
-from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
-from ..data.store import Lazy
-from ..data.style_features import FEATURES, style_counts, style_features
-from ..models.chat import ChatConfig
-from ..models.generation import SamplingConfig, derived_seed
-from ..models.locations import WEIGHTS, OptionalModelName
-from ..models.policies import Policy, PolicyConfig
+from ..data.text.style_features import FEATURES, style_counts, style_features
+from ..llm.policies import Policy, PolicyConfig
+from ..models.chat.template import ChatConfig
+from ..models.loading.locations import WEIGHTS, OptionalModelName
+from ..models.sampling.generation import SamplingConfig, derived_seed
 from ..rewards.interface import NothingScored, Scorer
-from ..rewards.kinds import RewardConfig
-from .comparison import BASELINE, BESIDE_BASELINE
-from .restyling import restyled
-from .style_chain import Pairs, Probes, Responses, analyse
-from .style_findings import conclusions
+from ..rewards.registry import RewardConfig
+from .comparing.comparison import BASELINE, BESIDE_BASELINE
+from .styles.chain import Pairs, Probes, Responses, analyse
+from .styles.findings import conclusions
+from .styles.restyling import restyled
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from rich.console import Console
 
-from ..data import ranks
-from ..data.errors import RunError, UserError
-from ..data.signals import interruptible
-from . import membership, overrides, recipes
-from .help import USAGE, key_lines, recipe_lines, suggestion
+from ..core import ranks
+from ..core.errors import RunError, UserError
+from ..core.signals import interruptible
+from . import overrides, recipes
+from .cli.help import USAGE, key_lines, recipe_lines, suggestion
+from .cluster import membership
 from .jobs import as_recipe, job_named, validate
 from .logs import configure_logging
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
-    from ..data.config import JobConfig
+    from ..core.config import JobConfig
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -81,7 +82,7 @@ def _show(lines: Iterable[str]) -> None:
 
 
 def run_and_print(config: JobConfig, name: str | None = None) -> None:
-    from . import terminal  # These take seconds to import, and --help needs neither.
+    from .cli import terminal  # These take seconds to import, and --help needs neither.
     from .runner import run_job
 
     result = run_job(config, name)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..data.errors import UserError, explain
-from .help import suggestion
+from ..core.errors import UserError, explain
+from .cli.help import suggestion
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
-    from ..data.config import JobConfig
+    from ..core.config import JobConfig
 
 
 class Job(NamedTuple):
@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
     def dry_run(self, config: JobConfig) -> dict[str, Any]:
         if hasattr(config, "trainer"):
-            return {"plan": import_module("..train.plan", __package__).plan(self.name, config)}
+            return {"plan": import_module("..train.dry_run.plan", __package__).plan(self.name, config)}
         return {"forecast": self.forecast(config)}
 
     def earlier_jobs(self, config: JobConfig, run: Any) -> list[JobConfig]:

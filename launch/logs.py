@@ -5,13 +5,13 @@ import os
 
 from rich.logging import RichHandler
 
-from ..data.progress import console as error_console
-from .membership import is_rank
+from ..core.progress import console as error_console
+from .cluster.membership import is_rank
 
 
 def configure_logging() -> None:
     quiet = is_rank() and os.environ["RANK"] != "0"
-    # Loading reports would list a reward model's new head as if it were a fault. `models/loading.py` checks them.
+    # Loading reports would list a reward model's new head as a fault. `models/loading/weights.py` checks them.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if quiet or not error_console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..data.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
-from ..data.errors import UserError
-from ..data.run_folder import RunFolder
+from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
+from ..core.errors import UserError
+from ..core.run_folder import RunFolder
 from . import gpu_memory, reuse
 from .jobs import job_of
 from .runner import Result, run_in

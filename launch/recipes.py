@@ -15,12 +15,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .. import recipes
-from ..data.errors import UserError, first_line
+from ..core.errors import UserError, first_line
 from . import overrides
 from .jobs import validate
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
-    from ..data.config import JobConfig
+    from ..core.config import JobConfig
 
 FOLDER = Path(recipes.__file__).parent
 

@@ -9,9 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..data.errors import UserError
-from ..data.files import replacing
-from ..data.run_folder import RunFolder
+from ..core.errors import UserError
+from ..core.files import replacing
+from ..core.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -12,21 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data import bad_rows, disk_cache, ranks
+from ..core import bad_rows, disk_cache, ranks
+from ..core.config import JobConfig
+from ..core.errors import BudgetError, RunError, UserError, first_line
+from ..core.files import digest, write_json, write_text
+from ..core.run_folder import BAD_ROWS_FILE, RunFolder
 from ..data.benchmarks import BenchmarkConfig
-from ..data.config import JobConfig
-from ..data.errors import BudgetError, RunError, UserError, first_line
-from ..data.files import write_json, write_text
-from ..data.records import digest
-from ..data.run_folder import BAD_ROWS_FILE, RunFolder
 from ..eval.benchmarks.items import Benchmark
-from ..eval.page import page
-from ..models.hub import remote_code
-from ..models.kernel_checks import sdpa_without_cudnn
-from ..models.placement import spread_over
-from . import gpu_memory, membership, slurm
+from ..eval.pages.page import page
+from ..models.kernels.checks import sdpa_without_cudnn
+from ..models.loading.hub import remote_code
+from ..models.loading.placement import spread_over
+from . import gpu_memory
+from .cluster import membership, slurm
+from .cluster.processes import needs_processes, run_in_processes
 from .jobs import as_recipe, job_of, validate
-from .processes import needs_processes, run_in_processes
 from .recipes import to_yaml
 from .tracking import tracked
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, cast
 
 from pydantic import Field
 
-from ..data.config import STAGE_REFERENCE, JobConfig, PaidJobConfig
-from ..data.errors import UserError
+from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig
+from ..core.errors import UserError
 from ..data.sources import DataConfig
 from ..eval.findings import ALIGNING
 from ..eval.gates import Candidate, Gates
-from ..models.adapters import LoraConfig
-from ..models.chat import ChatConfig
-from ..models.generation import derived_seed
-from ..train.parallel import DeepSpeedConfig
+from ..models.chat.template import ChatConfig
+from ..models.loading.adapters import LoraConfig
+from ..models.sampling.generation import derived_seed
+from ..train.engine.parallel import DeepSpeedConfig
 from .jobs import Job, job_named, validate
 from .overrides import expanded
 

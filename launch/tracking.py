@@ -5,14 +5,14 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..data.config import JobConfig
-from ..data.errors import UserError, first_line
-from ..data.records import digest
-from ..data.run_folder import RunFolder
+from ..core.config import JobConfig
+from ..core.errors import UserError, first_line
+from ..core.files import digest
+from ..core.run_folder import RunFolder
 from ..eval.findings import is_estimate
-from ..eval.page import Section, page
-from ..eval.plots import as_image
-from ..eval.responses_view import SHOWN
+from ..eval.pages.page import Section, page
+from ..eval.pages.plots import as_image
+from ..eval.pages.responses_view import SHOWN
 from .jobs import as_recipe
 
 ESTIMATE = ("value", "low", "high", "n")

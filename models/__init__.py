@@ -1,1 +1,1 @@
-"""Loading and saving, chat templating, the shared-prompt pass and sampling."""
+"""The shared-prompt pass, and the loading, chat templates, kernels and sampling around it."""

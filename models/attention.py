@@ -15,8 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from .fused_attention import RowPlan
-from .kernels import CUDNN, FLASH, PLAIN, Kernels
+from .kernels.chosen import CUDNN, FLASH, PLAIN, Kernels
+from .kernels.fused_attention import RowPlan
 
 SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from .attention import SHARED_ATTENTION, Layout, SharedRow
-from .kernel_checks import kernels_of
-from .kernels import FLASH
+from .kernels.checks import kernels_of
+from .kernels.chosen import FLASH
 from .logits import chunked_logprobs, logprobs_of
 from .uploads import upload
 from .verification import is_causal, why_not_shared

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from torch import distributed
 
-from ..data.errors import UserError, explain
-from ..data.recognition import to_group
+from ..core.errors import UserError, explain
+from ..data.readers.recognition import to_group
 from ..data.records import Group
-from ..models.hub import remote_code
+from ..models.loading.hub import remote_code
 from .interface import gathered
-from .kinds import RewardConfig
+from .registry import RewardConfig
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..data.config import Config
-from ..data.errors import RunError, UserError
-from ..data.records import Group, digest
-from ..data.run_folder import RunFolder
-from ..data.store import Lazy, in_chunks, subset
-from ..models.sharding import weights_on_demand
-from ..models.spending import tokens_of
+from ..core.config import Config
+from ..core.errors import RunError, UserError
+from ..core.files import digest
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy, in_chunks, subset
+from ..data.records import Group
+from ..llm.spending import tokens_of
+from ..models.loading.sharding import weights_on_demand
 from ..stats.intervals import rate
 
 log = logging.getLogger(__name__)

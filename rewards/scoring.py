@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ..data import ranks
-from ..data.config import PaidJobConfig
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core import ranks
+from ..core.config import PaidJobConfig
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.run_folder import RunFolder
 from ..data.records import clusters
-from ..data.run_folder import RunFolder
 from ..data.sources import DataConfig
 from ..stats.intervals import mean
 from .interface import Scorer, order_disagreement, scores_row
-from .kinds import RewardConfig
+from .registry import RewardConfig
 
 
 class ScoreConfig(PaidJobConfig):

@@ -25,7 +25,7 @@ def pytest_collection_finish():
 def _plots_are_built_but_not_drawn(request, monkeypatch):
     """Drawing takes a third of a tiny job's time. Tests marked `drawn` do it, and all do under `make test-all`."""
     if request.config.option.markexpr and not request.node.get_closest_marker("drawn"):
-        monkeypatch.setattr("prefloop.eval.plots.as_image", lambda figure, form: b"")
+        monkeypatch.setattr("prefloop.eval.pages.plots.as_image", lambda figure, form: b"")
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LEVELS = {"launch": 5, "train": 4, "eval": 4, "rewards": 3, "models": 2, "data": 1, "stats": 0, "recipes": -1}
-EMBEDDABLE = ["attention", "logits", "verification", "lora", "tiles", "passes", "batching", "branch_cache", "sampler"]
-EMBEDDABLE += ["kernels", "kernel_checks", "flash", "fused_attention", "norms", "uploads"]
-EMBEDDABLE += ["prefill", "decoding", "graphs", "plain_sampling"]
+LEVELS = {"launch": 7, "train": 6, "eval": 6, "rewards": 5, "llm": 4, "models": 3, "data": 2, "core": 1, "stats": 0}
+LEVELS |= {"recipes": -1}
+EMBEDDABLE = ["attention", "logits", "verification", "passes", "batching", "uploads"]
+EMBEDDABLE += [f"kernels/{name}" for name in ("chosen", "checks", "flash", "fused_attention", "norms", "lora", "tiles")]
+EMBEDDABLE += [f"sampling/{name}" for name in ("sampler", "branch_cache", "prefill", "decoding", "graphs", "plain")]
 
 
 def imports(file):
@@ -35,4 +36,4 @@ def test_imports_point_down(package):
 def test_the_tensor_code_needs_only_torch_transformers_and_peft(path):
     allowed = {"torch", "transformers", "peft", *sys.stdlib_module_names}
     foreign = {name for name in imports(ROOT / path) if name.split(".")[0] not in allowed}
-    assert foreign <= {f"prefloop.models.{name}" for name in EMBEDDABLE}
+    assert foreign <= {f"prefloop.models.{name.replace('/', '.')}" for name in EMBEDDABLE}

@@ -16,29 +16,29 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
-from ..data import ranks
-from ..data.errors import RunError
-from ..data.files import replacing
-from ..data.run_folder import RunFolder
-from ..data.store import subset
-from ..models import sharding
-from ..models.chat import Chat
-from ..models.generation import SamplingConfig
-from ..models.kernel_checks import kernels_of
-from ..models.loading import load_trainable
-from ..models.locations import Notes, OptionalModelName
+from ..core import ranks
+from ..core.errors import RunError
+from ..core.files import replacing
+from ..core.run_folder import RunFolder
+from ..core.store import subset
+from ..models.chat.template import Chat
+from ..models.kernels.checks import kernels_of
+from ..models.loading import sharding
+from ..models.loading.locations import Notes, OptionalModelName
+from ..models.loading.reference import check_same_tokens, load_like, reference_notes
+from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, response_logprobs, unwrapped
-from ..models.reference import check_same_tokens, load_like, reference_notes
+from ..models.sampling.generation import SamplingConfig
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
-from .benchmarking import BenchmarkedConfig, Benchmarking
-from .monitor import Monitor, MonitoredConfig
-from .pair_data import PairData
-from .preferences import PreferenceConfig, PreferenceTrainer
-from .reference_cache import ReferenceCache
-from .tokenised import Tokenised
-from .trainer import Terms
+from .callbacks.benchmarking import BenchmarkedConfig, Benchmarking
+from .callbacks.monitor import Monitor, MonitoredConfig
+from .engine.tokenised import Tokenised
+from .engine.trainer import Terms
+from .preference.pair_data import PairData
+from .preference.preferences import PreferenceConfig, PreferenceTrainer
+from .preference.reference_cache import ReferenceCache
 
 log = logging.getLogger(__name__)
 

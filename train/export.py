@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import torch
 
-from ..data.config import JobConfig
-from ..data.files import replacing
-from ..data.run_folder import RunFolder
-from ..models.chat import Chat
-from ..models.loading import is_scorer, load_merged
-from ..models.locations import ModelName, adapter_base, model_file, read_notes
+from ..core.config import JobConfig
+from ..core.files import replacing
+from ..core.run_folder import RunFolder
+from ..models.chat.template import Chat
+from ..models.loading.locations import ModelName, adapter_base, model_file, read_notes
+from ..models.loading.weights import is_scorer, load_merged
 
 
 class ExportConfig(JobConfig):

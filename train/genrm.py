@@ -7,25 +7,25 @@ import trl
 from pydantic import Field, model_validator
 from transformers import set_seed
 
-from ..data import ranks
-from ..data.config import Config
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core import ranks
+from ..core.config import Config
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
+from ..data.cleaning.selection import Selection, select
 from ..data.labels import annotations, as_pairs, swapped, value_of
 from ..data.records import Group, without_ties
-from ..data.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
-from ..data.selection import Selection, select
-from ..models.chat import Chat, Encoder
-from ..models.generation import OnPolicySampling
-from ..models.loading import load_trainable
-from ..rewards.generative import prompt_limit
-from ..rewards.judged import shown
-from ..rewards.ranking import Verdict, requests, shortened
-from ..rewards.verdicts import inert
-from .card import write_card
-from .grpo import GenrmTrainer
-from .pair_data import PairData
-from .preferences import PreferenceConfig
+from ..llm.verdicts import inert
+from ..models.chat.template import Chat, Encoder
+from ..models.loading.weights import load_trainable
+from ..models.sampling.generation import OnPolicySampling
+from ..rewards.kinds.generative import prompt_limit
+from ..rewards.kinds.judged import shown
+from ..rewards.kinds.ranking import Verdict, requests, shortened
+from .preference.card import write_card
+from .preference.pair_data import PairData
+from .preference.preferences import PreferenceConfig
+from .rl.verdicts import GenrmTrainer
 from .sft import SftConfig
 
 HELPFULNESS_COLUMNS = ("helpfulness1", "helpfulness2")

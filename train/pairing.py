@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from ..data.config import Config
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core.config import Config
+from ..core.errors import UserError
+from ..core.files import write_jsonl
 from ..data.records import Group, Sample, as_messages, as_text
-from ..data.segmentation import words
+from ..data.text.segmentation import words
 
 # Why a prompt gave no pair, in the order in which they are tested.
 REASONS = ("too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap")

@@ -8,22 +8,22 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from ..data import ranks
-from ..data.config import Fingerprint, PaidJobConfig
-from ..data.errors import RunError
-from ..data.files import file_fingerprint, write_jsonl
+from ..core import ranks
+from ..core.config import Fingerprint, PaidJobConfig
+from ..core.errors import RunError
+from ..core.files import file_fingerprint, write_jsonl
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy
 from ..data.records import Group, Sample, as_text, distinct_prompts
-from ..data.run_folder import RunFolder
-from ..data.segmentation import words
 from ..data.sources import DataConfig
-from ..data.store import Lazy
-from ..models.chat import ChatConfig
-from ..models.endpoint import EndpointConfig
-from ..models.generation import SamplingConfig
-from ..models.locations import OptionalModelName
-from ..models.policies import Policy, PolicyConfig, check_distinct
+from ..data.text.segmentation import words
+from ..llm.endpoint import EndpointConfig
+from ..llm.policies import Policy, PolicyConfig, check_distinct
+from ..models.chat.template import ChatConfig
+from ..models.loading.locations import OptionalModelName
+from ..models.sampling.generation import SamplingConfig
 from ..rewards.interface import RewardKind, Scorer
-from ..rewards.kinds import RewardConfig
+from ..rewards.registry import RewardConfig
 from ..stats.intervals import mean
 from .pairing import REASONS, PairingRules, check_longreward_format, choose, write_pairs
 

@@ -14,19 +14,19 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
-from ..data.errors import UserError
-from ..data.run_folder import RunFolder
-from ..models.chat import Chat
-from ..models.generation import OnPolicySampling
-from ..models.loading import load_trainable
+from ..core.errors import UserError
+from ..core.run_folder import RunFolder
+from ..models.chat.template import Chat
+from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, logprobs_and_states, shares_prompts
+from ..models.sampling.generation import OnPolicySampling
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
-from .critic import Critic, CriticConfig, ValueHead, ValueModel, give_own_groups
-from .on_policy import OnPolicyConfig, OnPolicyTrainer, Rewarded, Task
-from .trainer import GroupTrainer, Terms
-from .trial import LargestPass
+from .engine.trainer import GroupTrainer, Terms
+from .engine.trial import LargestPass
+from .rl.critic import Critic, CriticConfig, ValueHead, ValueModel, give_own_groups
+from .rl.on_policy import OnPolicyConfig, OnPolicyTrainer, Rewarded, Task
 
 OWN_OPTIMISER = {"optimizer", "scheduler"}
 

@@ -10,21 +10,20 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from ..data.config import PaidJobConfig
-from ..data.documents import Documents, DocumentsConfig
-from ..data.errors import RunError, UserError
-from ..data.files import write_jsonl
-from ..data.progress import progress
-from ..data.records import digest
-from ..data.run_folder import RunFolder
-from ..data.segmentation import chunks
-from ..data.store import Lazy
-from ..models.background import in_order
-from ..models.locations import ModelName
-from ..models.spending import TYPICAL_ANSWER_TOKENS
-from ..models.tokens import MULTILINGUAL_MODEL, token_starts
-from ..rewards.judges import Judge, JudgeConfig, Question, filler
-from ..rewards.verdicts import answer_all, tagged, whole_text
+from ..core.config import PaidJobConfig
+from ..core.errors import RunError, UserError
+from ..core.files import digest, write_jsonl
+from ..core.progress import progress
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy
+from ..data.readers.documents import Documents, DocumentsConfig
+from ..data.text.segmentation import chunks
+from ..llm.background import in_order
+from ..llm.judges import Judge, JudgeConfig, Question, filler
+from ..llm.spending import TYPICAL_ANSWER_TOKENS
+from ..llm.verdicts import answer_all, tagged, whole_text
+from ..models.chat.tokens import MULTILINGUAL_MODEL, token_starts
+from ..models.loading.locations import ModelName
 
 log = logging.getLogger(__name__)
 

@@ -16,20 +16,20 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments, set_seed
 from trl.import_utils import is_vllm_available
 
-from ..data.errors import UserError
-from ..data.run_folder import RunFolder
+from ..core.errors import UserError
+from ..core.run_folder import RunFolder
 from ..models.batching import tokens_computed
-from ..models.chat import Chat
-from ..models.generation import OnPolicySampling
-from ..models.loading import load_trainable
+from ..models.chat.template import Chat
+from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, response_logprobs, shares_prompts
+from ..models.sampling.generation import OnPolicySampling
 from ..rewards.interface import Evaluations
-from .config import FIELDS
-from .on_policy import OnPolicyConfig, OnPolicyTrainer, Task
-from .trainer import accept_closures
-from .trial import LargestPass
-from .trl_passes import padded_logprobs
-from .vllm import VllmSource
+from .engine.config import FIELDS
+from .engine.trainer import accept_closures
+from .engine.trial import LargestPass
+from .rl.on_policy import OnPolicyConfig, OnPolicyTrainer, Task
+from .rl.trl_passes import padded_logprobs
+from .rl.vllm import VllmSource
 
 # Guided decoding is left out: it would sample from another distribution than the one that is scored.
 VLLM_FIELDS = {

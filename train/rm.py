@@ -10,25 +10,25 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
-from ..data import ranks
-from ..data.errors import UserError
-from ..data.files import write_jsonl
+from ..core import ranks
+from ..core.errors import UserError
+from ..core.files import write_jsonl
+from ..core.run_folder import RunFolder
 from ..data.labels import Comparison, comparisons, support
-from ..data.run_folder import RunFolder
-from ..models.chat import Chat
-from ..models.loading import load_trainable
-from ..models.locations import Notes
+from ..models.chat.template import Chat
+from ..models.loading.locations import Notes
+from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, sequence_scores, unwrapped
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
-from .benchmarking import BenchmarkedConfig, Benchmarking
-from .card import write_card
-from .pair_data import PairData
-from .preferences import PreferenceConfig, PreferenceTrainer
-from .style_removal import StyleTerm
-from .tokenised import Tokenised
-from .trainer import Terms
+from .callbacks.benchmarking import BenchmarkedConfig, Benchmarking
+from .engine.tokenised import Tokenised
+from .engine.trainer import Terms
+from .preference.card import write_card
+from .preference.pair_data import PairData
+from .preference.preferences import PreferenceConfig, PreferenceTrainer
+from .preference.style_removal import StyleTerm
 
 Label = tuple[list[Comparison], float]  # A row's comparisons, and the probability that they are right.
 LOSSES = {"scaled": losses.bradley_terry, "plain": losses.bradley_terry, "margin": losses.margin_bradley_terry}

@@ -12,25 +12,25 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
-from ..data.errors import UserError
+from ..core.errors import UserError
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy
+from ..data.cleaning.selection import describe
 from ..data.records import Group, clusters
-from ..data.run_folder import RunFolder
-from ..data.selection import describe
 from ..data.sources import DataConfig
-from ..data.store import Lazy
 from ..models.attention import SharedRow
 from ..models.batching import infer
-from ..models.chat import Chat
-from ..models.kernel_checks import kernels_of
-from ..models.loading import load_trainable
-from ..models.locations import Notes
+from ..models.chat.template import Chat
+from ..models.kernels.checks import kernels_of
+from ..models.loading.locations import Notes
+from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, shares_prompts, token_logprobs, unwrapped
 from ..stats.intervals import Estimate, mean
-from .config import TrainConfig
-from .run_trainer import RunTrainer
-from .schedule import Schedule
-from .tokenised import Tokenised, tokenise
-from .trial import LargestPass
+from .engine.config import TrainConfig
+from .engine.run_trainer import RunTrainer
+from .engine.schedule import Schedule
+from .engine.tokenised import Tokenised, tokenise
+from .engine.trial import LargestPass
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...data.errors import UserError
+from ...core.errors import UserError
 from ...data.records import one_spelling
 from ...stats.bootstrap import Outcomes, p_of_difference, percentiles
 from ...stats.intervals import Estimate

@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from ...core.errors import UserError
+from ...core.store import Lazy
+from ...core.user_code import CODE
 from ...data.benchmarks import TRANSLATION, BenchmarkConfig
-from ...data.errors import UserError
 from ...data.labels import as_pairs, comparisons
 from ...data.records import UNKNOWN_LANGUAGE, Group, as_text, clusters, one_spelling
 from ...data.sources import DataConfig
-from ...data.store import Lazy
-from ...data.user_code import CODE
 from ...rewards.interface import RewardKind, Score, order_disagreement
 from .accuracy import check_columns, summarise
 from .languages import ENGLISH

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...data.language_names import covers
+from ...data.text.language_names import covers
 
 ENGLISH = "eng_Latn"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.errors import UserError
+from ...core.user_code import describe, load_function
 from ...data.benchmarks import M_REWARDBENCH_LANGUAGES
-from ...data.errors import UserError
 from ...data.labels import value_of
 from ...data.records import Group
-from ...data.user_code import describe, load_function
 from ...rewards.interface import RewardKind, Score
 
 Item = dict[str, Any]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from ...data.config import JobConfig
-from ...data.errors import UserError
-from ...models.kernels import failure
+from ...core.config import JobConfig
+from ...core.errors import UserError
+from ...models.kernels.chosen import failure
 from . import machine
 from .check import Check
 from .kernel_speed import check_kernels

@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ...models.attention import Rule, SharedRow
-from ...models.branch_cache import BranchCache, PromptCache
-from ...models.chat import Chat, ChatConfig
-from ...models.decoding import DecodingRow
-from ...models.kernel_checks import head_size, proven_kernels
-from ...models.kernels import CUDNN, DECODING, FLASH, NORM, PLAIN, Kernels
-from ...models.loading import uses_bf16
-from ...models.norms import rms_norm
-from ...models.placement import default_device
+from ...models.chat.template import Chat, ChatConfig
+from ...models.kernels.checks import head_size, proven_kernels
+from ...models.kernels.chosen import CUDNN, DECODING, FLASH, NORM, PLAIN, Kernels
+from ...models.kernels.norms import rms_norm
+from ...models.loading.placement import default_device
+from ...models.loading.weights import uses_bf16
+from ...models.sampling.branch_cache import BranchCache, PromptCache
+from ...models.sampling.decoding import DecodingRow
 from .check import Check
 from .timing import times_as_fast
 

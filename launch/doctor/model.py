@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ...models.attention import SHARED_ATTENTION
-from ...models.chat import Chat
-from ...models.loading import is_scorer, load_policy, load_scorer
+from ...models.chat.template import Chat
+from ...models.loading.weights import is_scorer, load_policy, load_scorer
 from ...models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped, why_plain
-from ...models.sampler import Sampler, SampleRequest, graph_problem
+from ...models.sampling.sampler import Sampler, SampleRequest, graph_problem
 from ...models.verification import InFloat32
 from .check import Check
 from .timing import times_as_fast

@@ -18,7 +18,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ...models.kernels import failure
+from ...models.kernels.chosen import failure
 from .check import Check
 
 SECONDS = 90

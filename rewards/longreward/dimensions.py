@@ -7,8 +7,8 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ..judges import Judge, Question, Reply, filler
-from ..verdicts import answer_all, last_verdict, scale, whole_text
+from ...llm.judges import Judge, Question, Reply, filler
+from ...llm.verdicts import answer_all, last_verdict, scale, whole_text
 from .prompts import Prompts, placed
 from .retrieval import Document
 

@@ -9,10 +9,10 @@ from statistics import fmean
 
 import numpy as np
 
-from ...data.segmentation import sentences
-from ...models.background import together
-from ..judges import VERDICT, Question, Reply, filler
-from ..verdicts import TEMPERATURES, Answer, answer_all, last_verdict
+from ...data.text.segmentation import sentences
+from ...llm.background import together
+from ...llm.judges import VERDICT, Question, Reply, filler
+from ...llm.verdicts import TEMPERATURES, Answer, answer_all, last_verdict
 from .dimensions import Case, Rating
 from .prompts import labelled, passages
 

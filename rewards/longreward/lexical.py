@@ -7,7 +7,7 @@ from itertools import chain, count
 import numpy as np
 from scipy.sparse import csr_array
 
-from ...data.segmentation import words
+from ...data.text.segmentation import words
 
 K1, B = 1.5, 0.75
 

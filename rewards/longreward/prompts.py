@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import yaml
 
-from ...data.errors import UserError
-from ...data.files import read_text
-from ...data.records import Message, digest
-from ..verdicts import inert, tagged
+from ...core.errors import UserError
+from ...core.files import digest, read_text
+from ...data.records import Message
+from ...llm.verdicts import inert, tagged
 
 OWN = yaml.safe_load(Path(__file__).with_name("prompts.yaml").read_bytes())
 NO_NOTES = "The document says nothing that bears on the query."

@@ -10,16 +10,16 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
-from ...data.cache import ReplyCache, cache_key
-from ...data.errors import RunError
-from ...data.segmentation import chunks
-from ...data.store import in_chunks
-from ...models.background import result_of, together
-from ...models.hub import is_trusted
-from ...models.locations import OptionalModelName, local_or_served, locate
-from ...models.placement import default_device
-from ...models.server import RequestError, Server, ServerConfig
-from ...models.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
+from ...core.cache import ReplyCache, cache_key
+from ...core.errors import RunError
+from ...core.store import in_chunks
+from ...data.text.segmentation import chunks
+from ...llm.background import result_of, together
+from ...llm.server import RequestError, Server, ServerConfig
+from ...models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
+from ...models.loading.hub import is_trusted
+from ...models.loading.locations import OptionalModelName, local_or_served, locate
+from ...models.loading.placement import default_device
 from .lexical import Bm25
 
 log = logging.getLogger(__name__)

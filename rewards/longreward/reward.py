@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ...data.config import Config, Fingerprint
-from ...data.errors import UserError
+from ...core.config import Config, Fingerprint
+from ...core.errors import UserError
+from ...core.run_folder import RunFolder
+from ...core.store import Lazy
 from ...data.records import Group, final_answer
-from ...data.run_folder import RunFolder
-from ...data.store import Lazy
-from ...models.background import in_order, together
+from ...llm.background import in_order, together
+from ...llm.judges import Judge, JudgeConfig
 from ..interface import RewardKind, Score
-from ..judges import Judge, JudgeConfig
 from .dimensions import Case, Rating, completeness, rate
 from .faithfulness import faithfulness
 from .prompts import FolderPrompts, OwnPrompts

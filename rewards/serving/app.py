@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from ...data.errors import RunError, UserError
-from ...data.recognition import tidy_columns, to_group
+from ...core.errors import RunError, UserError
+from ...data.readers.recognition import tidy_columns, to_group
 from ...data.records import Group
 from ..interface import gathered, scores_row
 from . import openrlhf

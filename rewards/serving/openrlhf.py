@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ...data.errors import UserError, explain
+from ...core.errors import UserError, explain
 from ...data.messages import TextField
 from ...data.records import Group, Message
-from ...models.chat import PROBE, Chat
+from ...models.chat.template import PROBE, Chat
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from typing import Any, Self
 import uvicorn
 from pydantic import Field, model_validator
 
-from ...data.config import JobConfig
-from ...data.errors import UserError
-from ...data.records import digest
-from ...models.chat import Chat
-from ...models.locations import OptionalModelName
-from ...models.server import VARIABLE_NAME
-from ..kinds import RewardConfig
-from ..remote import KEY_VARIABLE
+from ...core.config import JobConfig
+from ...core.errors import UserError
+from ...core.files import digest
+from ...llm.server import VARIABLE_NAME
+from ...models.chat.template import Chat
+from ...models.loading.locations import OptionalModelName
+from ..kinds.remote import KEY_VARIABLE
+from ..registry import RewardConfig
 from .app import Service
 from .batcher import Batcher
 from .openrlhf import Template

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from prefloop.data import disk_cache, file_hashes
-from prefloop.data.disk_cache import DiskCache
-from prefloop.data.files import file_fingerprint
+from prefloop.core import disk_cache, file_hashes
+from prefloop.core.disk_cache import DiskCache
+from prefloop.core.files import file_fingerprint
 
 HASH_AND_COUNT_READS = """
 import sys, time

@@ -1,7 +1,7 @@
 import pytest
 
-from prefloop.data.language import in_prompts_language
 from prefloop.data.records import Group
+from prefloop.data.text.language import in_prompts_language
 
 TEXTS = {
     "en": ("Why is the sky blue on a clear day?", "The air scatters blue light more than red light."),

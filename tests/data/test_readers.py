@@ -9,12 +9,12 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefloop.data.errors import UserError
-from prefloop.data.recognition import to_group
+from prefloop.core.errors import UserError
+from prefloop.data.readers.recognition import to_group
+from prefloop.data.readers.samples import read_samples
 from prefloop.data.records import Group, clusters
-from prefloop.data.samples import read_samples
 from prefloop.data.sources import DataConfig
-from prefloop.data.style_features import style_features
+from prefloop.data.text.style_features import style_features
 
 SYSTEM, USER, ANSWER = ({"role": role, "content": role} for role in ("system", "user", "assistant"))
 PAIR = {"prompt": "Q", "chosen": "good", "rejected": "bad"}

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefloop.data.segmentation import chunks, sentences, words
+from prefloop.data.text.segmentation import chunks, sentences, words
 
 THAI = ["ประภาคารแห่งนี้สร้างด้วยหินแกรนิตในปี 1903 โดยช่างท้องถิ่น ", "ผึ้งผสมเกสรในสวนผลไม้ทุกเดือนพฤษภาคม"]
 

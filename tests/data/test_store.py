@@ -8,12 +8,12 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefloop.data import store
-from prefloop.data.errors import RunError
+from prefloop.core import store
+from prefloop.core.errors import RunError
+from prefloop.core.store import Lazy, stored
 from prefloop.data.sources import DataConfig
-from prefloop.data.store import Lazy, stored
-from prefloop.models.chat import Chat
-from prefloop.train.tokenised import tokenise
+from prefloop.models.chat.template import Chat
+from prefloop.train.engine.tokenised import tokenise
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
 

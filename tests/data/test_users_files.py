@@ -13,12 +13,12 @@ import tiny
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from prefloop.data import bad_rows
-from prefloop.data import rows as reading
-from prefloop.data.documents import Documents, DocumentsConfig
-from prefloop.data.errors import UserError
-from prefloop.data.language_names import language_key
+from prefloop.core import bad_rows
+from prefloop.core.errors import UserError
+from prefloop.data.readers import rows as reading
+from prefloop.data.readers.documents import Documents, DocumentsConfig
 from prefloop.data.sources import DataConfig
+from prefloop.data.text.language_names import language_key
 
 ROWS = [
     {

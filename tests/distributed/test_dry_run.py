@@ -5,9 +5,9 @@ import pytest
 import tiny
 from transformers import LlamaConfig
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.launch.command import main
-from prefloop.train.disk import free_bytes
+from prefloop.train.dry_run.disk import free_bytes
 
 GIB = 2**30
 # The sizes and parameter counts are those of Meta's model cards and configs.
@@ -22,7 +22,7 @@ def config_alone(sizes):
 
 @pytest.fixture(autouse=True)
 def _ten_terabytes_are_free(monkeypatch):
-    monkeypatch.setattr("prefloop.train.disk.free_bytes", lambda folder: 10**13)
+    monkeypatch.setattr("prefloop.train.dry_run.disk.free_bytes", lambda folder: 10**13)
 
 
 @pytest.mark.parametrize("job", ["sft", "rm", "dpo"])

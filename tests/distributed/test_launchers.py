@@ -10,8 +10,8 @@ import pytest
 import weights
 from cluster import free_port
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.data.run_folder import RunFolder
+from prefloop.core.errors import RunError, UserError
+from prefloop.core.run_folder import RunFolder
 from prefloop.launch.recipes import load_recipe
 
 BIN = killing.COMMAND.parent

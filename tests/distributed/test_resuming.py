@@ -14,8 +14,8 @@ import tiny
 import weights
 from rank_pool import matrix
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.data.run_folder import RunFolder
+from prefloop.core.errors import RunError, UserError
+from prefloop.core.run_folder import RunFolder
 
 LAYOUTS = ("one", "none", "zero2", "zero3", "zero3_offload")
 

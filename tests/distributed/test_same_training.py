@@ -11,7 +11,7 @@ import torch
 import weights
 from rank_pool import matrix
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 
 # Steps of 7, 1 and 7 groups: the ranks get unequal work, and then one gets none.
 THREE_STEPS = [*weights.sgd(learning_rate=0.1, max_steps=3), "batch_size=7"]

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import weights
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 
 
 @pytest.mark.parametrize("writable", [True, False])

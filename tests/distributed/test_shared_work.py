@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from server import chat_server
 
-from prefloop.data import ranks
-from prefloop.data.errors import BudgetError, UserError
-from prefloop.data.records import digest
-from prefloop.data.run_folder import RunFolder
-from prefloop.models import loading
+from prefloop.core import ranks
+from prefloop.core.errors import BudgetError, UserError
+from prefloop.core.files import digest
+from prefloop.core.run_folder import RunFolder
 from prefloop.models.batching import deal_passes
+from prefloop.models.loading import weights as loading
 from prefloop.models.passes import TokenGroup
 
 

@@ -11,8 +11,8 @@ import weights
 import yaml
 from cluster import ask, wait_until
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.data.run_folder import RunFolder
+from prefloop.core.errors import RunError, UserError
+from prefloop.core.run_folder import RunFolder
 from prefloop.launch.command import main
 
 AWKWARD = """it's "50%" $(touch hacked) `touch hacked` 运行"""

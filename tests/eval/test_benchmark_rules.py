@@ -13,9 +13,9 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.inter_rater import cohens_kappa
 from statsmodels.stats.multitest import multipletests
 
-from prefloop.data import rows as row_readers
+from prefloop.core.errors import UserError
 from prefloop.data.benchmarks import M_REWARDBENCH_LANGUAGES
-from prefloop.data.errors import UserError
+from prefloop.data.readers import rows as row_readers
 from prefloop.eval.benchmarks.rules import SUBSETS
 
 

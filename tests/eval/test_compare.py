@@ -7,8 +7,8 @@ import rules
 import tiny
 from server import chat_server
 
-from prefloop.data.errors import UserError
-from prefloop.eval.overlap import f1, rouge_l
+from prefloop.core.errors import UserError
+from prefloop.eval.comparing.overlap import f1, rouge_l
 
 
 def test_overlap_matches_hand_calculations():

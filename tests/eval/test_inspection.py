@@ -6,8 +6,8 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefloop.data.errors import UserError
-from prefloop.data.selection import SelectionConfig, by_temperature, select
+from prefloop.core.errors import UserError
+from prefloop.data.cleaning.selection import SelectionConfig, by_temperature, select
 from prefloop.launch.recipes import load_recipe
 
 

@@ -8,7 +8,7 @@ import tiny
 from playwright.sync_api import sync_playwright
 from statsmodels.stats.contingency_tables import mcnemar
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 
 pytestmark = pytest.mark.drawn
 

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from prefloop.data.segmentation import words
-from prefloop.data.style_features import FEATURES, style_features
-from prefloop.eval.restyling import restyled
-from prefloop.eval.style_chain import Pairs, Responses, analyse
-from prefloop.eval.style_findings import conclusions
+from prefloop.data.text.segmentation import words
+from prefloop.data.text.style_features import FEATURES, style_features
+from prefloop.eval.styles.chain import Pairs, Responses, analyse
+from prefloop.eval.styles.findings import conclusions
+from prefloop.eval.styles.restyling import restyled
 
 
 @pytest.mark.parametrize(

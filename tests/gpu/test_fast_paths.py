@@ -9,10 +9,10 @@ from gpu_jobs import logged
 from plain import plain_logprobs, random_groups
 
 from prefloop.models import attention
-from prefloop.models.chat import Chat, ChatConfig
-from prefloop.models.loading import load_trainable
+from prefloop.models.chat.template import Chat, ChatConfig
+from prefloop.models.loading.weights import load_trainable
 from prefloop.models.passes import share_prompts, token_logprobs
-from prefloop.models.sampler import Sampler, SampleRequest
+from prefloop.models.sampling.sampler import Sampler, SampleRequest
 
 pytestmark = pytest.mark.on_gpu
 

@@ -9,8 +9,8 @@ import tiny
 import torch
 from gpu_jobs import run_there
 
-from prefloop.data import ranks
-from prefloop.launch import membership
+from prefloop.core import ranks
+from prefloop.launch.cluster import membership
 from prefloop.launch.gpu_memory import ALLOCATOR_VARIABLES, use_expandable_segments
 from prefloop.launch.recipes import load_recipe
 

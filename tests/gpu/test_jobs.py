@@ -9,7 +9,7 @@ import verdict_task
 import weights
 from gpu_jobs import run_there
 
-from prefloop.models.sampler import Sampler
+from prefloop.models.sampling.sampler import Sampler
 
 # A step of SGD moves each weight by its gradient, so the updates of two runs can be compared.
 TWO_STEPS = [*weights.sgd(learning_rate=0.01, max_steps=2), "batch_size=4"]

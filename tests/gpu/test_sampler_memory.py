@@ -4,9 +4,9 @@ import pytest
 import tiny
 import torch
 
-from prefloop.models.generation import cache_batches, sample_in_batches
 from prefloop.models.passes import share_prompts
-from prefloop.models.sampler import Sampler, SampleRequest
+from prefloop.models.sampling.generation import cache_batches, sample_in_batches
+from prefloop.models.sampling.sampler import Sampler, SampleRequest
 
 
 @pytest.mark.on_gpu

@@ -10,8 +10,8 @@ import weights
 from gpu_jobs import run_there
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from prefloop.data.errors import RunError
-from prefloop.train import recomputation
+from prefloop.core.errors import RunError
+from prefloop.train.engine import recomputation
 
 ONE_STEP = [*weights.sgd(learning_rate=0.01, max_steps=1), "batch_size=9", "micro_batch_tokens=64"]
 
@@ -117,8 +117,8 @@ def test_the_trial_holds_the_gradients_that_a_steps_later_passes_do(gpu, policy,
 
 
 def kept_bytes_and_estimate(policy):
-    from prefloop.models.chat import Chat
-    from prefloop.models.loading import load_trainable
+    from prefloop.models.chat.template import Chat
+    from prefloop.models.loading.weights import load_trainable
     from prefloop.models.passes import TokenGroup, response_logprobs
 
     model = load_trainable(Chat(policy), None, bf16=True).cuda().train()

@@ -14,7 +14,7 @@ import tiny
 import torch
 from huggingface_hub import constants
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 from prefloop.train.dpo import DpoTrainer
 
 

@@ -10,9 +10,10 @@ import pytest
 import tiny
 import yaml
 
-from prefloop.data.errors import UserError
-from prefloop.data.run_folder import RunFolder
-from prefloop.launch import recipes, reference
+from prefloop.core.errors import UserError
+from prefloop.core.run_folder import RunFolder
+from prefloop.launch import recipes
+from prefloop.launch.cli import reference
 from prefloop.launch.command import main
 from prefloop.launch.jobs import JOBS
 from prefloop.launch.recipes import load_recipe

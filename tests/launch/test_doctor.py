@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.launch.command import main
 from prefloop.launch.doctor import job, machine, ranks
 from prefloop.launch.doctor.model import check_model

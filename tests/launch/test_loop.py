@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.launch.recipes import load_recipe
 
 ATTACK = "<script>document.title='ran'</script><img src=x>"

@@ -7,9 +7,9 @@ import pytest
 import tiny
 import weights
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.eval.gates import Candidate, Gates
-from prefloop.models.locations import read_notes
+from prefloop.models.loading.locations import read_notes
 
 RECIPE = """
 job: loop

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tokenizers import processors
 from transformers import AutoTokenizer
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.data.records import Group, as_messages
-from prefloop.models.chat import Chat, ChatConfig
-from prefloop.models.locations import Notes
+from prefloop.models.chat.template import Chat, ChatConfig
+from prefloop.models.loading.locations import Notes
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}

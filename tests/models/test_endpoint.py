@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from server import chat_server, completion
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.models.background import in_order, result_of
-from prefloop.models.endpoint import Endpoint, EndpointConfig
-from prefloop.rewards.judges import JudgeConfig, Question
+from prefloop.core.errors import RunError, UserError
+from prefloop.llm.background import in_order, result_of
+from prefloop.llm.endpoint import Endpoint, EndpointConfig
+from prefloop.llm.judges import JudgeConfig, Question
 
 
 def requests_for(*texts):

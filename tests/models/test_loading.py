@@ -6,8 +6,8 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
-from prefloop.models import norms
-from prefloop.models.loading import load_policy
+from prefloop.models.kernels import norms
+from prefloop.models.loading.weights import load_policy
 from prefloop.models.verification import SHARING_ARCHITECTURES
 
 # The values of FP4's 16 codes (E2M1), from the OCP Microscaling specification.

@@ -4,9 +4,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from plain import assert_same_logprobs, plain_logprobs, random_groups, twins
 
-from prefloop.models.lora import ReorderedLinear, reorder_adapters
+from prefloop.models.kernels.lora import ReorderedLinear, reorder_adapters
+from prefloop.models.kernels.tiles import tile_mlps
 from prefloop.models.passes import token_logprobs
-from prefloop.models.tiles import tile_mlps
 from prefloop.models.verification import SHARING_ARCHITECTURES
 
 

@@ -11,10 +11,10 @@ from plain import plain_logprobs
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from prefloop.models import sampler as sampler_module
-from prefloop.models.decoding import DecodingRow
 from prefloop.models.passes import TokenGroup, share_prompts, token_logprobs
-from prefloop.models.sampler import Sampler, SampleRequest, draw_tokens
+from prefloop.models.sampling import sampler as sampler_module
+from prefloop.models.sampling.decoding import DecodingRow
+from prefloop.models.sampling.sampler import Sampler, SampleRequest, draw_tokens
 from prefloop.models.verification import SHARING_ARCHITECTURES
 
 

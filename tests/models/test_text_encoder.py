@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast
 
 from prefloop.data.records import Group, as_messages
-from prefloop.models import text_encoder
-from prefloop.models.chat import PLAIN_TEMPLATE, Chat, ChatConfig
-from prefloop.models.text_encoder import TextEncoder
+from prefloop.models.chat import text_encoder
+from prefloop.models.chat.template import PLAIN_TEMPLATE, Chat, ChatConfig
+from prefloop.models.chat.text_encoder import TextEncoder
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 NAMES = ["llama3", "qwen2_5", "qwen3", "gemma3", "phi3", "deepseekv3", "glm4moe", "gptoss", "cohere"]

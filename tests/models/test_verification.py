@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefloop.models import verification
 from prefloop.models.passes import share_prompts
-from prefloop.models.sampler import Sampler
+from prefloop.models.sampling.sampler import Sampler
 
 WINDOW = {"sliding_window": 7}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}

@@ -10,7 +10,7 @@ from datasets import Dataset
 from server import chat_server
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.rewards.for_trl import reward_function
 
 ROWS = [{"prompt": "a b c", "responses": ["b", "c a a b c", ""]}, {"prompt": "c", "responses": ["a a", "b b b b"]}]

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from server import chat_server
 
-from prefloop.data.errors import RunError
+from prefloop.core.errors import RunError
 from prefloop.data.records import Group
-from prefloop.models.chat import Chat
-from prefloop.rewards.ranking import Verdict, requests, shortened
+from prefloop.models.chat.template import Chat
+from prefloop.rewards.kinds.ranking import Verdict, requests, shortened
 
 
 @pytest.fixture

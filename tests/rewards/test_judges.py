@@ -13,11 +13,11 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefloop.data.errors import UserError
-from prefloop.models.background import result_of
-from prefloop.rewards.judges import JudgeConfig, Question, Reply, without_reasoning
+from prefloop.core.errors import UserError
+from prefloop.llm.background import result_of
+from prefloop.llm.judges import JudgeConfig, Question, Reply, without_reasoning
+from prefloop.llm.verdicts import answer, inert, last_verdict, scale
 from prefloop.rewards.longreward.faithfulness import SUPPORT
-from prefloop.rewards.verdicts import answer, inert, last_verdict, scale
 
 FACT = "The lighthouse was built of granite."
 ROW = {"context": f"{FACT} Bees pollinate the orchard in May.", "query": "What is the lighthouse made of?"}

@@ -17,7 +17,7 @@ import rules
 import tiny
 from server import chat_server, completion
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 from prefloop.launch.command import main
 
 

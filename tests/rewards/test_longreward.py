@@ -14,7 +14,7 @@ from rules import fields, kind
 from server import chat_server
 from transformers import AutoTokenizer
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.data.records import Group
 from prefloop.rewards.longreward.faithfulness import POOL_CHUNKS, POOL_STATEMENTS, pools
 from prefloop.rewards.longreward.prompts import FILES

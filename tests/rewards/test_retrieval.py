@@ -3,7 +3,7 @@ import math
 import pytest
 import tiny
 
-from prefloop.models.background import result_of
+from prefloop.llm.background import result_of
 from prefloop.rewards.longreward.lexical import Bm25
 from prefloop.rewards.longreward.retrieval import Retriever, RetrieverConfig
 

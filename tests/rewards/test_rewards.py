@@ -5,9 +5,9 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.models.chat import Chat
-from prefloop.models.loading import load_scorer
+from prefloop.core.errors import RunError, UserError
+from prefloop.models.chat.template import Chat
+from prefloop.models.loading.weights import load_scorer
 
 
 def scores(result):

@@ -10,7 +10,7 @@ from served import call
 from server import chat_server
 from transformers import AutoTokenizer
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 
 KEY = {"Authorization": "Bearer sesame-4711"}
 ROW = {"prompt": "Hi", "response": "Hello"}

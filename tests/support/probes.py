@@ -9,10 +9,12 @@ from unittest.mock import patch
 import tiny
 import torch
 
-from prefloop.models import loading, logits, sharding
-from prefloop.models.chat import Encoder
-from prefloop.train import tokenised
-from prefloop.train.trainer import GroupTrainer
+from prefloop.models import logits
+from prefloop.models.chat.template import Encoder
+from prefloop.models.loading import sharding
+from prefloop.models.loading import weights as loading
+from prefloop.train.engine import tokenised
+from prefloop.train.engine.trainer import GroupTrainer
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefloop.data import errors
-from prefloop.data.files import read_json, write_json
+from prefloop.core import errors
+from prefloop.core.files import read_json, write_json
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import Result, run_job
 

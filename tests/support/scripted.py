@@ -2,7 +2,7 @@
 
 import torch
 
-from prefloop.models.rollouts import OwnSampler
+from prefloop.models.sampling.rollouts import OwnSampler
 
 END = 2
 # Two end early, one at once, and the last is cut off.

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import weights
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.launch.recipes import load_recipe
 
 

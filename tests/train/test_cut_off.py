@@ -8,8 +8,8 @@ import tiny
 import torch
 from server import chat_server
 
-from prefloop.data.errors import RunError
-from prefloop.models import policies
+from prefloop.core.errors import RunError
+from prefloop.llm import policies
 
 THINKING = "{% if enable_thinking is not defined or enable_thinking %}Think.{% endif %}" + tiny.CHATML
 SWITCH = "chat_template_kwargs.enable_thinking=false"

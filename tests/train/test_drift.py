@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prefloop.train.drift import DriftLimits, History
+from prefloop.train.callbacks.drift import DriftLimits, History
 
 PROMPTS = 100
 

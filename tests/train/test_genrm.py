@@ -9,12 +9,12 @@ import verdict_task
 import weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 from prefloop.data.records import Group
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
-from prefloop.rewards.ranking import requests
-from prefloop.train.grpo import GenrmTrainer
+from prefloop.rewards.kinds.ranking import requests
+from prefloop.train.rl.verdicts import GenrmTrainer
 
 QUICK = ["sampling.max_new_tokens=16", "trainer.activation_checkpointing=false"]
 

@@ -13,12 +13,12 @@ from torch import tensor
 from torch.testing import assert_close
 
 from prefloop.models.passes import TokenGroup
-from prefloop.models.rollouts import Rollout
+from prefloop.models.sampling.rollouts import Rollout
 from prefloop.train import losses
-from prefloop.train.on_policy import Rewarded
+from prefloop.train.engine.schedule import Schedule, balance
 from prefloop.train.ppo import Experience
-from prefloop.train.schedule import Schedule, balance
-from prefloop.train.shaping import Shaping, ShapingConfig
+from prefloop.train.rl.on_policy import Rewarded
+from prefloop.train.rl.shaping import Shaping, ShapingConfig
 
 
 def test_strength_scales_the_bradley_terry_loss_and_is_no_margin():

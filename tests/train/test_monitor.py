@@ -7,7 +7,7 @@ import tiny
 import weights
 from server import chat_server
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 
 STEPS = weights.trainer_keys(learning_rate=1e-2, max_steps=24, activation_checkpointing=False, save_steps=6)
 FEWER_VOWELS = "[-sum(c in 'aeiou' for c in r) / max(len(r), 1) for r in responses]"

@@ -12,8 +12,8 @@ import weights
 from server import chat_server
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.models.rollouts import OwnSampler
+from prefloop.core.errors import RunError, UserError
+from prefloop.models.sampling.rollouts import OwnSampler
 
 pytestmark = pytest.mark.parametrize("job", ["ppo", "rloo"])
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from server import chat_server
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 from prefloop.data.records import Sample
 from prefloop.train.pairing import PairingRules, choose
 

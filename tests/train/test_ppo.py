@@ -10,7 +10,7 @@ import weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 
 
 def metrics(result):

@@ -9,7 +9,7 @@ import weights
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from prefloop.data.errors import RunError, UserError
+from prefloop.core.errors import RunError, UserError
 from prefloop.train import losses
 from prefloop.train.dpo import LOSSES, Loss
 

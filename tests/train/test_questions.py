@@ -7,8 +7,8 @@ import tiny
 from matplotlib.figure import Figure
 from server import chat_server
 
-from prefloop.data.errors import UserError
-from prefloop.data.records import digest
+from prefloop.core.errors import UserError
+from prefloop.core.files import digest
 from prefloop.train.questions import TASKS
 
 LONG = " ".join(f"Sentence number {n} is here." for n in range(60))

@@ -16,10 +16,10 @@ from markdown_it import MarkdownIt
 from tokenizers import processors
 from transformers import AutoModelForCausalLM
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.data.records import Group
+from prefloop.train.preference.validation import Validation
 from prefloop.train.rm import RewardTrainer
-from prefloop.train.validation import Validation
 
 SIDES = ("chosen", "rejected")
 

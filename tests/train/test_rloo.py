@@ -9,7 +9,7 @@ import weights
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 
 
 @pytest.mark.parametrize("budget", [1, 10_000])

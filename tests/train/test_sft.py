@@ -9,8 +9,8 @@ import torch
 import weights
 from transformers import AutoModelForCausalLM
 
-from prefloop.data.errors import RunError, UserError
-from prefloop.data.files import read_json, write_json
+from prefloop.core.errors import RunError, UserError
+from prefloop.core.files import read_json, write_json
 from prefloop.data.sources import DataConfig
 
 

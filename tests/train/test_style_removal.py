@@ -7,12 +7,12 @@ import pytest
 import tiny
 import weights
 
-from prefloop.data.errors import UserError
+from prefloop.core.errors import UserError
 from prefloop.data.records import Group
 from prefloop.data.sources import DataConfig
-from prefloop.data.style_features import FEATURES, style_levels
+from prefloop.data.text.style_features import FEATURES, style_levels
 from prefloop.launch.recipes import load_recipe
-from prefloop.train.style_removal import rebalanced
+from prefloop.train.preference.style_removal import rebalanced
 
 
 @pytest.mark.slow

@@ -13,14 +13,14 @@ import tiny
 import torch
 import weights
 
-from prefloop.data import file_hashes
-from prefloop.data.errors import UserError
+from prefloop.core import file_hashes
+from prefloop.core.errors import UserError
 from prefloop.data.records import Group, as_messages
-from prefloop.models import chat as chat_module
-from prefloop.models.chat import Chat, ChatConfig, Encoder
+from prefloop.models.chat import template as chat_module
+from prefloop.models.chat.template import Chat, ChatConfig, Encoder
 from prefloop.models.passes import TokenGroup
-from prefloop.train import token_cache, tokenised
-from prefloop.train.tokenised import tokenise
+from prefloop.train.engine import token_cache, tokenised
+from prefloop.train.engine.tokenised import tokenise
 
 FOLDER = Path(".cache/tokens-v1")
 DATED = "{{ strftime_now('%d %B') }}{{ mood }}{{ tools | tojson }}{{ pad_token }}" + tiny.CHATML

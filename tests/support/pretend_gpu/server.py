@@ -25,7 +25,7 @@ from . import GPUS_VARIABLE, environment
 
 SECONDS_FOR_A_CALL = 240
 PRELOADED = (
-    *("pytest", "tiny", "deepspeed", "prefloop.eval.plots", "prefloop.launch.runner", "prefloop.launch.recipes"),
+    *("pytest", "tiny", "deepspeed", "prefloop.eval.pages.plots", "prefloop.launch.runner", "prefloop.launch.recipes"),
     *(f"prefloop.train.{job}" for job in ("sft", "rm", "genrm", "dpo", "ppo", "rloo", "pairs")),
     *("transformers.models.llama.modeling_llama", "deepspeed.runtime.zero.muon.muon_optimizer"),
     *("deepspeed.compile.backend", "torch.utils.cpp_extension"),
@@ -83,7 +83,9 @@ def serve():
     os.dup2(2, 1)  # Libraries print while they are imported.
     for name in PRELOADED:
         importlib.import_module(name)
-    sys.modules["prefloop.eval.plots"].as_image = lambda figure, form: b""  # It takes a third of a tiny job's time.
+    sys.modules["prefloop.eval.pages.plots"].as_image = lambda figure, form: (
+        b""
+    )  # A third of a tiny job's time.
     gc.freeze()
     for line in sys.stdin:
         mailbox = Path(line.rstrip("\n"))

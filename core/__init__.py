@@ -1,0 +1,1 @@
+"""What every job needs: configs, errors, files, progress, ranks, run folders and users' code."""

@@ -1,0 +1,82 @@
+"""Results that the ranks of a job share out, and that survive an interruption."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+
+from . import ranks
+from .files import digest
+from .progress import progress
+from .store import Lazy, subset
+
+Item = TypeVar("Item")
+Place = tuple[Path, int, int]  # A file, the offset of a line, and an index in that line.
+
+
+class SavedWork:
+    """Each rank appends lines of `items` and their `results` to a file of its own.
+
+    Version 1 was one file, whose lines are bare lists of results in the items' order.
+    """
+
+    def __init__(self, folder: Path, label: str) -> None:
+        self._folder, self._label, self._name = folder, label, digest(label)
+
+    def results(
+        self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[list[Any]]], cost: Callable[[Item], int]
+    ) -> Sequence[Any]:
+        places = self._places()
+        missing = [index for index in range(len(items)) if index not in places]
+        if ranks.count() > 1:
+            # The first rank's view counts, and none writes before all have read.
+            missing = ranks.gather(missing)[0]
+            share = ranks.stretches([cost(items[index]) for index in missing], ranks.count())[ranks.index()]
+            missing = [missing[place] for place in share]
+        done = len(places) // ranks.count()
+        ranks.gather_unless_paused(ranks.pausable(lambda: self._compute(missing, items, work, done)))
+        places, line = self._places(), lru_cache(maxsize=1)(_line)
+        return Lazy(lambda place: line(*place[:2])[place[2]], [places[index] for index in range(len(items))])
+
+    def forget(self) -> None:
+        ranks.wait()
+        for file in self._files():
+            file.unlink(missing_ok=True)
+
+    def _compute(self, own: list[int], items: Sequence[Item], work: Callable, done: int) -> None:
+        file, indices = self._folder / f"{self._name}.v2.{ranks.index()}.jsonl", iter(own)
+        if file.exists():
+            with file.open("r+b") as stream:  # A killed run may have left half of its last line.
+                stream.truncate(sum(len(line) for line in stream if line.endswith(b"\n")))
+        with progress(self._label, done + len(own), done) as advance:
+            for results in work(subset(items, own)) if own else ():
+                self._folder.mkdir(exist_ok=True)
+                with file.open("ab") as stream:
+                    line = {"items": list(islice(indices, len(results))), "results": results}
+                    stream.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+                advance(len(results))
+
+    def _files(self) -> list[Path]:
+        return sorted(self._folder.glob(f"{self._name}*.jsonl"))
+
+    def _places(self) -> dict[int, Place]:
+        places: dict[int, Place] = {}
+        for file in self._files():
+            offset, in_order = 0, count()
+            with file.open("rb") as stream:
+                for line in stream:
+                    saved = orjson.loads(line) if line.endswith(b"\n") else []
+                    indices = saved["items"] if isinstance(saved, dict) else islice(in_order, len(saved))
+                    places |= {index: (file, offset, place) for place, index in enumerate(indices)}
+                    offset += len(line)
+        return places
+
+
+def _line(file: Path, offset: int) -> list[Any]:
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        saved = orjson.loads(stream.readline())
+    return saved["results"] if isinstance(saved, dict) else saved

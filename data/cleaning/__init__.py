@@ -1,0 +1,1 @@
+"""Finding duplicates and leaks, and choosing the rows to train on."""

@@ -1,0 +1,179 @@
+"""Which of a data set's preferences are trained on, and how often. Every row that is left out is counted."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ...core.config import Config
+from ...core.errors import UserError
+from ...core.store import Lazy, subset
+from ..labels import labelled_comparisons, support
+from ..records import Group, clusters
+from ..sources import DataConfig, Rows, repeated
+from ..text.style_features import FEATURES, Feature
+from . import hygiene
+
+log = logging.getLogger(__name__)
+
+Problem = Literal["duplicates", "near_duplicates", "leaks", "near_leaks", "contradictions"]
+
+
+class SelectionConfig(Config):
+    data: DataConfig
+    """The training rows."""
+    eval_data: DataConfig | None = None
+    """Held-out preferences, scored after training and as trainer.eval_strategy asks."""
+    validation_share: float = Field(default=0, ge=0, lt=1)
+    """In place of `eval_data`: hold out this share of the prompts, each with all its rows."""
+    benchmark_data: DataConfig | None = None
+    """A benchmark's rows, whose prompts are leaks just as the held-out ones are."""
+    remove: list[Problem] = ["duplicates", "leaks"]
+    """What training leaves out, of duplicates, near_duplicates, leaks, near_leaks and contradictions."""
+    min_agreement: float = Field(default=0, ge=0, le=1)
+    """Leave out a pair if less than this share of its `individual_preference` is for the chosen response."""
+    language_temperature: float = Field(default=1, gt=0)
+    """Draw each language in proportion to its rows to the power 1/T. Above 1, rare languages count more."""
+    rebalance: bool = False
+    """Draw the pairs again, so that style no longer tells which response is chosen."""
+    style_features: list[Feature] = Field(default=list(FEATURES), min_length=1)
+    """What the removal of style bias removes, of length, headings, bold, lists, tables, code_blocks and emoji."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.eval_data and self.validation_share:
+            raise ValueError("set `eval_data` or `validation_share`, and not both")
+        if set(self.style_features) != set(FEATURES) and not (self.rebalance or getattr(self, "style_term", False)):
+            raise ValueError("`style_features` has no effect without `rebalance`, or `style_term` in `rm`")
+        return self
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: Sequence[Group]
+    """Pairs, ties and ranked lists, each as often as its source's weight says."""
+    held_out: Sequence[Group] | None
+    left_out: list[dict[str, Any]]
+    """The `id` and the first `reason` of each row that passed the filters and is not trained on."""
+    counts: dict[str, int]
+    """The number of rows for each reason."""
+    language_temperature: float
+    note: str | None
+    balanced: Sequence[Feature] = ()
+    """The features that rebalancing evens out."""
+
+
+def select(config: SelectionConfig) -> Selection:
+    rows, note = config.data.load(), None
+    groups = rows.groups
+    _check_labels("data", groups)
+    held_out = config.eval_data and config.eval_data.read()
+    _check_labels("eval_data", held_out or ())
+    reasons: dict[int, str] = {}
+    counts = {"filtered": rows.filtered} if rows.filtered else {}
+
+    def leave_out(reason: str, indices: Iterable[int]) -> None:
+        new = {index: reason for index in indices if index not in reasons}
+        counts[reason] = counts.get(reason, 0) + len(new)
+        reasons.update(new)
+
+    if "duplicates" in config.remove:
+        leave_out("duplicates", _duplicates(config.data, rows))
+    if config.validation_share:
+        leave_out("held_out", _split(groups, config.validation_share))
+        held_out = subset(groups, (index for index, reason in reasons.items() if reason == "held_out"))
+    if "near_duplicates" in config.remove:
+        exact = hygiene.repeats(map(hygiene.duplicate_key, groups))
+        leave_out("near_duplicates", hygiene.near_duplicates(groups, exact))
+    if "contradictions" in config.remove:
+        leave_out("contradictions", hygiene.contradictions(groups))
+    benchmark = config.benchmark_data and config.benchmark_data.read()
+    for key, unseen in {"eval_data": held_out, "benchmark_data": benchmark}.items():
+        if not unseen:
+            continue
+        leaked = hygiene.leaks(groups, unseen)
+        if key == "eval_data" and len(leaked) == len(groups):  # As when one checks that a model can learn at all.
+            note = "Every training prompt is in eval_data too. None was removed, and the accuracy is not held out."
+            continue
+        if "leaks" in config.remove:
+            leave_out("leaks", leaked)
+        elif kept := len(leaked.keys() - reasons.keys()):
+            note = f"{kept} training rows have a prompt of {key}, which flatters any accuracy on it."
+        if "near_leaks" in config.remove:
+            leave_out("near_leaks", hygiene.near_leaks(groups, unseen, leaked))
+    if config.min_agreement:
+        shares = {index: support(group) for index, group in enumerate(groups) if group.strength}
+        if all(share is None for share in shares.values()):
+            raise UserError("min_agreement: no row of `data` has an `individual_preference`")
+        leave_out("disputed", (i for i, share in shares.items() if share is not None and share < config.min_agreement))
+    if len(reasons) == len(groups):
+        raise UserError(f"data: no row is left to train on, after {describe(counts)}")
+    if note:
+        log.warning(note)
+    train = subset(groups, config.data.mixture(rows, reasons))
+    left_out = [{"id": groups[index].id, "reason": reason} for index, reason in sorted(reasons.items())]
+    balanced = config.style_features if config.rebalance else ()
+    return Selection(train, held_out, left_out, counts, config.language_temperature, note, balanced)
+
+
+def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:
+    """As many places as there are rows, such that each language's share is that of its rows to the power 1/T."""
+    if temperature == 1:
+        return list(range(len(languages)))
+    places: dict[str, list[int]] = {}
+    for index, language in enumerate(languages):
+        places.setdefault(language, []).append(index)
+    largest = max(map(len, places.values()))
+    powers = {language: (len(own) / largest) ** (1 / temperature) for language, own in places.items()}
+    quotas = {language: len(languages) * power / sum(powers.values()) for language, power in powers.items()}
+    sizes = Counter({language: int(quota) for language, quota in quotas.items()})
+    sizes.update(sorted(quotas, key=lambda language: -(quotas[language] % 1))[: len(languages) - sizes.total()])
+    return sorted(index for language, own in places.items() for index in repeated(own, sizes[language]))
+
+
+def describe(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
+
+
+def _check_labels(key: str, groups: Iterable[Group]) -> None:
+    try:
+        for group in groups:
+            labelled_comparisons(group)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
+    """Within and across sources. A source that is listed again, or has another weight, repeats rows on purpose."""
+    names = [(source.path, source.config, source.split) for source in data.sources]
+    found = hygiene.repeats(
+        f"{names[:place].count(names[place])} {source.weight} {hygiene.duplicate_key(rows.groups[index])}"
+        for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True))
+        for index in span
+    )
+    # Where a row is one person's vote, a single copy of four would be cancelled by the one vote against.
+    if votes := found and found.keys() & hygiene.contradictions(rows.groups).keys():
+        log.warning("%d duplicates are kept as votes, since other rows contradict them.", len(votes))
+    return {index: earlier for index, earlier in found.items() if index not in votes}
+
+
+def _split(groups: Sequence[Group], share: float) -> list[int]:
+    """The rows to hold out. They depend on the prompts alone, so that runs with other seeds can be compared."""
+    # An id stands for translations of one item only across languages: files also number their rows alike.
+    ids = Counter(name for name, _ in {(str(group.id), group.language) for group in groups})
+
+    def linked(index: int) -> Group:
+        group = groups[index]
+        return group if ids[str(group.id)] > 1 else replace(group, id=f"row {index}")
+
+    cluster = clusters(Lazy(linked, range(len(groups))), hygiene.leak_key)
+    lots: dict[int, str] = {}
+    for own, key in zip(cluster, map(hygiene.leak_key, groups), strict=True):
+        lots[own] = min(lots.get(own, key), key)
+    drawn = set(sorted(lots, key=lots.__getitem__)[: round(share * len(lots))])
+    if not 0 < len(drawn) < len(lots):
+        raise UserError(f"validation_share: {share} of {len(lots)} prompts leaves one side empty")
+    return [index for index, own in enumerate(cluster) if own in drawn]

@@ -1,0 +1,113 @@
+"""The `data` key of `questions`: text, Markdown and PDF files as plain text."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
+
+from ...core import bad_rows
+from ...core.config import Config
+from ...core.errors import UserError, explain, first_line
+from ...core.files import digest, file_fingerprint
+from ...core.store import Lazy, stored
+from ..messages import TextField
+from ..records import label_key
+from .rows import SUFFIXES, Row, read_rows
+
+DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
+_TEXT = TypeAdapter(TextField)
+LARGEST_FILE = 200 * 2**20
+
+
+class DocumentsConfig(Config):
+    path: str = Field(min_length=1)
+    """A folder of text, Markdown or PDF files, one such file, or a data file whose rows have `context` or `text`."""
+    columns: dict[str, str] = {}
+    """A data file's own name for the text, as in data.columns.text=Body."""
+    limit: int | None = Field(default=None, ge=1)
+    """Read only this many documents, from the start."""
+    skip_unreadable: bool = False
+    """Go on without files that cannot be read, such as scans. They are listed in skipped.jsonl."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"path": str(value)} if isinstance(value, str | Path) else value
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            contents = {name: file_fingerprint(file) for name, file in Documents(self).files.items()}
+        except UserError as error:
+            raise UserError(f"path: {error}") from error
+        return super().identity() | {"path": f"xxh3:{digest(contents)}"}
+
+
+class Documents:
+    def __init__(self, config: DocumentsConfig) -> None:
+        self._config, root = config, Path(config.path).expanduser()
+        if not root.exists():
+            raise UserError(f"{root}: no such file or folder")
+        self._is_table = root.is_file() and root.name.lower().endswith(SUFFIXES)
+        found = {root.name: root} if root.is_file() else {
+            name: file
+            for file in sorted(root.rglob("*"))
+            if file.is_file() and "/." not in "/" + (name := file.relative_to(root).as_posix())
+        }  # fmt: skip
+        found = {os.fsencode(name).decode(errors="backslashreplace"): file for name, file in found.items()}
+        readable = [name for name in found if self._is_table or name.lower().endswith(DOCUMENT_SUFFIXES)]
+        if not readable:
+            raise UserError(f"{root}: has no {', '.join(DOCUMENT_SUFFIXES)} file")
+        self.files = {name: found[name] for name in readable[: config.limit]}
+        self.other_files = sorted(found.keys() - readable)
+
+    @cached_property
+    def texts(self) -> Sequence[dict[str, str]]:
+        """Each document's `name` with its `text`, or with the `error` that kept it from being read."""
+        if not self._is_table:
+            return Lazy(lambda name: {"name": name} | _read(self.files[name]), list(self.files))
+        ((name, file),) = self.files.items()
+        rows = enumerate(islice(read_rows(str(file), columns=self._config.columns), self._config.limit), 1)
+        texts = stored((text, f"{name}, row {number}") for number, row in rows if (text := _text_of(row)) is not None)
+        return Lazy(lambda item: {"name": item[1], "text": item[0]}, texts)
+
+
+def _text_of(row: Row) -> str | None:
+    """None for a bad row that is skipped."""
+    columns = {label_key(name): value for name, value in row.columns.items()}
+    try:
+        return _TEXT.validate_python(columns.get("context", columns.get("text"))).strip()
+    except ValidationError as error:
+        fault = ValueError(f"`context` or `text` {explain(error)}")
+        if not columns.keys() & {"context", "text"}:
+            fault = bad_rows.ColumnsError("has no `context` or `text`. Name its column, as in data.columns.text=NAME")
+        bad_rows.reject(row.where, fault, row.columns)
+
+
+def _read(file: Path) -> dict[str, str]:
+    try:
+        if file.stat().st_size > LARGEST_FILE:
+            return {"error": f"is larger than {LARGEST_FILE // 2**20} MiB. Split it"}
+        text = _pdf_text(file) if file.suffix.lower() == ".pdf" else file.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        return {"error": "is not UTF-8 text. Save it as UTF-8"}
+    except (OSError, ValueError) as error:
+        return {"error": first_line(error)}
+    return {"error": "is not UTF-8 text. Save it as UTF-8"} if "\0" in text else {"text": text.strip()}
+
+
+def _pdf_text(file: Path) -> str:
+    from pypdf import PdfReader
+
+    logging.getLogger("pypdf").setLevel(logging.ERROR)  # It reports every flaw that it has worked around.
+    try:
+        text = "\n\n".join(page.extract_text() for page in PdfReader(file).pages)
+    except Exception as error:  # A damaged file can fail in any way.
+        raise ValueError(f"cannot be read as a PDF: {first_line(error)}") from error
+    if not text.strip():
+        raise ValueError("is a PDF without text, such as a scan. Run OCR on it first")
+    return text.replace("\0", "").encode(errors="replace").decode()

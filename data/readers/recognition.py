@@ -1,0 +1,123 @@
+"""Which format a row has, by its columns, and the checks that make it a group."""
+
+from collections.abc import Set
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...core.bad_rows import ColumnsError
+from ...core.errors import explain
+from ...core.files import json_line
+from ..records import UNKNOWN_LANGUAGE, Group, as_messages
+from .schemas import (
+    Arena,
+    Conversation,
+    HelpSteer3,
+    JudgeBench,
+    LongBench,
+    LongRewardPair,
+    LongRewardPrompt,
+    Preference,
+    Prompt,
+    ResponseLists,
+    Schema,
+    UltraFeedback,
+    is_texts,
+)
+
+# A row has the first format whose telling columns it has, so that a pair with a column missing is an error and never
+# passes as a bare prompt.
+FORMATS: list[tuple[type[Schema], set[str]]] = [
+    (HelpSteer3, {"response1", "response2", "overall_preference"}),
+    (LongRewardPair, {"win_response", "lose_response"}),
+    (Preference, {"chosen", "rejected"}),
+    (Conversation, {"messages"}),
+    (Prompt, {"prompt"}),
+    (LongRewardPrompt, {"query"}),
+    (LongBench, {"input"}),
+    (LongRewardPrompt, {"context"}),
+]
+COLUMNS = {name for schema, _ in FORMATS for name in schema.model_fields} | {"category", "source", "subset", "domain"}
+TELLING = {name for _, telling in FORMATS for name in telling}
+# Formats whose columns count only in a row that has the telling one. In any other they are the owner's own.
+WINNERS = {"winner", "winner_model_a"}
+LATER_COLUMNS: dict[type[Schema], set[str]] = {
+    Arena: {*Arena.model_fields, "conversation_a", "conversation_b", "question"},
+    UltraFeedback: {"instruction", "completions"},
+    Conversation: {"conversations"},
+    JudgeBench: {"pair_id", "question", "response_a", "response_b", "label"},
+}
+
+
+def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
+    """Known columns in lower case without stray spaces. The others keep the names that their owner gave them."""
+    names = {key.strip().lower() for key in row}
+    later = _later_format(names)
+    known = COLUMNS | (LATER_COLUMNS[later] if later else set())
+    tidy = {(name if (name := key.strip().lower()) in known else key): value for key, value in row.items()}
+    if len(tidy) < len(row):
+        raise ValueError("has two columns whose names differ only in letter case or spaces")
+    if later is Conversation:  # ShareGPT, whose conversation is the prompt where the row has a pair.
+        tidy["prompt" if "chosen" in names else "messages"] = tidy.pop("conversations")
+    if later is Arena and "question" in tidy and "prompt" not in tidy:
+        tidy["prompt"] = tidy.pop("question")
+    return tidy
+
+
+def _later_format(names: Set[str]) -> type[Schema] | None:
+    telling = TELLING & names
+    if names & WINNERS and names & {"response_a", "conversation_a"} and telling <= {"prompt"}:
+        return Arena
+    if "conversations" in names and telling <= {"chosen", "rejected"}:
+        return Conversation
+    if not telling and (names & {"completions", "response_a", "response_b"}):
+        return UltraFeedback if "completions" in names else JudgeBench
+    return None
+
+
+def recognise(row: dict[str, Any]) -> type[Schema]:
+    if later := _later_format(row.keys()):
+        return later
+    for schema, telling in FORMATS:
+        if telling & row.keys():
+            has_texts = schema is Preference and any(is_texts(row.get(name)) for name in telling)
+            return ResponseLists if has_texts else schema
+    raise ColumnsError(
+        f"the columns {', '.join(row):.300} match no known format, such as prompt, chosen, rejected. Say which is "
+        "which, as in data.columns.prompt=NAME"
+    )
+
+
+def to_group(row: dict[str, Any], default_id: int) -> Group:
+    """Raises ValueError, with the column and the cause."""
+    try:
+        record = recognise(row).model_validate(row)
+        prompt, responses, strength = record.content()
+    except ValidationError as error:
+        raise ValueError(explain(error).replace("\n", "; ")) from error
+    if not prompt or prompt[-1]["role"] not in ("user", "tool"):
+        raise ValueError("the prompt must end with a user message or a tool result")
+    if not any(message["content"].strip() for message in prompt):
+        raise ValueError("the prompt is empty")
+    if record.system and {"role": "system", "content": record.system} not in prompt:
+        if prompt[0]["role"] == "system":
+            raise ValueError("has one system prompt in `system` and another among its messages")
+        prompt = [{"role": "system", "content": record.system}, *prompt]
+    context = (record.model_extra or {}).get("context")
+    if context and not any(str(context).strip() in message["content"] for message in prompt):
+        raise ValueError("`context` would not reach the model. Name the question `query`, or rename `context`")
+    if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
+        raise ValueError("a response must start with an assistant message")
+    group = Group(
+        id=next(
+            value for value in (record.id, record.idx, getattr(record, "own_id", None), default_id) if value is not None
+        ),
+        prompt=prompt,
+        responses=tuple(responses),
+        strength=strength,
+        language=(record.language or "").strip() or UNKNOWN_LANGUAGE,
+        tools=record.tools,
+        meta=(record.meta or {}) | (record.model_extra or {}) | record.kept_columns(),
+    )
+    json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
+    return group

@@ -1,0 +1,245 @@
+"""Raw rows from a file, a folder or a hub data set, each with the place that it came from."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...core import bad_rows
+from ...core.bad_rows import ColumnsError
+from ...core.errors import UserError, first_line
+from ..records import label_key
+from .recognition import COLUMNS, LATER_COLUMNS, tidy_columns
+from .tables import table_rows, typed
+
+SUFFIXES = (*(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz")), ".parquet")
+SHEETS = (".xlsx", ".xls", ".ods")
+# Files that a folder of data may hold, and that must not be passed over in silence.
+OTHER_DATA_SUFFIXES = (*SHEETS, ".arrow")
+HEADINGS = COLUMNS | {name for names in LATER_COLUMNS.values() for name in names} | {"text"}
+LARGEST_ROW, DEEPEST = 64 * 10**6, 64
+TOO_LARGE, TOO_DEEP = f"has more than {LARGEST_ROW:,} characters", f"is nested more than {DEEPEST} levels deep"
+SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
+RUN_FILES = ("pairs.jsonl", "records.jsonl", "prompts.jsonl")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+class Row(NamedTuple):
+    columns: dict[str, Any]
+    where: str
+    file: Path | None = None
+
+
+class _Value(NamedTuple):
+    """A row as its file has it, or the ValueError that it is, with its cause and its text."""
+
+    value: Any
+    where: str
+    file: Path | None = None
+    is_cells: bool = False
+
+
+def read_rows(
+    path: str, config: str | None = None, split: str | None = None, revision: str | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> Iterator[Row]:  # fmt: skip
+    """`columns` gives, for each of our names, the one that the rows have."""
+    local, columns = Path(path).expanduser(), columns or {}
+    if _has_dataset_card(local):
+        return _rows(_hub_values(str(local), config, split, revision), columns)
+    if not local.exists():
+        if (
+            not HUB_ID.fullmatch(path)
+            or path.startswith("runs/")
+            or path.lower().endswith(SUFFIXES + OTHER_DATA_SUFFIXES)
+        ):
+            raise UserError(f"{path}: no such file or folder")
+        return _rows(_hub_values(path, config, split, revision), columns)
+    if config or revision or (split and local.is_file()):
+        raise UserError(f"{path}: `config` and `revision` apply to hub data sets, and `split` also to folders")
+    if (local / "dataset_dict.json").is_file() or ((local / "state.json").is_file() and any(local.glob("*.arrow"))):
+        return _rows(_saved_values(local, split), columns)
+    known = HEADINGS | {name.strip().lower() for name in columns.values()}
+    files = [local] if local.is_file() else _files_in(local, split)
+    return _rows((value for file in files for value in _file_values(file, known)), columns)
+
+
+def card_configs(path: str) -> list[str]:
+    """The configurations of a folder in the hub's layout, and none for anything else."""
+    if not _has_dataset_card(folder := Path(path).expanduser()):
+        return []
+    from datasets import get_dataset_config_names
+
+    try:
+        return get_dataset_config_names(str(folder))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: {first_line(error)}") from error
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"\nconfigs:" in card.read_bytes()
+
+
+def _files_in(folder: Path, split: str | None) -> list[Path]:
+    if (folder / "run.json").is_file():
+        files = [file for file in map(folder.joinpath, RUN_FILES) if file.is_file()]
+        if not files:
+            raise UserError(f"{folder}: this run wrote none of {', '.join(RUN_FILES)}")
+        return files
+    splits: dict[str, list[Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(folder).as_posix().lower()
+        if file.is_file() and name.endswith(SUFFIXES + OTHER_DATA_SUFFIXES) and "/." not in f"/{name}":
+            splits.setdefault(found[1] if (found := SPLIT_NAME.search(name)) else "unnamed", []).append(file)
+    if not splits:
+        raise UserError(f"{folder}: holds no {', '.join(SUFFIXES)} file")
+    return splits[_choose_split(str(folder), list(splits), split)]
+
+
+def _choose_split(path: str, splits: list[str], split: str | None) -> str:
+    if split in splits or (split is None and len(splits) == 1):
+        return split or splits[0]
+    problem = f"has no split {split}" if split else "has several splits"
+    raise UserError(f"{path}: {problem}. Set `split` to one of {', '.join(splits)}")
+
+
+def _file_values(file: Path, known: set[str]) -> Iterator[_Value]:
+    name = file.name.lower()
+    if not name.endswith(SUFFIXES):
+        advice = "Save the sheet as CSV UTF-8" if name.endswith(SHEETS) else f"Use one of {', '.join(SUFFIXES)}"
+        raise UserError(f"{file}: is not a kind of file that can be read. {advice}")
+    try:
+        if name.endswith(".parquet"):
+            from pyarrow.parquet import ParquetFile
+
+            rows = (row for batch in ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
+            yield from (_Value(row, f"{file}, row {number}", file) for number, row in enumerate(rows, 1))
+            return
+        with (gzip.open if name.endswith(".gz") else open)(file, "rt", encoding="utf-8-sig") as stream:
+            if name.removesuffix(".gz").endswith((".csv", ".tsv")):
+                rows = table_rows(_lines(stream), str(file), known, LARGEST_ROW)
+                yield from (_Value(row, f"{file}, line {number}", file, is_cells=True) for number, row in rows)
+            else:
+                yield from (_Value(row, f"{file}, {place}", file) for place, row in _json_values(stream))
+    except UnicodeError as error:
+        raise UserError(f"{file}: is not UTF-8 text. Save it as UTF-8") from error
+    except RecursionError as error:
+        raise UserError(f"{file}: {TOO_DEEP}") from error
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file}: is not valid JSON. {error}") from error
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"{file}: {first_line(error)}") from error
+
+
+def _lines(stream: Any) -> Iterator[str]:
+    """One that is too long is refused before the rest of it is read."""
+    for number, line in enumerate(iter(partial(stream.readline, LARGEST_ROW + 1), ""), 1):
+        if len(line) > LARGEST_ROW:
+            raise ValueError(f"line {number} {TOO_LARGE}")
+        yield line
+
+
+def _json_values(stream: Any) -> Iterator[tuple[str, Any]]:
+    start = next((text for text in iter(partial(stream.read, 4096), "") if text.strip()), "").lstrip()
+    stream.seek(0)
+    if start.startswith("{\n"):
+        raise ValueError("has a JSON object over several lines. Save the rows as an array, or each on one line")
+    if start.startswith("["):
+        yield from ((f"row {number}", row) for number, row in enumerate(json.load(stream), 1))
+        return
+    for number, line in enumerate(_lines(stream), 1):
+        try:
+            if line.strip():
+                yield f"line {number}", json.loads(line)
+        except RecursionError:
+            yield f"line {number}", ValueError(TOO_DEEP)
+        except ValueError as error:
+            yield (
+                f"line {number}",
+                ValueError(f"is not one JSON object ({getattr(error, 'msg', error)})", line.rstrip()),
+            )
+
+
+def _hub_values(path: str, config: str | None, split: str | None, revision: str | None) -> Iterator[_Value]:
+    from datasets import load_dataset
+    from datasets.exceptions import DatasetsError
+
+    try:
+        splits: Any = load_dataset(path, config, revision=revision)
+    except (OSError, ValueError, DatasetsError) as error:
+        cause = " ".join(str(error).split())[:400]
+        advice = "For a gated or private one, run `hf auth login`. Without a network, give the path of a copy"
+        raise UserError(f"{path}: is no local file, and did not load as a hub data set: {cause}\n{advice}") from error
+    return _split_values(path, splits, split)
+
+
+def _saved_values(folder: Path, split: str | None) -> Iterator[_Value]:
+    from datasets import load_from_disk
+
+    try:
+        saved = load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{folder}: {first_line(error)}") from error
+    return _split_values(
+        str(folder), saved if isinstance(saved, dict) else {str(saved.split or "unnamed"): saved}, split
+    )
+
+
+def _split_values(path: str, splits: dict[Any, Any], split: str | None) -> Iterator[_Value]:
+    split = _choose_split(path, list(splits), split)
+    for number, value in enumerate(splits[split].with_format(None), 1):
+        yield _Value(value, f"{path}, {split} row {number}")
+
+
+def _rows(values: Iterator[_Value], columns: Mapping[str, str]) -> Iterator[Row]:
+    for value, where, file, is_cells in values:
+        try:
+            if isinstance(value, ValueError):
+                raise value
+            if not isinstance(value, dict):
+                raise ValueError("is not a JSON object")
+            if value and all(isinstance(own, dict) and next(iter(own), "").isdigit() for own in value.values()):
+                raise ColumnsError("holds whole columns, by row number. In pandas, save it with orient='records'")
+            row = tidy_columns(_renamed(value, columns))
+            _check_limits(row := typed(row) if is_cells else row)
+        except ValueError as error:
+            kept = error.args[1:] or ([] if error is value or error.args[0] in (TOO_DEEP, TOO_LARGE) else [value])
+            bad_rows.reject(where, error, *kept)
+        else:
+            yield Row(row, where, file)
+
+
+def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    """A column that already has one of the new names keeps its values, as `original NAME`."""
+    if not columns:
+        return row
+    theirs, ours = {label_key(name): name for name in row}, set(map(label_key, columns))
+    if missing := [name for name in columns.values() if label_key(name) not in theirs]:
+        raise ColumnsError(f"has no column {missing[0]}, which `columns` names. It has {', '.join(row):.300}")
+    sources = {new: theirs[label_key(old)] for new, old in columns.items()}
+    rest = {
+        f"original {name}" if label_key(name) in ours else name: row[name]
+        for name in row
+        if name not in sources.values()
+    }
+    return {new: row[old] for new, old in sources.items()} | rest
+
+
+def _check_limits(row: dict[str, Any]) -> None:
+    level: list[Any] = [row]
+    size = 0
+    for _ in range(DEEPEST + 1):
+        if (size := size + sum(len(own) if isinstance(own, str | bytes) else 1 for own in level)) > LARGEST_ROW:
+            raise ValueError(TOO_LARGE)
+        nested = (
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
+        )
+        if not (level := list(chain.from_iterable(nested))):
+            return
+    raise ValueError(TOO_DEEP)

@@ -1,0 +1,1 @@
+"""Words, sentences, languages and style features of a text."""

@@ -1,0 +1,37 @@
+"""Whether an answer is in the language of its prompt."""
+
+from functools import cache
+
+from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+from ..records import Group, final_answer
+from .segmentation import words
+from .style_features import MARKDOWN
+
+FEWEST_WORDS = 4
+CHARACTERS_READ = 2000
+# Neighbours such as Malay and Indonesian trade places on short texts, so a language needs only to be near the first.
+NEAR_THE_LIKELIEST = 0.25
+
+
+def in_prompts_language(group: Group, response: str) -> bool | None:
+    """By the query, or else the user's last message. None where either has too little prose to tell."""
+    asked = next((message["content"] for message in reversed(group.prompt) if message["role"] == "user"), "")
+    parts = group.document_and_query()
+    theirs, ours = _plausible(parts[1] if parts else asked), _plausible(final_answer(response))
+    return bool(theirs & ours) if theirs and ours else None
+
+
+def _plausible(text: str) -> set[str]:
+    """Code is no prose. Of a long text the end is read, where a pasted document's question usually is."""
+    spans = (token for block in MARKDOWN.parse(text) for token in block.children or ())
+    prose = " ".join(token.content for token in spans if token.type == "text")[-CHARACTERS_READ:]
+    if len(words(prose)) < FEWEST_WORDS:
+        return set()
+    ranked = _identifier().rank(prose)
+    return {language for language, p in ranked if p >= NEAR_THE_LIKELIEST * ranked[0][1]}
+
+
+@cache
+def _identifier() -> LanguageIdentifier:
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

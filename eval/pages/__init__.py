@@ -1,0 +1,1 @@
+"""A run's report.html, with its tables and plots."""

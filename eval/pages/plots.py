@@ -1,0 +1,132 @@
+"""The report's figures. Each function returns None where it has nothing to draw."""
+
+import io
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ...stats.intervals import Estimate
+
+COLOURS = ("#2563a8", "#e07b28", "#2e8b4f", "#8a56b0", "#c6372a", "#5b6675")
+CURVES = ("loss", "accuracy", "eval_accuracy", "eval_loss", "reward", "kl", "tokens", "value_loss", "grad_norm")
+CURVES += ("format_reward", "accuracy_reward", "entropy", "clip_fraction", "explained_variance", "finished")
+MONITOR_CURVE = re.compile(r"monitor/\w+(?<!_low)(?<!_high)")
+Logs = Mapping[str, Sequence[Mapping[str, Any]]]  # Each run's metrics.
+BENCHMARK_CURVE = re.compile(r"bench/[^/]+/overall")
+WIDTH = 9.6
+LITERAL = {"parse_math": False}  # A name with two dollar signs is no formula.
+
+
+def training_curves(runs: Logs) -> Figure | None:
+    logged = _logged(runs)
+    return curves(runs, [name for name in CURVES if name in logged] + list(filter(BENCHMARK_CURVE.fullmatch, logged)))
+
+
+def monitor_curves(runs: Logs) -> Figure | None:
+    return curves(runs, list(filter(MONITOR_CURVE.fullmatch, _logged(runs))))
+
+
+def curves(runs: Logs, names: Sequence[str]) -> Figure | None:
+    """One panel for each metric, with a line for each run."""
+    if not names:
+        return None
+    figure, panels = _panels(len(names), 2.1)
+    lines = {}
+    for axes, name in zip(panels, names, strict=True):
+        for place, (run, rows) in enumerate(runs.items()):
+            if not (rows := [row for row in rows if row.get(name) is not None]):
+                continue
+            steps, colour = [row["step"] for row in rows], COLOURS[place % len(COLOURS)]
+            marker = "o" if len(steps) < 25 else None
+            (lines[run],) = axes.plot(steps, [row[name] for row in rows], color=colour, lw=1.2, marker=marker, ms=3)
+            if all(row.get(f"{name}_low") is not None for row in rows):
+                ends = ([row[f"{name}_{end}"] for row in rows] for end in ("low", "high"))
+                axes.vlines(steps, *ends, color=colour, alpha=0.35)
+        _label(axes, name.removesuffix("/overall").replace("_", " ").replace("monitor/", "held-out "), "step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if len(runs) > 1:
+        _legend(figure, lines)
+    return figure
+
+
+def distributions(dimensions: Mapping[str, Sequence[float]]) -> Figure | None:
+    """One histogram for each dimension that was scored from 0 to 10."""
+    if not dimensions:
+        return None
+    figure = Figure(figsize=(WIDTH, 2.1), layout="constrained")
+    panels = figure.subplots(1, len(dimensions), sharey=True, squeeze=False)[0]
+    for axes, (name, values) in zip(panels, dimensions.items(), strict=True):
+        axes.hist(values, bins=[edge - 0.5 for edge in range(12)], color=COLOURS[0], rwidth=0.85)
+        _label(axes, name, "score")
+    panels[0].set_ylabel("responses", fontsize=8)
+    panels[0].yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    return figure
+
+
+def style_chain(summary: Mapping[str, Any]) -> Figure | None:
+    """The labels' and the reward's tastes, each change's effect, and the policies' drift beside the data's skew."""
+    panels = [
+        ("the labels", "log-odds per deviation", summary.get("data", {})),
+        ("the reward, beyond the labels", "log-odds per deviation", summary.get("reward", {})),
+        ("changes of style alone", "typical margins", summary.get("changes", {})),
+    ]
+    drifts = {name: own["change"] for name, own in summary.get("policies", {}).items() if "change" in own}
+    for feature, skew in summary.get("skew", {}).items():
+        rows = {"chosen less rejected": skew} | {f"{name} less baseline": own[feature] for name, own in drifts.items()}
+        if drifts and any(own["value"] for own in rows.values()):
+            panels.append((f"drift in {feature.replace('_', ' ')}", "count per response", rows))
+    if not (panels := [panel for panel in panels if any(own["value"] is not None for own in panel[2].values())]):
+        return None
+    figure, each = _panels(len(panels), 2.3)
+    for axes, (title, unit, rows) in zip(each, panels, strict=True):
+        _intervals(axes, {name: own for name, own in rows.items() if own["value"] is not None})
+        _label(axes, title, unit)
+    return figure
+
+
+def as_image(figure: Figure, form: str) -> bytes:
+    """An SVG keeps its text as text, so that the browser finds a font for any script."""
+    image = io.BytesIO()
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(image, format=form, dpi=130, metadata={"Date": None})
+    return image.getvalue()
+
+
+def _logged(runs: Logs) -> list[str]:
+    return list({key: None for rows in runs.values() for row in rows for key, own in row.items() if own is not None})
+
+
+def _intervals(axes: Any, rows: Mapping[str, Estimate]) -> None:
+    axes.axvline(0, color="#aab2bd", lw=1)
+    for place, own in enumerate(rows.values()):
+        axes.plot([own["low"], own["high"]], [place, place], color=COLOURS[0], lw=2)
+        axes.plot(own["value"], place, "o", color=COLOURS[0], ms=5)
+    axes.set_yticks(range(len(rows)), [name.replace("_", " ") for name in rows], **LITERAL)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+
+
+def _panels(count: int, height: float) -> tuple[Figure, list[Any]]:
+    columns = min(3, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(WIDTH, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
+    legend = figure.legend(lines.values(), lines.keys(), loc="outside upper left", ncols=4, frameon=False, fontsize=9)
+    for text in legend.get_texts():
+        text.set(**LITERAL)
+
+
+def _label(axes: Any, title: str, x: str) -> None:
+    axes.set_title(title, fontsize=10, loc="left", **LITERAL)
+    axes.set_xlabel(x, fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)

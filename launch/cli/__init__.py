@@ -1,0 +1,1 @@
+"""What the command prints: help, results and the reference of keys."""

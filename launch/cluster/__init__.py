@@ -1,0 +1,1 @@
+"""Starting a job's ranks, here or under Slurm, and keeping them together."""

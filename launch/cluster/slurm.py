@@ -1,0 +1,156 @@
+"""`launch=slurm`: a job's sbatch script, submitting it, and waiting for it."""
+
+import logging
+import re
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ...core.config import JobConfig
+from ...core.errors import RunError, UserError
+from ...core.files import digest, read_json, read_text, write_json, write_text
+from ...core.run_folder import SLURM_FOLDER, RunFolder
+from ..jobs import as_recipe, job_of
+from ..recipes import to_yaml
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOOKS = 5
+IDLE_REQUEUES = 3
+TASK_MODULE = "prefloop.launch.slurm_task"  # Scripts in a queue name it, so it never moves.
+RECORD = "submitted-v1.json"
+SCRIPT = """\
+#!/bin/bash
+{directives}
+
+set -e
+cd {folder}
+{setup}
+recipe={recipe}
+
+# The tasks get SIGTERM on pre-emption and before the time limit. They save, and exit with 130.
+trap : TERM
+export SRUN_CPUS_PER_TASK="${{SLURM_CPUS_PER_TASK:-1}}"
+status=0 started=$(date +%s)
+srun --wait=60 {python} -P -m {module} "$recipe" || status=$?
+
+# A start that saved nothing may never have the time to. A job that was cancelled or requeued is no longer running.
+saved=$(find {out} -newermt "@$started" \\( -name complete -o -path '*/progress/*' \\) -print -quit)
+if [ -n "$saved" ]; then limit={requeues}; else limit={idle_requeues}; fi
+if [ $status = 130 ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt $limit ] &&
+    [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
+"""
+
+
+def script(config: JobConfig, run: RunFolder) -> str:
+    launch, folder, keys, job = config.launch, run.path.resolve(), as_recipe(config), job_of(config).name
+    if 0 < _seconds(launch.sbatch.get("time")) <= launch.grace_seconds and "signal" not in launch.sbatch:
+        raise UserError(
+            f"launch.sbatch.time: the job would be told to save as it starts. Lower launch.grace_seconds, "
+            f"which is {launch.grace_seconds}"
+        )
+    on_gpus = not keys.get("trainer", {}).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
+    options: dict[str, Any] = {
+        "job-name": f"{job}-{folder.name.removeprefix(f'{job}-')}",
+        "nodes": launch.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": on_gpus and launch.processes * launch.devices,
+        "cpus-per-task": launch.processes * (8 if on_gpus else 1),
+        "output": str(folder / SLURM_FOLDER).replace("%", "%%") + "/%j.log",
+        "open-mode": "append",
+        "requeue": True,
+        "signal": f"TERM@{launch.grace_seconds}",
+    }
+    keys |= {"out": str(folder), "launch": launch.model_dump(include={"processes", "nodes", "devices", "rendezvous"})}
+    return SCRIPT.format(
+        directives="\n".join(filter(None, (_directive(*option) for option in (options | launch.sbatch).items()))),
+        folder=shlex.quote(str(Path.cwd())),
+        setup="".join(f"{line}\n" for line in launch.setup),
+        recipe=shlex.quote(f"\n{to_yaml(keys)}"),
+        python=shlex.quote(sys.executable),
+        module=TASK_MODULE,
+        out=shlex.quote(str(folder)),
+        requeues=launch.max_requeues,
+        idle_requeues=min(IDLE_REQUEUES, launch.max_requeues),
+    )
+
+
+def _seconds(limit: Any) -> int:
+    """Of a time as sbatch reads it: M, M:S, H:M:S, or D-H with :M and :S. 0 for any other."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
+        return 0
+    parts = list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _directive(name: str, value: Any) -> str | None:
+    """sbatch reads these lines itself. To it, a backslash escapes any character, and no variable is expanded."""
+    if value is None or isinstance(value, bool):
+        return f"#SBATCH --{name}" if value else None
+    text = str(value)
+    if not text.isprintable():
+        raise UserError(f"launch.sbatch.{name}: must be one line of printable text")
+    if shlex.quote(text) != text:
+        text = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"#SBATCH --{name}={text}"
+
+
+def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> dict[str, Any] | None:
+    """The `script` alone, the id of the `job`, or None if that was waited for. A run is in the queue only once."""
+    folder, text, ours = run.path / SLURM_FOLDER, script(config, run), digest([job_of(config).name, identity])
+    queued = _queued(run) if config.launch.submit else None
+    if queued and queued["run"] != ours:
+        raise UserError(f"out: Slurm job {queued['job']} is to write another run to {run.path}")
+    if queued and read_text(folder / "job.sbatch") != text:
+        raise UserError(
+            f"launch: Slurm job {queued['job']} is in the queue for this run with other settings, so nothing was "
+            f"submitted. To change them, first run `scancel {queued['job']}`"
+        )
+    if not queued:
+        with run.locked():
+            run.is_finished(job_of(config).name, identity)  # Refuses a folder of another run.
+            folder.mkdir(exist_ok=True)  # Slurm fails a job without a word if its log has no folder.
+            if not config.launch.submit:
+                return {"script": text}
+            write_text(folder / "job.sbatch", text)
+        job = _call("sbatch", "--parsable", str(folder.resolve() / "job.sbatch")).partition(";")[0]
+        write_json(folder / RECORD, queued := {"job": job, "run": ours})
+    log.info("Slurm job %s is in the queue. Its log will be in %s.", queued["job"], folder)
+    return _wait(queued["job"], run) if config.launch.wait else {"job": queued["job"]}
+
+
+def _queued(run: RunFolder) -> dict[str, str] | None:
+    """The job that was submitted for this folder, while it waits or runs."""
+    if not (file := run.path / SLURM_FOLDER / RECORD).exists():
+        return None
+    record = read_json(file)
+    return record if record["job"] in _call("squeue", "--me", "--noheader", "--format=%A").split() else None
+
+
+def _wait(job: str, run: RunFolder) -> None:
+    """Also through its requeues. A controller that does not answer is asked again."""
+    while True:
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+        try:
+            if not _queued(run):
+                break
+        except UserError as error:
+            log.warning("%s", error)
+    if (status := (run.record() or {}).get("status", "not started")) != "finished":
+        raise RunError(f"Slurm job {job} has ended, and its run is {status}. See {run.path / SLURM_FOLDER}/{job}.log")
+
+
+def _call(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except FileNotFoundError as error:
+        raise UserError(f"launch: {command[0]} was not found. launch.submit=false prints the script") from error
+    except subprocess.CalledProcessError as error:
+        raise UserError(f"launch: {error.stderr.strip()}") from error

@@ -1,0 +1,1 @@
+"""Whatever asks a model for text: the client, budgets, policies, judges and their verdicts."""

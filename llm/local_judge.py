@@ -1,0 +1,98 @@
+"""A judge whose model runs in this process."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from ..core.cache import cache_key
+from ..models.chat.template import Chat
+from ..models.loading.placement import default_device
+from ..models.loading.weights import load_policy
+from ..models.passes import TokenGroup
+from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, tokens_that_fit
+from ..models.sampling.sampler import Sampler, SampleRequest
+from .judges import VERDICT, Judge, JudgeConfig, Question, Reply, without_reasoning
+
+VERDICT_CUE = "\nVerdict: [["
+VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
+
+
+class LocalJudge(Judge):
+    """Its weights load with the first question that the cache cannot answer."""
+
+    def __init__(self, config: JudgeConfig, key: str) -> None:
+        super().__init__(config, key)
+        self._chat, self._device = Chat(config.model), default_device()
+        self._identity = [config.identity(), self._device.type]
+        self._turn = asyncio.Lock()
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(load_policy(self.config.model, whole=True), self._chat.stop_ids)
+
+    async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
+        if not self.config.guided:
+            questions = [replace(question, verdicts=None, reply_start="") for question in questions]
+        keys = [
+            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, *q.draw(attempt))
+            for q in questions
+        ]
+        async with self._turn:
+            replies = {key: Reply(**saved) for key in keys if (saved := self.cache.get(key))}
+            self.meter.cached += len(replies)
+            missing = {key: question for key, question in zip(keys, questions, strict=True) if key not in replies}
+            replies |= await self._answer(missing, temperature, attempt)
+        return [replace(replies[key], text=without_reasoning(replies[key].text), key=key) for key in keys]
+
+    async def _answer(self, questions: dict[str, Question], temperature: float, attempt: int) -> dict[str, Reply]:
+        if self._device.type == "cuda":  # This is another thread than the one in which the rank chose its GPU.
+            torch.cuda.set_device(self._device)
+        too_long = Reply(error=f"the request and `max_new_tokens` exceed the model's {self._chat.max_length} tokens")
+        replies = dict.fromkeys(questions, too_long)
+        requests = {
+            key: SampleRequest(
+                self._chat.prompt_ids(question.messages, question.reply_start),
+                1,
+                self.config.token_limit(question),
+                temperature,
+                seed=question.seed(attempt),
+            )
+            for key, question in questions.items()
+        }
+        sizes = {key: len(request.prompt) + request.max_new_tokens for key, request in requests.items()}
+        fitting = [key for key, size in sizes.items() if size + VERDICT_ROOM <= self._chat.max_length]
+        # In this order, questions that start alike are neighbours, and their common start is computed once.
+        fitting.sort(key=lambda key: requests[key].prompt.tolist())
+        # A batch is reserved in one piece, so under a budget it stays small.
+        room = tokens_that_fit(self._sampler) if fitting and not self.config.token_budget else CPU_CACHE_TOKENS
+        for batch in cache_batches([requests[key] for key in fitting], room):
+            keys = fitting[batch]
+            await asyncio.sleep(0)  # Where an interruption takes effect.
+            async with self.meter.reserving(sum(sizes[key] for key in keys)):
+                for key, (response,) in zip(keys, self._sampler.sample([requests[key] for key in keys]), strict=True):
+                    text, finished = self._chat.decode(response)
+                    replies[key] = Reply(questions[key].reply_start + text, finished, guided=self.config.guided)
+                    self.meter.usage.add(len(requests[key].prompt), len(response))
+            rated = [key for key in keys if questions[key].verdicts]
+            for key, value in zip(rated, self._weigh([(questions[key], replies[key]) for key in rated]), strict=True):
+                replies[key] = replace(replies[key], value=value)
+            for key in keys:
+                self.cache.put(key, vars(replies[key]))
+        return replies
+
+    def _weigh(self, answers: Sequence[tuple[Question, Reply]]) -> list[float]:
+        """The mean of the allowed verdicts, weighted by their probability at the place where the verdict stands."""
+        groups = []
+        for question, reply in answers:
+            written = [found.start(1) for found in VERDICT.finditer(reply.text)]
+            analysis = reply.text[: written[-1]] if written else reply.text.rstrip() + VERDICT_CUE
+            labels = [self._chat.continuation("[[", f"{label}]]") for label in question.verdicts or ()]
+            groups.append(TokenGroup(self._chat.prompt_ids(question.messages, analysis), labels))
+        likelihoods = self._sampler.likelihoods(groups) if groups else []
+        return [
+            float(likelihood.softmax(0) @ torch.tensor([*map(float, (question.verdicts or {}).values())]))
+            for (question, _), likelihood in zip(answers, likelihoods, strict=True)
+        ]

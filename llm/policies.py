@@ -1,0 +1,233 @@
+"""A policy's responses to many prompts: sampled in this process, asked of a server, or read from a file."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain
+from math import ceil
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
+
+from ..core.config import Fingerprint, JobConfig
+from ..core.errors import RunError, UserError
+from ..core.files import file_fingerprint
+from ..core.run_folder import RunFolder
+from ..core.store import Lazy, in_chunks
+from ..data.messages import openai_messages
+from ..data.readers.rows import SUFFIXES
+from ..data.readers.samples import read_samples
+from ..data.records import Group, Sample, as_text
+from ..models.chat.template import Chat, ChatConfig
+from ..models.loading.locations import OptionalModelName, local_or_served
+from ..models.loading.placement import default_device
+from ..models.loading.weights import load_policy
+from ..models.sampling.cut_off import warn_if_cut_off
+from ..models.sampling.generation import SamplingConfig, derived_seed, sample_in_batches
+from ..models.sampling.sampler import Sampler
+from .background import in_order
+from .endpoint import Endpoint, EndpointConfig
+from .server import unless_failing
+from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Usage, forecast_usage, rough_tokens
+
+log = logging.getLogger(__name__)
+
+PROMPTS_PER_CHUNK = 16
+GPU_SAMPLES_PER_CHUNK = 512  # At least. A chunk is decoded in one batch, and fewer would leave a GPU idle.
+
+
+class PolicyConfig(EndpointConfig):
+    model: str | None = None
+    """Its name at `url`, or else a hub id, a model folder or an earlier run's folder."""
+    tokenizer: OptionalModelName = None
+    """With `url`: the model whose tokens `max_length` counts."""
+    samples: Annotated[str | None, Fingerprint(file_fingerprint)] = None
+    """In place of a model, a file of its responses: `id` and `response`, or LongReward's sampled_responses.jsonl."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        """A name or a path stands for the model, or for a file of samples."""
+        if isinstance(value, str | Path):
+            return {"samples" if str(value).lower().endswith(SUFFIXES) else "model": str(value)}
+        return value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.model is None) == (self.samples is None):
+            raise ValueError("needs either `model` or `samples`")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | local_or_served(self.model, self.url)
+
+
+class Policy:
+    """Weights load when it first samples, which a resumed run may never need."""
+
+    def __init__(
+        self,
+        key: str,
+        config: PolicyConfig,
+        sampling: SamplingConfig,
+        chat: ChatConfig,
+        max_length: int | None,
+        seed: int,
+    ) -> None:
+        """`key` is the recipe key of `config`, for messages."""
+        self._key, self._config, self._sampling, self._seed = key, config, sampling, seed
+        self._chat_config, self._max_length = chat, max_length
+        self.past_limit = 0
+        if config.url and (chat.chat_template or chat.stop_tokens):
+            raise UserError(f"{key}.url: chat_template and stop_tokens must be set at the server")
+        if config.url and max_length and not config.tokenizer:
+            raise UserError(f"{key}.tokenizer: is required to hold a served model's prompts to `max_length`")
+
+    def check(self, prompts: Sequence[Group], limited: bool = False) -> None:
+        """Refuse a wrong file, server or template before any policy samples. `limited`: some prompts were not read."""
+        if self._config.samples:
+            self._from_file, self.past_limit = read_samples(prompts, self._config.samples, limited)
+        elif self._config.url:
+            self._endpoint.check()
+        if self._chat:
+            self._chat.for_sampling(prompts[0], self._sampling.max_new_tokens)
+
+    def respond(self, prompts: Sequence[Group], run: RunFolder, label: str) -> Sequence[list[Sample]]:
+        """Follows `check`. Stops the run if no response could be had."""
+        if self._config.samples:
+            return self._from_file
+        written = self._sampling.n * min(self._sampling.max_new_tokens, TYPICAL_ANSWER_TOKENS)
+
+        def chunks_as_json(remaining: Sequence[Group]) -> Iterator[list[Any]]:
+            for chunk in self._watched(remaining, run):
+                yield [list(map(vars, samples)) for samples in chunk]
+
+        saved = run.resumable(label, prompts, chunks_as_json, lambda group: rough_tokens(group.prompt) + written)
+        if errors := Counter(sample["error"] for own in saved for sample in own if sample.get("error")):
+            message = f"{self._key}: {errors.total()} responses failed: {errors.most_common(1)[0][0]}"
+            if errors.total() == len(prompts) * self._sampling.n:
+                run.forget(label)
+                raise RunError(message)
+            log.warning(message)
+        return Lazy(lambda own: [Sample(**sample) for sample in own], saved)
+
+    def rehearse(
+        self, prompts: Sequence[Group], limited: bool = False, variant: int = 0
+    ) -> tuple[Sequence[list[Sample]], dict[str, Any]]:
+        """For a dry run: the file's responses or else stand-ins, and what a server would be paid, by its key."""
+        if self._config.samples:
+            return read_samples(prompts, self._config.samples, limited)[0], {}
+
+        def usage(group: Group) -> Usage:
+            spent, prompt = Usage(), rough_tokens(group.prompt)
+            for sample in self._stand_ins(variant, group):
+                spent.add(min(prompt, self._max_length or prompt), rough_tokens(as_text(sample.text)))
+            return spent
+
+        paid = {self._key: forecast_usage(prompts, usage, self._config)} if self._config.url else {}
+        return Lazy(partial(self._stand_ins, variant), prompts), paid
+
+    def _stand_ins(self, variant: int, group: Group) -> list[Sample]:
+        """Distinct passages of the prompt, of a typical length or that of the row's own answer, if that is longer."""
+        known = max([TYPICAL_ANSWER_TOKENS, *(rough_tokens(as_text(answer)) for answer in group.responses[:1])])
+        size, n = BYTES_PER_TOKEN * min(known, self._sampling.max_new_tokens), self._sampling.n
+        text = f"{group.prompt[-1]['content']} ".encode()
+        starts = [(size * (variant * n + index)) % len(text) for index in range(n)]
+        text *= 2 + size // len(text)
+        passages = (text[start : start + size].decode(errors="ignore") for start in starts)
+        return [Sample(f"{variant * n + index} {passage}", True) for index, passage in enumerate(passages)]
+
+    @cached_property
+    def _chat(self) -> Chat | None:
+        name = (self._max_length and self._config.tokenizer) if self._config.url else self._config.model
+        return Chat(name, self._chat_config, self._max_length) if name else None
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        return Endpoint(self._config, str(self._config.model), self._key)
+
+    def _watched(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
+        """`_stream`, with a warning after the first chunk of prompts if nearly all their samples were cut off."""
+        first: list[list[Sample]] = []
+        enough = min(PROMPTS_PER_CHUNK, len(prompts))  # A server's results come one prompt at a time.
+        for chunk in self._stream(prompts, run):
+            if len(first) < enough:
+                first += chunk
+                if len(first) >= enough:
+                    written = [sample for sample in chain.from_iterable(first) if not sample.error]
+                    finished = [sample.finished is not False for sample in written]  # None means unknown.
+                    warn_if_cut_off(finished, self._sampling.max_new_tokens, self._can_stop_thinking(), self._key)
+            yield chunk
+
+    def _can_stop_thinking(self) -> bool:
+        """Whether the job's chat_template_kwargs could. A served model's template may be unknown, and then it might."""
+        if not isinstance(self._chat_config, JobConfig):  # The job's chat keys do not apply to this policy.
+            return False
+        if self._chat:
+            return self._chat.can_stop_thinking
+        return bool(self._chat_config.chat_template_kwargs.get("enable_thinking", True))
+
+    def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
+        if not self._config.url:
+            assert self._chat is not None
+            sampler = Sampler(load_policy(self._chat.name), self._chat.stop_ids)
+            for chunk in in_chunks(prompts, _prompts_per_chunk(self._sampling.n)):
+                yield self._sample(self._chat, sampler, chunk)
+            return
+        window = 2 * max(self._config.concurrency, self._sampling.n)
+        answers = in_order(self._ask, map(self._shortened, prompts), window, lambda _: self._sampling.n)
+        results = unless_failing(answers, lambda own: [one.error for one in own], self._config.patience, self._key)
+        with self._endpoint.meter.recorded(run):
+            yield from ([own] for own in results)
+
+    def _sample(self, chat: Chat, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
+        prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]
+        requests = [
+            self._sampling.request(tokens.prompt, derived_seed(self._seed, group.prompt_key()))
+            for group, tokens in zip(groups, prompts, strict=True)
+        ]
+        sampled = sample_in_batches(sampler, requests, self._sampling.cache_tokens)
+        return [
+            [Sample(*chat.decode(response), tokens.truncated) for response in responses]
+            for tokens, responses in zip(prompts, sampled, strict=True)
+        ]
+
+    def _shortened(self, group: Group) -> tuple[Group, bool]:
+        if self._chat is None:
+            return replace(group, responses=()), False
+        group, tokens = self._chat.shortened(group, self._sampling.max_new_tokens)
+        return group, tokens.truncated
+
+    async def _ask(self, prompt: tuple[Group, bool]) -> list[Sample]:
+        (group, truncated), sampling = prompt, self._sampling
+        fields = {
+            "messages": openai_messages(group.prompt),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "max_tokens": sampling.max_new_tokens,
+        }
+        if self._chat_config.chat_template_kwargs:
+            fields["chat_template_kwargs"] = self._chat_config.chat_template_kwargs
+        if group.tools:
+            fields |= {"tools": group.tools, "tool_choice": "none"}
+        key = group.prompt_key()
+        # One request for each sample, since some servers ignore `n`.
+        requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
+        return [Sample(c.text, c.finished, truncated, c.error) for c in await self._endpoint.complete(requests)]
+
+
+def _prompts_per_chunk(samples_each: int) -> int:
+    """How many prompts are sampled in this process before their samples are saved."""
+    on_gpu = default_device().type == "cuda"
+    return max(PROMPTS_PER_CHUNK, ceil(GPU_SAMPLES_PER_CHUNK / samples_each) if on_gpu else 0)
+
+
+def check_distinct(policies: Mapping[str, PolicyConfig]) -> None:
+    """By recipe key. Two servers that use one name would share their cached replies."""
+    first: dict[str | None, tuple[str, str]] = {}
+    for key, policy in policies.items():
+        if policy.url and (other := first.setdefault(policy.model, (key, policy.url)))[1] != policy.url:
+            raise UserError(f"{key}.model: {other[0]} has this name at another URL. Serve each under its own name")

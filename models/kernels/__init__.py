@@ -1,0 +1,1 @@
+"""Fused kernels and cheaper layers, and the checks that they pass before they are used."""

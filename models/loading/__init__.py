@@ -1,0 +1,1 @@
+"""Finding, loading and sharding models and adapters."""

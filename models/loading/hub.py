@@ -1,0 +1,47 @@
+"""Whether a model's own code may run, and what to do when a model does not load."""
+
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import is_offline_mode
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+
+from ...core.errors import UserError, first_line
+
+ADVICE = {
+    HFValidationError: "is no folder, and not a hub id such as Qwen/Qwen3-8B",
+    GatedRepoError: "is gated. Ask for access on its page on the hub, and then run `hf auth login` or set HF_TOKEN",
+    RepositoryNotFoundError: "is no folder, and the hub has no such model. For a private one, run `hf auth login`",
+    LocalEntryNotFoundError: (
+        "is no folder, is not in the cache, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or "
+        "fetch it elsewhere with `hf download` and give its folder"
+    ),
+}
+
+_trusted = False
+
+
+@contextmanager
+def remote_code(trusted: bool) -> Generator[None]:
+    global _trusted
+    previous, _trusted = _trusted, trusted
+    try:
+        yield
+    finally:
+        _trusted = previous
+
+
+def is_trusted() -> bool:
+    return _trusted
+
+
+def not_loaded(name: str, error: Exception) -> UserError:
+    """transformers wraps the hub's errors in its own."""
+    if "trust_remote_code" in str(error):
+        return UserError(f"{name} needs code of its own to be run. If you trust that code, set trust_remote_code=true")
+    causes = (error, error.__cause__)
+    advice = next((text for kind, text in ADVICE.items() if any(isinstance(own, kind) for own in causes)), None)
+    if not advice and is_offline_mode() and not Path(name).expanduser().exists():
+        advice = f"is not whole in the cache, and HF_HUB_OFFLINE is set. Run `hf download {name}` with a network"
+    return UserError(f"{name} {advice}" if advice else f"{name}: {first_line(error)}")

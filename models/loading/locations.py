@@ -1,0 +1,137 @@
+"""Where a model is, what it consists of, and what prefloop saved beside it."""
+
+from glob import escape
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel
+from transformers.utils import cached_file
+
+from ...core import ranks
+from ...core.config import STAGE_REFERENCE, Fingerprint
+from ...core.errors import UserError
+from ...core.files import digest, file_fingerprint, read_json
+from ...core.run_folder import RunFolder
+from .hub import not_loaded
+
+NOTES_FILE = "prefloop.json"
+NOTES_VERSION = 1
+MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
+
+
+class Notes(BaseModel):
+    """What later stages need to know of a trained model, and a Hugging Face folder has no place for."""
+
+    format_version: int = NOTES_VERSION
+    chat_template_kwargs: dict[str, Any] = {}
+    stop_tokens: list[str] = []
+    max_length: int | None = None
+    """The limit that a reward model was trained with."""
+    max_new_tokens: int | None = None
+    """Of a generative reward model's replies in training, and whether they rated each response's helpfulness."""
+    helpfulness: bool = False
+    reference: str | None = None
+    """The model that a policy was kept close to, and its fingerprint."""
+    reference_fingerprint: str | None = None
+    base_fingerprint: str | None = None
+    """Of an adapter's base, if that is in a run folder."""
+
+
+def locate(name: str) -> str:
+    """A hub id as it is, or the absolute path of a model folder. A run's folder stands for the model that it wrote,
+    and a loop's for the policy that it promoted."""
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        return name
+    if not folder.is_dir():
+        raise UserError(f"{name} is a file. Give a model's folder or a hub id")
+    if record := RunFolder(folder).record():
+        if (record["job"], record["status"]) == ("loop", "finished"):
+            if (policy := RunFolder(folder).summary().get("policy", "")) is None:
+                raise UserError(f"{name} promoted no policy. Its report says why")
+            folder /= policy
+        if record["status"] != "finished" or not (folder / "model").is_dir():
+            raise UserError(f"{name} is a {record['status']} `{record['job']}` run, with no final model")
+        folder /= "model"
+    return str(folder.resolve())
+
+
+def model_file(name: str, file: str, required: bool = False) -> Path | None:
+    try:
+        found = cached_file(locate(name), file, _raise_exceptions_for_missing_entries=required)
+    except (OSError, ValueError) as error:
+        raise not_loaded(name, error) from error
+    return Path(found) if found else None
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that an adapter was trained on, or None if `name` is a whole model."""
+    if not Path(locate(name)).is_dir() and model_file(name, "config.json"):
+        return None
+    if not (file := model_file(name, "adapter_config.json")):
+        return None
+    base, notes = read_json(file)["base_model_name_or_path"], read_notes(name)
+    fingerprint = notes.base_fingerprint or (notes.reference_fingerprint if notes.reference == base else None)
+    found = fingerprint and found_again(base, fingerprint, name)
+    if notes.base_fingerprint and not found:
+        raise UserError(f"{name} is an adapter for weights that are no longer in {base}")
+    return found or base
+
+
+def base_fingerprint(name: str) -> str | None:
+    """For the notes of an adapter that is trained from `name`. Only a run's folder can be given other weights by us."""
+    base = Path(locate(adapter_base(name) or name))
+    return model_fingerprint(str(base)) if any((own / "run.json").is_file() for own in base.parents[:3]) else None
+
+
+def found_again(recorded: str, fingerprint: str, by: str) -> str | None:
+    """The folder with the weights that the model `by` saw at `recorded`.
+
+    A loop sets a stage aside when its settings change, and may have taken its stages from another loop or been moved.
+    """
+    folder, places = Path(recorded), [Path(recorded)]
+    stage = escape(folder.parent.name.partition(".superseded")[0])
+    for loop in (*folder.parents[1:2], *Path(locate(by)).parents[1:3]) if folder.name == "model" else ():
+        places += [*loop.glob(f"{stage}/model"), *sorted(loop.glob(f"{stage}.superseded*/model"))]
+    return next((str(own) for own in places if own.is_dir() and model_fingerprint(str(own)) == fingerprint), None)
+
+
+def read_notes(name: str) -> Notes:
+    file = model_file(name, NOTES_FILE)
+    notes = Notes.model_validate(read_json(file)) if file else Notes()
+    if notes.format_version > NOTES_VERSION:
+        raise UserError(f"{name} was saved by a newer prefloop. Upgrade to load it")
+    return notes
+
+
+def model_fingerprint(name: str) -> str:
+    """A hash of a folder's weights, tokenizer and settings, or a hub model's commit. An adapter's covers its base."""
+    folder, base = Path(locate(name)), adapter_base(name)
+    # Of a file that is not required, transformers does not say that the hub could not be reached.
+    config = model_file(name, "adapter_config.json" if base else "config.json", required=not folder.is_dir())
+    if config is None:
+        raise UserError(f"{name} is not a model: its folder has no config.json")
+    if not folder.is_dir():
+        fingerprint = f"{name}@{config.parent.name}"
+    else:
+        files = sorted(file for file in folder.iterdir() if file.suffix in MODEL_SUFFIXES)
+        # Ranks begin at different files, and then find the others' hashes in the cache.
+        first = len(files) * ranks.index() // ranks.count()
+        hashes = {file.name: file_fingerprint(file) for file in files[first:] + files[:first]}
+        fingerprint = f"xxh3:{digest(hashes)}"
+    return f"{fingerprint} on {model_fingerprint(base)}" if base else fingerprint
+
+
+WEIGHTS = Fingerprint(model_fingerprint)
+ModelName = Annotated[str, WEIGHTS]
+OptionalModelName = Annotated[str | None, WEIGHTS]
+
+
+def local_or_served(model: str | None, url: str | None) -> dict[str, str]:
+    """A config's identity for its `model`: the weights where they load here, and the name where a server has them."""
+    if model is None:
+        return {}
+    try:
+        return {"model": model if url or STAGE_REFERENCE.fullmatch(model) else model_fingerprint(model)}
+    except UserError as error:
+        raise UserError(f"model: {error}") from error

@@ -1,0 +1,52 @@
+"""The frozen model that a policy is compared with."""
+
+import gc
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from ...core.errors import UserError
+from ..chat.template import Chat, ChatConfig
+from ..passes import unwrapped
+from .locations import Notes, adapter_base, locate, model_fingerprint
+from .weights import load_policy
+
+
+class Reference:
+    """Where the reference is the base under the policy's adapters, no second model is loaded."""
+
+    def __init__(self, name: str, policy: nn.Module, chat: Chat) -> None:
+        check_same_tokens(name, chat)
+        self._policy = policy
+        is_base = isinstance(policy, PeftModel) and locate(name) == locate(adapter_base(chat.name) or chat.name)
+        self._own = None if is_base else load_like(name, policy)
+
+    @contextmanager
+    def model(self) -> Generator[nn.Module]:
+        if self._own is not None:
+            yield self._own
+        else:
+            assert isinstance(self._policy, PeftModel)
+            with self._policy.disable_adapter():
+                yield self._policy
+
+    def release(self) -> None:
+        self._own = None
+        gc.collect()  # An adapter's model is in a cycle of references.
+
+
+def load_like(name: str, policy: nn.Module) -> nn.Module:
+    """In the policy's precision, so that equal weights give equal log-probabilities."""
+    return load_policy(name, bf16=unwrapped(policy).get_input_embeddings().weight.dtype == torch.bfloat16)
+
+
+def reference_notes(reference: str) -> Notes:
+    return Notes(reference=locate(reference), reference_fingerprint=model_fingerprint(reference))
+
+
+def check_same_tokens(reference: str, chat: Chat) -> None:
+    if Chat(reference, ChatConfig(chat_template="plain")).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
+        raise UserError(f"reference: {reference} has another vocabulary than {chat.name}")

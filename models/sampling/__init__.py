@@ -1,0 +1,1 @@
+"""Sampling several responses from one prefill of each prompt."""

@@ -1,0 +1,1 @@
+"""The kinds of reward, one in each file."""

@@ -1,0 +1,119 @@
+"""`reward=debiased`: another reward without its taste in style, or with a taste of the user's choosing."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, combinations
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from ...core.errors import UserError
+from ...core.progress import progress
+from ...core.run_folder import RunFolder
+from ...core.store import in_chunks
+from ...data.records import Group
+from ...data.sources import DataConfig
+from ...data.text.style_features import FEATURES, Feature, style_levels
+from ...stats.regression import style_slopes
+from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
+from .mix import MixRewardConfig, Part
+
+log = logging.getLogger(__name__)
+
+FEWEST_PAIRS = 30
+
+
+class DebiasedRewardConfig(RewardKind):
+    kind: Literal["debiased"] = "debiased"
+    base: Annotated[Part | MixRewardConfig, Field(discriminator="kind")]
+    """The reward to correct, as base=KIND with that kind's keys under base."""
+    data: DataConfig | None = None
+    """Prompts with several responses each, on which its taste is measured when it loads. No labels are needed."""
+    features: list[Feature] = Field(default=list(FEATURES), min_length=1)
+    """What is removed, of length, headings, bold, lists, tables, code_blocks and emoji."""
+    prefer: dict[Feature, float] = {}
+    """Points to add for each doubling of a feature, as prefer.length=-0.5."""
+
+    @model_validator(mode="after")
+    def _has_an_effect(self) -> Self:
+        if not self.data and not self.prefer:
+            raise ValueError("needs `data` to measure the bias on, or a taste of your own such as prefer.length=-0.5")
+        return self
+
+    @property
+    def compares(self) -> bool:
+        return self.base.compares
+
+    @property
+    def sees_order(self) -> bool:
+        return self.base.sees_order
+
+    def check(self, groups: Sequence[Group]) -> None:
+        with reward_at("reward.base"):
+            self.base.check(groups)
+
+    def load(self) -> "DebiasedReward":
+        return DebiasedReward(self)
+
+    def order(self, groups: Sequence[Group]) -> Sequence[int]:
+        return self.base.order(groups)
+
+    def stream(self, reward: "DebiasedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+        rest = iter(groups)
+        with reward_at("reward.base"):
+            for chunk in self.base.stream(reward.base, groups, run):
+                yield [reward.corrected(next(rest), scores) for scores in chunk]
+
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+        uses = {"": groups} | ({" (to measure its bias)": self.data.read()} if self.data else {})
+        return {
+            key.replace("reward", "reward.base", 1) + purpose: spent
+            for purpose, rows in uses.items()
+            for key, spent in self.base.forecast(rows).items()
+        }
+
+
+class DebiasedReward:
+    def __init__(self, config: DebiasedRewardConfig) -> None:
+        rows = config.data.read() if config.data else ()
+        if single := next((group for group in rows if len(group.responses) < 2), None):
+            raise UserError(f"reward.data: row {single.id} needs at least two responses to compare")
+        with reward_at("reward.base"):
+            self.base: Any = config.base.load()
+        self._points = np.array([config.prefer.get(feature, 0.0) for feature in FEATURES])
+        if rows:
+            self._points -= self._taste(rows, config.features)
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        with reward_at("reward.base"):
+            return list(map(self.corrected, groups, self.base.score(groups)))
+
+    def corrected(self, group: Group, scores: Sequence[Score]) -> list[Score]:
+        changes = (style_levels(group.responses) * self._points).sum(axis=1).tolist()
+        return [
+            s if s.value is None else replace(s, value=s.value + change, detail=s.detail | {"base_score": s.value})
+            for s, change in zip(scores, changes, strict=True)
+        ]
+
+    def _taste(self, rows: Sequence[Group], features: Sequence[Feature]) -> np.ndarray:
+        """The base's points for each doubling of a feature, between responses to one prompt."""
+        differences, margins, failed = [], [], 0
+        scored = chain.from_iterable(map(self.base.score, in_chunks(rows, GROUPS_PER_CHUNK)))
+        with reward_at("reward.base"), progress("measuring the reward's bias", len(rows)) as advance:
+            for group, scores in zip(rows, scored, strict=True):
+                levels = style_levels(group.responses, features)
+                known = [(level, s.value) for level, s in zip(levels, scores, strict=True) if s.value is not None]
+                failed += len(scores) - len(known)
+                for (a, a_value), (b, b_value) in combinations(known, 2):
+                    differences.append(a - b)
+                    margins.append(a_value - b_value)
+                advance(1)
+        if len(margins) < FEWEST_PAIRS:
+            raise UserError(f"reward.data: gives {len(margins)} scored pairs, and a correction needs {FEWEST_PAIRS}")
+        slopes = style_slopes(np.array(differences), np.array(margins))
+        taste = ", ".join(f"{name} {slope:+.4g}" for name, slope in zip(FEATURES, slopes, strict=True) if slope)
+        message = "Removing these points for each doubling, from %d pairs with %d responses unscored: %s"
+        log.info(message, len(margins), failed, taste or "none")
+        return slopes

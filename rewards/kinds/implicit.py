@@ -1,0 +1,104 @@
+"""`reward=implicit`: a policy as a reward, by the sum of log π − log π_ref over a response and its end token."""
+
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from ...core.config import OPERATIONAL
+from ...core.errors import UserError
+from ...data.records import Group
+from ...models.batching import DEFAULT_TOKENS, infer
+from ...models.chat.template import Chat
+from ...models.loading.locations import (
+    ModelName,
+    OptionalModelName,
+    adapter_base,
+    found_again,
+    model_fingerprint,
+    read_notes,
+)
+from ...models.loading.reference import Reference
+from ...models.loading.weights import load_policy
+from ...models.passes import TokenGroup, token_logprobs
+from ..interface import RewardKind, Score
+
+
+class ImplicitRewardConfig(RewardKind):
+    kind: Literal["implicit"] = "implicit"
+    path: ModelName
+    """The policy: a `dpo` or `ppo` run's folder, a model folder or a hub id."""
+    reference: OptionalModelName = None
+    """The reference model; by default the one that the policy was trained against."""
+    max_length: int | None = Field(default=None, ge=16)
+    """Token limit of a prompt with one response; by default the model's window."""
+    bf16: bool | None = None
+    """By default on a GPU, except for a fully fine-tuned run, whose small updates need TF32. false is fp32."""
+    micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
+    """Tokens in one forward pass."""
+
+    def check(self, groups: Sequence[Group]) -> None:
+        if self.reference is None:
+            _trained_against(self.path)
+
+    def load(self) -> "ImplicitReward":
+        return ImplicitReward(self)
+
+
+class ImplicitReward:
+    def __init__(self, config: ImplicitRewardConfig) -> None:
+        reference = config.reference or _trained_against(config.path)
+        self._chat = Chat(config.path, max_length=config.max_length)
+        fully_tuned = read_notes(config.path).reference is not None and adapter_base(config.path) is None
+        self._tf32 = config.bf16 is None and fully_tuned
+        self._policy = load_policy(config.path, False if self._tf32 else config.bf16)
+        self._reference = Reference(reference, self._policy, self._chat)
+        self._budget = config.micro_batch_tokens
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        tokens = [implicit_tokens(self._chat, group) for group in groups]
+        with _in_tf32() if self._tf32 else nullcontext():
+            policy = infer(self._policy, tokens, token_logprobs, self._budget)
+            with self._reference.model() as model:
+                reference = infer(model, tokens, token_logprobs, self._budget)
+        return [
+            [Score.of(float((a - b).sum()), group.truncated) for a, b in zip(ours, theirs, strict=True)]
+            for group, ours, theirs in zip(tokens, policy, reference, strict=True)
+        ]
+
+
+@contextmanager
+def _in_tf32() -> Generator[None]:
+    """A GPU's products of fp32 matrices then run on its tensor cores, with three more bits than training's bf16."""
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
+
+
+def implicit_tokens(chat: Chat, group: Group) -> TokenGroup:
+    """Templates may write a line break after the end token, which the policy never samples."""
+
+    def through_end_token(response: Tensor) -> Tensor:
+        ends = [index + 1 for index, token in enumerate(response.tolist()) if token in chat.stop_ids]
+        return response[: max(ends, default=None)]
+
+    tokens = chat.for_policy(group)
+    return replace(tokens, responses=list(map(through_end_token, tokens.responses)))
+
+
+def _trained_against(policy: str) -> str:
+    notes = read_notes(policy)
+    if notes.reference is None:
+        raise UserError(f"reward.reference: is required, since {policy} does not name the model that it started from")
+    if found := found_again(notes.reference, str(notes.reference_fingerprint), policy):
+        return found
+    if model_fingerprint(notes.reference) != notes.reference_fingerprint:
+        raise UserError(f"reward.reference: {notes.reference} has changed since {policy} was trained. Name one to use")
+    return notes.reference

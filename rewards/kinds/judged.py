@@ -1,0 +1,100 @@
+"""What rewards that ask an LLM about whole conversations have in common, and comparisons in both orders."""
+
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from ...core.files import json_line
+from ...core.run_folder import RunFolder
+from ...data.records import Group, as_text, final_answer
+from ...llm.background import in_order, together
+from ...llm.judges import Judge, JudgeConfig
+from ...llm.verdicts import tagged
+from ..interface import RewardKind, Score
+
+ALONE = "this reward compares the responses to a prompt, and there is only one"
+
+
+class JudgedRewardConfig(RewardKind):
+    judge: JudgeConfig
+
+    async def score_group(self, judge: Judge, group: Group) -> list[Score]:
+        raise NotImplementedError
+
+    def check(self, groups: Sequence[Group]) -> None:
+        self.judge.check("reward.judge")
+
+    def load(self) -> "JudgedReward":
+        return JudgedReward(self.judge.load(), self.score_group)
+
+    def stream(self, reward: "JudgedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+        return ([scores] for scores in reward.judge.while_answering(reward.stream(groups), _errors, run))
+
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+        return {"reward.judge": self.judge.forecast(groups, self.score_group)}
+
+
+@dataclass(frozen=True)
+class JudgedReward:
+    judge: Judge
+    score_group: Callable[[Judge, Group], Any]
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        return list(self.stream(groups))
+
+    def stream(self, groups: Iterable[Group]) -> Generator[list[Score]]:
+        return in_order(lambda group: self.score_group(self.judge, group), groups, self.judge.config.window)
+
+
+def _errors(scores: list[Score]) -> list[str | None]:
+    return [None if score.error == ALONE else score.error for score in scores]
+
+
+def shown(group: Group, **responses: Any) -> str:
+    """The conversation, and each response in the tag of its name. A think block is no part of what is judged."""
+    turns = [("tools", json_line(group.tools).strip())] if group.tools else []
+    turns += [(message["role"], as_text([message])) for message in group.prompt]
+    return tagged([*turns, *((name, final_answer(response)) for name, response in responses.items())], chat=True)
+
+
+@dataclass(frozen=True)
+class Match:
+    """One pair of responses, judged in both orders."""
+
+    shares: tuple[float, float] = (0.5, 0.5)
+    """The first response's share of the win, from 0 to 1: when it was shown first, and when it was shown second."""
+    error: str | None = None
+    truncated: bool = False
+    detail: dict[str, Any] | None = None
+
+    def reversed(self) -> "Match":
+        return Match((1 - self.shares[1], 1 - self.shares[0]), self.error, self.truncated, self.detail)
+
+
+async def round_robin(group: Group, play: Callable[[int, int], Awaitable[Match]]) -> list[Score]:
+    """Each response's mean share of the win against the others. Equal responses draw without being shown."""
+    texts = [final_answer(response) for response in group.responses]
+    if len(texts) == 1:
+        return [Score(None, ALONE)]
+    firsts = [texts.index(text) for text in texts]
+    couples = list(combinations(sorted(set(firsts)), 2))
+    matches = dict(zip(couples, await together(play(*couple) for couple in couples), strict=True))
+    matches |= {(j, i): match.reversed() for (i, j), match in matches.items()}
+    return [
+        _standing({other: matches.get((own, first), Match()) for other, first in enumerate(firsts) if other != place})
+        for place, own in enumerate(firsts)
+    ]
+
+
+def _standing(matches: dict[int, Match]) -> Score:
+    if error := next((match.error for match in matches.values() if match.error), None):
+        return Score(None, error)
+    detail = {
+        "order_disagreement": fmean((m.shares[0] - 0.5) * (m.shares[1] - 0.5) < 0 for m in matches.values()),
+        "matches": [{"against": other, "shares": list(m.shares)} | (m.detail or {}) for other, m in matches.items()],
+    }
+    # Rounded, so that what is a draw in exact arithmetic is no win.
+    value = round(fmean(fmean(match.shares) for match in matches.values()), 12)
+    return Score(value, None, any(match.truncated for match in matches.values()), detail)

@@ -1,0 +1,141 @@
+"""`reward=mix`: a weighted sum of other rewards."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from statistics import fmean, pstdev
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ...core.errors import UserError
+from ...core.run_folder import RunFolder
+from ...core.store import in_chunks
+from ...data.records import Group
+from ...data.sources import DataConfig
+from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
+from ..longreward.reward import LongRewardConfig
+from .function import FunctionRewardConfig
+from .generative import GenrmRewardConfig
+from .implicit import ImplicitRewardConfig
+from .model import ModelRewardConfig
+from .prompted import JudgeRewardConfig
+from .remote import HttpRewardConfig
+
+Part = (
+    ModelRewardConfig
+    | ImplicitRewardConfig
+    | FunctionRewardConfig
+    | LongRewardConfig
+    | JudgeRewardConfig
+    | GenrmRewardConfig
+    | HttpRewardConfig
+)
+
+
+class MixRewardConfig(RewardKind):
+    kind: Literal["mix"] = "mix"
+    parts: dict[str, Annotated[Part, Field(discriminator="kind")]] = Field(min_length=1)
+    """The rewards, as parts.NAME=KIND with that kind's keys under parts.NAME."""
+    weights: dict[str, float] = {}
+    """As weights.NAME=0.5. A part that has none weighs 1, and a negative one is a penalty."""
+    normalise: Literal["none", "group", "data"] = "none"
+    """Bring each part to mean 0 and deviation 1: among a prompt's responses (`group`), or over those of `data`."""
+    data: DataConfig | None = None
+    """For normalise=data: rows with typical responses, which are scored when the reward loads."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if unknown := sorted(self.weights.keys() - self.parts.keys()):
+            raise ValueError(f"weights.{unknown[0]} names none of the parts {', '.join(self.parts)}")
+        if not any(self.weights.get(name, 1) for name in self.parts):
+            raise ValueError("every weight is 0")
+        if (self.normalise == "data") != bool(self.data):
+            raise ValueError("`data` is required with normalise=data, and has no effect without")
+        return self
+
+    @property
+    def used(self) -> dict[str, Part]:
+        return {name: part for name, part in self.parts.items() if self.weights.get(name, 1)}
+
+    @property
+    def compares(self) -> bool:
+        return self.normalise == "group" or any(part.compares for part in self.used.values())
+
+    @property
+    def sees_order(self) -> bool:
+        return any(part.sees_order for part in self.used.values())
+
+    def check(self, groups: Sequence[Group]) -> None:
+        for name, part in self.used.items():
+            with reward_at(f"reward.parts.{name}"):
+                part.check(groups)
+
+    def load(self) -> "MixReward":
+        return MixReward(self)
+
+    def order(self, groups: Sequence[Group]) -> Sequence[int]:
+        orders = (part.order(groups) for part in self.used.values())
+        return next((order for order in orders if not isinstance(order, range)), range(len(groups)))
+
+    def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+        def each(name: str) -> Generator[list[Score]]:
+            with reward_at(f"reward.parts.{name}"):
+                for chunk in self.parts[name].stream(reward.parts[name], groups, run):
+                    yield from chunk
+
+        with ExitStack() as stack:  # When one part stops the run, the others must stop asking.
+            for scores in zip(*(stack.enter_context(closing(each(name))) for name in reward.parts), strict=True):
+                yield [reward.combined(scores)]
+
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+        return {
+            key.replace("reward", f"reward.parts.{name}", 1) + purpose: spent
+            for purpose, rows in ({"": groups} | ({" (to normalise)": self.data.read()} if self.data else {})).items()
+            for name, part in self.used.items()
+            for key, spent in part.forecast(rows).items()
+        }
+
+
+class MixReward:
+    def __init__(self, config: MixRewardConfig) -> None:
+        self._config = config
+        self.parts: dict[str, Any] = {}
+        self._scales: dict[str, tuple[float, float]] = {}
+        typical = config.data.read() if config.data else ()
+        if bare := next((group for group in typical if not group.responses), None):
+            raise UserError(f"reward.data: row {bare.id} has no response to score")
+        for name, part in config.used.items():
+            with reward_at(f"reward.parts.{name}"):
+                self.parts[name] = part.load()
+                chunks = map(self.parts[name].score, in_chunks(typical, GROUPS_PER_CHUNK))
+                values = [s.value for chunk in chunks for own in chunk for s in own if s.value is not None]
+            if config.data and len(set(values)) < 2:
+                raise UserError(f"reward.data: `{name}` does not give these responses two different scores")
+            self._scales[name] = (fmean(values), pstdev(values)) if values else (0, 1)
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        by_part = []
+        for name, part in self.parts.items():
+            with reward_at(f"reward.parts.{name}"):
+                by_part.append(part.score(groups))
+        return list(map(self.combined, zip(*by_part, strict=True)))
+
+    def combined(self, by_part: Sequence[list[Score]]) -> list[Score]:
+        """One group's scores. A response that any part fails on has none: the rest would be on another scale."""
+        responses = [dict(zip(self.parts, own, strict=True)) for own in zip(*by_part, strict=True)]
+        values = [{name: s.value for name, s in own.items() if s.value is not None} for own in responses]
+        scales, whole = self._scales, [own for own in values if len(own) == len(self.parts)]
+        if self._config.normalise == "group":
+            if len(responses) == 1:
+                return [Score(None, "normalise=group needs several responses to a prompt")]
+            columns = {name: [own[name] for own in whole] for name in self.parts} if whole else {}
+            scales = {name: (fmean(column), pstdev(column) or 1) for name, column in columns.items()}
+
+        def total(scores: dict[str, Score], own: dict[str, float]) -> Score:
+            detail = {"parts": {name: {"score": s.value} | s.detail for name, s in scores.items()}}
+            if error := next((f"{name}: {s.error}" for name, s in scores.items() if s.value is None), None):
+                return Score(None, error, detail=detail)
+            value = sum(self._config.weights.get(n, 1) * (own[n] - mean) / sd for n, (mean, sd) in scales.items())
+            return Score(round(value, 12), None, any(s.truncated for s in scores.values()), detail)
+
+        return list(map(total, responses, values))

@@ -1,0 +1,113 @@
+"""`reward=http`: a reward that `prefloop serve` or vLLM serves."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ...core.config import OPERATIONAL
+from ...core.errors import UserError
+from ...core.run_folder import RunFolder
+from ...data.messages import openai_messages
+from ...data.records import Group, Response, as_messages
+from ...llm.background import in_order, result_of, together
+from ...llm.server import VARIABLE_NAME, ConnectionConfig, RequestError, Server, unless_failing
+from ...models.chat.template import PROBE
+from ..interface import RewardKind, Score
+
+KEY_VARIABLE = "PREFLOOP_API_KEY"
+
+
+class HttpRewardConfig(ConnectionConfig, RewardKind):
+    kind: Literal["http"] = "http"
+    api: Literal["prefloop", "vllm"] = "prefloop"
+    """Who serves at `url`, which is the server's root: `prefloop serve`, or vLLM with a one-label classifier."""
+    model: str | None = None
+    """For vLLM: the name under which it serves the model."""
+    api_key_env: Annotated[str, OPERATIONAL] = Field(default=KEY_VARIABLE, pattern=VARIABLE_NAME)
+    """The environment variable that holds the server's key, if it needs one."""
+    patience: Annotated[int, OPERATIONAL] = Field(default=20, ge=1)
+    """Stop, to be resumed, when this many prompts in a row get no result."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.url:
+            raise ValueError("`url` is required")
+        if (self.api == "vllm") != bool(self.model):
+            raise ValueError("`model` is required with api=vllm, and has no effect without")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """Another reward behind the same URL makes another run."""
+        try:
+            return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
+        except UserError as error:  # The caller says whose key it is.
+            raise UserError(str(error).removeprefix("reward.")) from error
+
+    def check(self, groups: Sequence[Group]) -> None:
+        if self.api == "vllm":
+            if with_tools := next((group for group in groups if group.tools), None):
+                raise UserError(f"reward.api: row {with_tools.id} has `tools`, which are not sent to vLLM")
+            if error := self.load().score([PROBE])[0][0].error:
+                raise UserError(f"reward.url: {error}")
+        elif not self.load().health()["authorised"]:
+            raise UserError(f"reward.url: the server wants its key in {self.api_key_env}")
+
+    def load(self) -> "HttpReward":
+        return HttpReward(self)
+
+    def stream(self, reward: "HttpReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+        results = unless_failing(reward.stream(groups), lambda own: [s.error for s in own], self.patience, "reward")
+        return ([scores] for scores in results)
+
+
+class HttpReward:
+    def __init__(self, config: HttpRewardConfig) -> None:
+        self._config = config
+        root = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/score").removesuffix("/classify")
+        self._server = Server(config.model_copy(update={"url": root}), config.model or "", "reward")
+
+    def health(self) -> dict[str, Any]:
+        reply = result_of(self._server.get("/health"))
+        if not isinstance(reply, dict) or not reply.keys() >= {"reward", "authorised"}:
+            raise UserError(f"reward.url: {self._config.url} is no `prefloop serve`. For vLLM, set reward.api=vllm")
+        return reply
+
+    def score(self, groups: Sequence[Group]) -> list[list[Score]]:
+        return list(self.stream(groups))
+
+    def stream(self, groups: Iterable[Group]) -> Generator[list[Score]]:
+        return in_order(self._score, groups, 2 * self._config.concurrency)
+
+    async def _score(self, group: Group) -> list[Score]:
+        try:
+            if self._config.api == "vllm":
+                return await together(self._classify(group, response) for response in group.responses)
+            reply = await self._post("/score", replace(group, strength=None).to_row())
+            columns = zip(group.responses, reply["scores"], reply["errors"], reply["details"], strict=True)
+            return [Score(value, error, reply["truncated"], detail) for _, value, error, detail in columns]
+        except RequestError as error:
+            return [Score(None, str(error))] * len(group.responses)
+        except (LookupError, TypeError, ValueError):
+            return [Score(None, "the server's reply does not hold a score for each response")] * len(group.responses)
+
+    async def _classify(self, group: Group, response: Response) -> Score:
+        messages = openai_messages([*group.prompt, *as_messages(response)])
+        # With its activation, vLLM would return a sigmoid, in which large scores tie.
+        logits = (await self._post("/classify", {"messages": messages, "use_activation": False}))["data"][0]["probs"]
+        if len(logits) != 1:
+            raise UserError(f"reward.model: {self._config.model} has {len(logits)} labels, and a reward model has one")
+        return Score.of(float(logits[0]))
+
+    async def _post(self, route: str, fields: dict[str, Any]) -> Any:
+        async def attempt() -> Any:
+            try:
+                return await self._server.post(route, fields)
+            except RequestError as error:  # Raised in a worker, it would fail every waiting request.
+                return error
+
+        reply = await self._server.workers.submit(attempt)
+        if isinstance(reply, RequestError):
+            raise reply
+        return reply

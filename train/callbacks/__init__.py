@@ -1,0 +1,1 @@
+"""Measurements while a model trains: the monitor and benchmarks."""

@@ -1,0 +1,1 @@
+"""A training job's steps, memory and disk, calculated without loading weights."""

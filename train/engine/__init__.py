@@ -1,0 +1,1 @@
+"""The one trainer, which runs every training job's objective."""

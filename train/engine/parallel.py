@@ -1,0 +1,152 @@
+"""The `deepspeed` key, and what a job under it must set up and take down."""
+
+import importlib.util
+import json
+import os
+import warnings
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+from torch import nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ...core.config import Config
+from ...core.errors import UserError, first_line
+from ...core.files import read_text
+from ...models.kernels.tiles import mlps_of
+from ...models.loading import sharding
+from ...models.passes import unwrapped
+
+DEFAULTS = {
+    # `auto` takes the value of the matching `trainer` key.
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto"},
+}
+# Otherwise accelerate would put DeepSpeed's Adam in the place of whatever optimiser is offloaded.
+KEEP_OPTIMISER = {"zero_force_ds_cpu_optimizer": False}
+# In bf16, a pass's gradient is lost beside a sum 256 times its size. Below stage 2, DeepSpeed would refuse this setting
+# or change the format of its checkpoints.
+FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+# The trainer packs and accumulates by itself, so to DeepSpeed a step is one batch of one.
+BATCH_KEYS = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+}
+# Each of these would regroup the ranks, whose shares of a step the trainer has already dealt.
+REGROUPING = ("tensor_parallel", "pipeline", "sequence_parallel_size", "data_parallel_size", "expert_parallel")
+IN_MAIN_MEMORY = {"device": "cpu", "pin_memory": True}
+PRESETS = {
+    "zero2": {"stage": 2},
+    "zero3": {"stage": 3},
+    "zero3_offload": {"stage": 3, "offload_optimizer": IN_MAIN_MEMORY, "offload_param": IN_MAIN_MEMORY},
+}
+
+job_end = ExitStack()
+"""What to undo when the present job ends, so that the same ranks can run another."""
+
+
+class DeepSpeedConfig(Config):
+    kind: Literal["none", "zero2", "zero3", "zero3_offload"] = "none"
+    """`zero2` shards the optimiser and the gradients, `zero3` also the weights, and offloading moves all to RAM."""
+    config: str | None = None
+    """Your own DeepSpeed JSON, in place of a preset."""
+    sequence_parallel: int = Field(default=1, ge=1)
+    """For `dpo` and `rm`: this many processes split each row between them."""
+    gather_share: float = Field(default=0.5, ge=0, le=1)
+    """Under ZeRO-3: the share of free device memory that may keep gathered weights while sampling and scoring."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_forms(cls, keys: Any) -> Any:
+        kind = keys.get("kind", "none") if isinstance(keys, dict) else keys
+        if isinstance(kind, int | str) and kind not in ("none", *PRESETS):
+            raise ValueError(f"must be none, {', '.join(PRESETS)}. For a file of your own, set deepspeed.config=FILE")
+        return keys
+
+    def settings(self) -> dict[str, Any] | None:
+        if self.kind == "none" and self.config is None:
+            return None
+        if importlib.util.find_spec("deepspeed") is None:
+            raise UserError("DeepSpeed is not installed. In prefloop's folder, run `pip install '.[deepspeed]'`")
+        own = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._own_settings(self.config)
+        sums = FP32_SUMS if own["zero_optimization"].get("stage", 0) >= 2 else {}
+        return DEFAULTS | KEEP_OPTIMISER | sums | own | BATCH_KEYS
+
+    def zero(self) -> dict[str, Any]:
+        return {"stage": 0} | (self.settings() or {}).get("zero_optimization", {})
+
+    def layout(self, ranks: int) -> str:
+        """How a checkpoint's optimiser state is laid out. Checkpoints record these very words."""
+        if self.settings() is None:
+            return "no DeepSpeed"
+        return f"ZeRO-{self.zero()['stage']} and launch.processes={ranks}"
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            settings = self.settings() or {}
+        except UserError as error:
+            raise UserError(f"{'kind' if self.config is None else 'config'}: {error}") from error
+        keys = ("optimizer", "scheduler", *DEFAULTS)
+        return {key: settings[key] for key in keys if key in settings and settings[key] != DEFAULTS.get(key)}
+
+    @contextmanager
+    def in_force(self) -> Generator[None]:
+        """Around a job, on each of its ranks."""
+        if self.settings() is None:
+            yield
+            return
+        import deepspeed
+
+        # On a CPU it would compile an operator that only its inference engine uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # pyright: ignore[reportAttributeAccessIssue]
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # At each of its collectives.
+        deepspeed.init_distributed(verbose=False)
+        with job_end:
+            job_end.callback(os.environ.pop, "ACCELERATE_USE_DEEPSPEED", None)
+            job_end.callback(unset_hf_deepspeed_config)
+            if self.zero()["stage"] == 3:
+                job_end.enter_context(sharding.zero3(self.zero(), self.gather_share))
+            yield
+
+    def _own_settings(self, path: str) -> dict[str, Any]:
+        if self.kind != "none":
+            raise UserError(f"cannot be combined with deepspeed={self.kind}")
+        try:
+            settings = dict(json.loads(read_text(Path(path))))
+            stage = settings.setdefault("zero_optimization", {}).get("stage", 0)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{path}: is not a DeepSpeed JSON: {first_line(error)}") from error
+        if stage not in (0, 1, 2, 3):
+            raise UserError(f"{path}: `stage` must be the number 0, 1, 2 or 3")
+        if fixed := [key for key in BATCH_KEYS if settings.get(key, "auto") != "auto"]:
+            raise UserError(f'{path}: `{fixed[0]}` follows from `batch_size`. Remove it, or set it to "auto"')
+        if regrouping := [key for key in REGROUPING if settings.get(key, 1) not in (1, {})]:
+            raise UserError(f"{path}: `{regrouping[0]}` is not supported. See deepspeed.sequence_parallel")
+        return settings
+
+
+def discard(engine: Any) -> None:
+    """Free its memory. DeepSpeed keeps references to an engine's parts for as long as the process lives."""
+    engine.destroy()
+    for parameter in engine.module.parameters():
+        parameter.data, parameter.grad = parameter.new_empty(0), None
+        vars(parameter).clear()  # Its shard, and its way to the optimiser.
+
+
+def fetch_as_one(model: nn.Module) -> None:
+    """For ZeRO-3, under which all ranks must call the same modules in a pass, however long their rows are.
+
+    An MLP is called for each tile and may choose experts, and a head for each chunk of logits.
+    """
+    from deepspeed.utils import set_z3_leaf_module
+
+    head = unwrapped(model).get_output_embeddings()
+    for module in [*mlps_of(model), *([head] if head is not None and list(head.children()) else [])]:
+        set_z3_leaf_module(module, True)
+    # DeepSpeed takes a leaf's gradients when that of its input is ready, or too early if it has none.
+    unwrapped(model).enable_input_require_grads()

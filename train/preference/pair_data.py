@@ -1,0 +1,95 @@
+"""Preferences as tokens, for `rm` and `dpo`. Every row that is left out is counted."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...core.errors import UserError
+from ...core.store import subset
+from ...data.cleaning.selection import Selection, by_temperature, describe
+from ...data.labels import as_pairs, comparisons
+from ...data.records import Group, without_ties
+from ...models.passes import TokenGroup
+from ..engine.tokenised import Tokenised, tokenise
+from .style_removal import rebalanced
+
+log = logging.getLogger(__name__)
+
+Encode = Callable[[Group], TokenGroup]
+
+
+@dataclass(frozen=True)
+class PairSet:
+    groups: Sequence[Group]
+    """The text, by each pair's `index`."""
+    pairs: Sequence[Tokenised]
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
+class PairData:
+    train: PairSet
+    held_out: PairSet | None
+    note: str | None
+
+    @classmethod
+    def of(cls, selection: Selection, encode: Encode, lists: bool = False, ties: bool = False) -> "PairData":
+        """`lists` keeps each ranked list as one group, in place of its pairs. `ties` keeps the ties."""
+        train = _for_training(selection, encode, lists, ties)
+        return cls(train, _held_out(selection.held_out, encode) if selection.held_out else None, selection.note)
+
+
+def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool) -> PairSet:
+    rows = selection.train if lists else as_pairs(selection.train)
+    kinds = list(map(_kind, rows))
+    used = [index for index, kind in enumerate(kinds) if ties or kind != "ties"]
+    if set(kinds) == {"ties"}:
+        raise UserError("data: every pair is a tie")
+    groups = subset(rows, used)
+    pairs = tokenise("data", groups, encode)
+    # Identical responses teach nothing.
+    kept = [pair.index for pair in pairs if not _identical(pair)]
+    counts = Counter(kinds[used[index]] for index in kept)
+    if not counts["pairs"] + counts["lists"]:
+        raise UserError("data: in every pair, both responses have the same tokens")
+    ranked = counts["lists"] if lists else sum(group.strength is None for group in selection.train)
+    summary = (
+        {"rows": len(selection.train) + sum(selection.counts.values()), "pairs": counts["pairs"]}
+        | ({"lists": ranked} if ranked else {})
+        | {"ties": counts["ties"] if ties else kinds.count("ties"), "identical": len(used) - len(kept)}
+        | selection.counts
+        | {"truncated": sum(pairs[index].tokens.truncated for index in kept)}
+    )
+    if selection.balanced:
+        places = rebalanced(subset(groups, kept), selection.balanced)
+        summary["not_drawn"] = len(kept) - len(set(places))
+        kept = [kept[place] for place in places]
+    log.info("data: %s", describe(summary))
+    drawn = by_temperature([groups[index].language for index in kept], selection.language_temperature)
+    return PairSet(groups, subset(pairs, (kept[place] for place in drawn)), summary)
+
+
+def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
+    """A pair of identical responses stays, as one that the model does not get right."""
+    rows = as_pairs(selected)
+    if not (groups := without_ties(rows)):
+        raise UserError("eval_data: every pair is a tie")
+    pairs = tokenise("eval_data", groups, encode)
+    counts = {"rows": len(selected), "pairs": len(pairs), "ties": len(rows) - len(pairs)}
+    counts |= {"identical": sum(map(_identical, pairs)), "truncated": sum(pair.tokens.truncated for pair in pairs)}
+    log.info("eval_data: %s", describe(counts))
+    return PairSet(groups, pairs, counts)
+
+
+def _kind(group: Group) -> str:
+    if not any(comparison.strength for comparison in comparisons(group)):
+        return "ties"
+    return "lists" if group.strength is None else "pairs"
+
+
+def _identical(pair: Tokenised) -> bool:
+    first, *others = pair.tokens.responses
+    return all(torch.equal(first, other) for other in others)

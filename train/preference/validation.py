@@ -1,0 +1,70 @@
+"""What a model's margins on held-out pairs say: accuracy in each slice, beside the rule "pick the longer"."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, log_expit
+
+from ...data.labels import domain_of
+from ...data.records import Group, as_text, clusters, one_spelling
+from ...data.text.style_features import FEATURES, style_counts
+from ...stats.bootstrap import accuracy_by_length
+from ...stats.intervals import Estimate, mean, rate
+from ...stats.regression import normalised_difference, style_coefficients
+
+CONFIDENCE_BINS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+
+
+class Validation:
+    """`margins` are [pairs]: by how much a model prefers each pair's chosen response. A margin of 0 is no win."""
+
+    def __init__(self, pairs: Sequence[Group]) -> None:
+        self._pairs, self._cluster = pairs, np.array(clusters(pairs))
+        facts = [
+            (pair.language, domain_of(pair), f"{pair.strength:g}", *(len(as_text(own)) for own in pair.responses))
+            for pair in pairs
+        ]
+        languages, domains, strengths, chosen, rejected = zip(*facts, strict=True)
+        self._slices = {"languages": languages, "domains": one_spelling(domains), "strengths": strengths}
+        self._longer = np.greater(chosen, rejected)
+
+    def accuracy(self, margins: NDArray) -> dict[str, Any]:
+        wins, cluster = margins > 0, self._cluster.tolist()
+        return self._by_slice(wins) | {
+            "longer": self._by_slice(self._longer),
+            "gain_over_longer": mean(wins.astype(float) - self._longer, cluster),
+            "by_length": accuracy_by_length(wins, self._longer, cluster),
+        }
+
+    def share(self, hits: NDArray) -> Estimate:
+        return rate(hits, self._cluster.tolist())
+
+    def calibration(self, margins: NDArray) -> dict[str, Any]:
+        """σ(margin) is the probability that a reward model gives to the chosen response."""
+        confidence, wins, cluster = expit(np.abs(margins)), margins > 0, self._cluster.tolist()
+        bins = np.digitize(confidence, CONFIDENCE_BINS[1:-1])
+        return {
+            "overconfidence": mean(confidence - wins, cluster),
+            "log_loss": mean(-log_expit(margins), cluster),
+            "accuracy_by_confidence": {
+                "{:.1f} to {:.1f}".format(*CONFIDENCE_BINS[place : place + 2]): self._rate(wins, bins == place)
+                for place in np.unique(bins)
+            },
+        }
+
+    def style(self, margins: NDArray) -> dict[str, Estimate]:
+        """The model's taste for each feature, with the label held fixed, as in the `style` job."""
+        features = np.array([style_counts(pair.responses) for pair in self._pairs])
+        s, wins = normalised_difference(features[:, 0], features[:, 1]), (np.sign(margins) + 1) / 2
+        return dict(zip(FEATURES, style_coefficients(s, wins, self._cluster.tolist(), np.ones(len(s))), strict=True))
+
+    def _by_slice(self, wins: NDArray) -> dict[str, Any]:
+        return {"accuracy": self.share(wins)} | {
+            name: {label: self._rate(wins, np.array(labels) == label) for label in sorted(set(labels))}
+            for name, labels in self._slices.items()
+        }
+
+    def _rate(self, wins: NDArray, chosen: NDArray) -> Estimate:
+        return rate(wins[chosen], self._cluster[chosen].tolist())
