@@ -13,7 +13,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from prefloop.core.run_folder import RunFolder
 from prefloop.data.cleaning.selection import select
-from prefloop.models.chat.template import Chat
+from prefloop.models.chat.template import ChatTemplate
 from prefloop.models.kernels.checks import kernels_of
 from prefloop.models.kernels.chosen import NORM
 from prefloop.models.kernels.lora import reorder_adapters
@@ -88,7 +88,7 @@ def step(meter: Meter, job: str, config: Config, data: str, batch: int) -> dict[
         {} if scorer else {"beta": BETA, "ce_weight": 0}
     )
     settings = (RmConfig if scorer else DpoConfig).model_validate(keys)
-    args, chat = settings.training_arguments(meter.folder), Chat(folder, scorer=scorer)
+    args, chat = settings.training_arguments(meter.folder), ChatTemplate(folder, scorer=scorer)
     pairs = PairData.of(select(settings), chat.for_scorer if scorer else chat.for_policy)
     reference_pass = Meter(meter.folder)
 

@@ -10,7 +10,7 @@ import torch
 from prefloop.core.run_folder import RunFolder
 from prefloop.data.cleaning.selection import select
 from prefloop.models.batching import infer
-from prefloop.models.chat.template import Chat
+from prefloop.models.chat.template import ChatTemplate
 from prefloop.models.loading.weights import load_trainable
 from prefloop.models.passes import TokenGroup, sequence_scores
 from prefloop.models.sampling.sampler import Sampler, SampleRequest
@@ -29,7 +29,7 @@ def step(meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any]
     keys = {"model": model, "data": data, "lora": {"rank": RANK, "alpha": ALPHA}, "batch_size": 1024}
     keys |= {"trainer": TRAINER | {"use_cpu": True}} | ({} if scorer else {"beta": BETA, "ce_weight": 0})
     config = (RmConfig if scorer else DpoConfig).model_validate(keys)
-    args, chat = config.training_arguments(meter.folder), Chat(model, scorer=scorer)
+    args, chat = config.training_arguments(meter.folder), ChatTemplate(model, scorer=scorer)
     pairs = PairData.of(select(config), chat.for_scorer if scorer else chat.for_policy)
     network = load_trainable(chat, config.lora, bf16=False, scorer=scorer)
     trainer = (RewardTrainer if scorer else DpoTrainer)(network, args, config, chat, RunFolder(meter.folder), pairs)
@@ -41,7 +41,7 @@ def step(meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any]
 
 
 def sample(meter: Meter, model: str, sampling: dict[str, Any]) -> dict[str, float]:
-    return _sample(meter, load_trainable(Chat(model), None, bf16=False).eval(), **sampling)
+    return _sample(meter, load_trainable(ChatTemplate(model), None, bf16=False).eval(), **sampling)
 
 
 def _sample(meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: int, file: str) -> dict[str, float]:
@@ -55,7 +55,9 @@ def _sample(meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: 
 
 
 def score(meter: Meter, model: str, prompt: list[int], responses: list[list[int]]) -> dict[str, float]:
-    network = with_seeded_weights(load_trainable(Chat(model, scorer=True), None, bf16=False, scorer=True)).eval()
+    network = with_seeded_weights(
+        load_trainable(ChatTemplate(model, scorer=True), None, bf16=False, scorer=True)
+    ).eval()
     group = TokenGroup(torch.tensor(prompt), [torch.tensor(response) for response in responses])
     with meter:
         (scores,) = infer(network, [group], sequence_scores)
@@ -65,7 +67,7 @@ def score(meter: Meter, model: str, prompt: list[int], responses: list[list[int]
 def prepare(meter: Meter, model: str, data: str) -> dict[str, float]:
     """The run's identity, reading, tokenising, and fetching each pair once."""
     os.environ["PREFLOOP_CACHE"] = str(meter.folder)  # An empty one, so that tokenising is paid for.
-    config, chat = DpoConfig.model_validate({"model": model, "data": data}), Chat(model)
+    config, chat = DpoConfig.model_validate({"model": model, "data": data}), ChatTemplate(model)
     with meter:
         config.data.identity()
         pairs = PairData.of(select(config), chat.for_policy).train.pairs

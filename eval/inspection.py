@@ -142,9 +142,9 @@ def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
 
 def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
     """Of a row's prompt with its longest response, as a reward model reads them, on a sample of each language."""
-    from ..models.chat.template import Chat  # It imports torch.
+    from ..models.chat.template import ChatTemplate  # It imports torch.
 
-    chat = Chat(str(config.model), max_length=config.max_length, scorer=True)
+    chat = ChatTemplate(str(config.model), max_length=config.max_length, scorer=True)
     places: dict[str, list[int]] = {}
     for index, group in enumerate(groups):
         places.setdefault(group.language, []).append(index)

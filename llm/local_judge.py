@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from ..core.cache import cache_key
-from ..models.chat.template import Chat
+from ..models.chat.template import ChatTemplate
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy
 from ..models.passes import TokenGroup
@@ -25,7 +25,7 @@ class LocalJudge(Judge):
 
     def __init__(self, config: JudgeConfig, key: str) -> None:
         super().__init__(config, key)
-        self._chat, self._device = Chat(config.model), default_device()
+        self._chat, self._device = ChatTemplate(config.model), default_device()
         self._identity = [config.identity(), self._device.type]
         self._turn = asyncio.Lock()
 

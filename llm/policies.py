@@ -21,7 +21,7 @@ from ..data.messages import openai_messages
 from ..data.readers.rows import SUFFIXES
 from ..data.readers.samples import read_samples
 from ..data.records import Group, Sample, as_text
-from ..models.chat.template import Chat, ChatConfig
+from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName, local_or_served
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy
@@ -141,9 +141,9 @@ class Policy:
         return [Sample(f"{variant * n + index} {passage}", True) for index, passage in enumerate(passages)]
 
     @cached_property
-    def _chat(self) -> Chat | None:
+    def _chat(self) -> ChatTemplate | None:
         name = (self._max_length and self._config.tokenizer) if self._config.url else self._config.model
-        return Chat(name, self._chat_config, self._max_length) if name else None
+        return ChatTemplate(name, self._chat_config, self._max_length) if name else None
 
     @cached_property
     def _endpoint(self) -> Endpoint:
@@ -183,7 +183,7 @@ class Policy:
         with self._endpoint.meter.recorded(run):
             yield from ([own] for own in results)
 
-    def _sample(self, chat: Chat, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
+    def _sample(self, chat: ChatTemplate, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
         prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]
         requests = [
             self._sampling.request(tokens.prompt, derived_seed(self._seed, group.prompt_key()))

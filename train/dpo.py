@@ -21,11 +21,11 @@ from ..core.errors import RunError
 from ..core.files import replacing
 from ..core.run_folder import RunFolder
 from ..core.store import subset
-from ..models.chat.template import Chat
+from ..models.chat.template import ChatTemplate
 from ..models.kernels.checks import kernels_of
 from ..models.loading import sharding
-from ..models.loading.locations import Notes, OptionalModelName
-from ..models.loading.reference import check_same_tokens, load_like, reference_notes
+from ..models.loading.locations import ModelMetadata, OptionalModelName
+from ..models.loading.reference import check_same_tokens, load_like, reference_metadata
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, response_logprobs, unwrapped
 from ..models.sampling.generation import SamplingConfig
@@ -74,11 +74,17 @@ class DpoTrainer(PreferenceTrainer):
     """The reference's log-probabilities are computed before the first step, so training holds no second model."""
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: DpoConfig, chat: Chat, run: RunFolder, data: PairData
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: DpoConfig,
+        chat: ChatTemplate,
+        run: RunFolder,
+        data: PairData,
     ) -> None:
         super().__init__(model, args, config, chat, run, data)
         self.config = config
-        self._notes = reference_notes(config.reference or config.model)
+        self._notes = reference_metadata(config.reference or config.model)
         self._reference: dict[str, Tensor] = {}
 
     def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
@@ -176,13 +182,13 @@ class DpoTrainer(PreferenceTrainer):
             sums = sums / upload(torch.tensor([pair.tokens.lengths()[1:] for pair in pairs]), sums.device)
         return sums.unbind(1)
 
-    def notes(self) -> Notes:
+    def notes(self) -> ModelMetadata:
         return self._notes
 
 
 def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
     if config.reference:
         check_same_tokens(config.reference, chat)
     data = PairData.of(config.selection(run, args.should_save), chat.for_policy)

@@ -8,8 +8,8 @@ import torch
 from ..core.config import JobConfig
 from ..core.files import replacing
 from ..core.run_folder import RunFolder
-from ..models.chat.template import Chat
-from ..models.loading.locations import ModelName, adapter_base, model_file, read_notes
+from ..models.chat.template import ChatTemplate
+from ..models.loading.locations import ModelName, adapter_base, model_file, read_metadata
 from ..models.loading.weights import is_scorer, load_merged
 
 
@@ -22,13 +22,13 @@ class ExportConfig(JobConfig):
 
 def export(config: ExportConfig, run: RunFolder) -> dict[str, Any]:
     scorer = is_scorer(config.model)
-    chat = Chat(config.model, scorer=scorer)
+    chat = ChatTemplate(config.model, scorer=scorer)
     model = load_merged(chat, getattr(torch, config.dtype), scorer)
     if not scorer:
         model.generation_config.eos_token_id = sorted(chat.stop_ids)
     with replacing(run.path / "model") as folder:
         model.save_pretrained(folder)
-        chat.save(folder, read_notes(config.model))
+        chat.save(folder, read_metadata(config.model))
         card = model_file(config.model, "README.md")
         if card and "\n- prefloop\n" in card.read_text(encoding="utf-8"):  # Any other describes an adapter or a base.
             shutil.copyfile(card, folder / "README.md")

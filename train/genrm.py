@@ -16,7 +16,7 @@ from ..data.cleaning.selection import Selection, select
 from ..data.labels import annotations, as_pairs, swapped, value_of
 from ..data.records import Group, without_ties
 from ..llm.verdicts import inert
-from ..models.chat.template import Chat, Encoder
+from ..models.chat.template import ChatTemplate, Encoder
 from ..models.loading.weights import load_trainable
 from ..models.sampling.generation import OnPolicySampling
 from ..rewards.kinds.generative import prompt_limit
@@ -71,7 +71,7 @@ class GenrmConfig(PreferenceConfig):
 class Task:
     """What the model is asked about a pair, and what it should answer."""
 
-    def __init__(self, config: GenrmConfig, chat: Chat, selection: Selection) -> None:
+    def __init__(self, config: GenrmConfig, chat: ChatTemplate, selection: Selection) -> None:
         self._chat, self._limit = chat, prompt_limit(chat, config.sampling.max_new_tokens)
         self.pairs = without_ties(as_pairs(selection.train))
         rated = [_helpfulness(pair) is not None for pair in self.pairs]
@@ -123,7 +123,7 @@ def _helpfulness(pair: Group) -> tuple[int, int] | None:
 def earlier_jobs(config: GenrmConfig, run: RunFolder) -> list[SftConfig]:
     if not (warm := config.warm_start).enabled:
         return []
-    chat, path = Chat(config.model, config, config.max_length, now=run.started()), run.path / WARM_START_FILE
+    chat, path = ChatTemplate(config.model, config, config.max_length, now=run.started()), run.path / WARM_START_FILE
     if ranks.is_first():
         write_jsonl(path, Task(config, chat, select(config)).demonstrations())
     ranks.wait()
@@ -154,7 +154,9 @@ def genrm(config: GenrmConfig, run: RunFolder) -> dict[str, Any]:
         beta=0.0,
         pad_to_multiple_of=None,
     )
-    chat = Chat(str(warm) if config.warm_start.enabled else config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(
+        str(warm) if config.warm_start.enabled else config.model, config, config.max_length, now=run.started()
+    )
     selection = config.selection(run, args.should_save)
     task = Task(config, chat, selection)
     data = PairData.of(selection, task.encode)

@@ -16,7 +16,7 @@ from transformers import TrainingArguments, set_seed
 
 from ..core.errors import UserError
 from ..core.run_folder import RunFolder
-from ..models.chat.template import Chat
+from ..models.chat.template import ChatTemplate
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, logprobs_and_states, shares_prompts
 from ..models.sampling.generation import OnPolicySampling
@@ -103,7 +103,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
     config: PpoConfig
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: PpoConfig, chat: Chat, run: RunFolder,
+        self, model: nn.Module, args: TrainingArguments, config: PpoConfig, chat: ChatTemplate, run: RunFolder,
         task: Task, critic: Critic,
     ) -> None:  # fmt: skip
         critic.attach(model)
@@ -210,7 +210,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
 
 def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
     task = Task.of(config, chat, run)
     set_seed(config.seed)
     separate = config.critic.kind == "model" and ValueModel(str(config.critic_path), chat, config.lora, args.bf16)

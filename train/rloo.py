@@ -19,7 +19,7 @@ from trl.import_utils import is_vllm_available
 from ..core.errors import UserError
 from ..core.run_folder import RunFolder
 from ..models.batching import tokens_computed
-from ..models.chat.template import Chat
+from ..models.chat.template import ChatTemplate
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, response_logprobs, shares_prompts
 from ..models.sampling.generation import OnPolicySampling
@@ -77,7 +77,13 @@ class RlooTrainer(OnPolicyTrainer, trl.RLOOTrainer):
     config: RlooConfig
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: RlooConfig, chat: Chat, run: RunFolder, task: Task
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: RlooConfig,
+        chat: ChatTemplate,
+        run: RunFolder,
+        task: Task,
     ) -> None:
         unread = Dataset.from_dict({"prompt": [""]})  # The schedule says what each pass is about.
         super().__init__(
@@ -164,7 +170,7 @@ def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[s
     if use_vllm and not is_vllm_available():
         raise UserError("trainer.use_vllm: needs vLLM, also to talk to a server: pip install 'trl[vllm]'")
     bf16 = config.training_arguments(run.path, trl.RLOOConfig, per_device_train_batch_size=2).bf16
-    chat = Chat(config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
     task = Task.of(config, chat, run)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, bf16)

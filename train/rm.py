@@ -15,8 +15,8 @@ from ..core.errors import UserError
 from ..core.files import write_jsonl
 from ..core.run_folder import RunFolder
 from ..data.labels import Comparison, comparisons, support
-from ..models.chat.template import Chat
-from ..models.loading.locations import Notes
+from ..models.chat.template import ChatTemplate
+from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, sequence_scores, unwrapped
 from ..models.uploads import upload
@@ -56,7 +56,13 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
 
 class RewardTrainer(PreferenceTrainer):
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: RmConfig, chat: Chat, run: RunFolder, data: PairData
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: RmConfig,
+        chat: ChatTemplate,
+        run: RunFolder,
+        data: PairData,
     ) -> None:
         if data.held_out and args.metric_for_best_model is None:
             args.metric_for_best_model, args.greater_is_better = "accuracy", True
@@ -149,8 +155,8 @@ class RewardTrainer(PreferenceTrainer):
             summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
         return summary | ({"style_term": self._style.estimates()} if self._style else {})
 
-    def notes(self) -> Notes:
-        return Notes(max_length=self.chat.max_length)
+    def notes(self) -> ModelMetadata:
+        return ModelMetadata(max_length=self.chat.max_length)
 
     # What follows overrides the Trainer.
 
@@ -169,7 +175,7 @@ class RewardTrainer(PreferenceTrainer):
 
 def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     args = config.training_arguments(run.path)
-    chat = Chat(config.model, config, config.max_length, scorer=True, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length, scorer=True, now=run.started())
     selection = config.selection(run, args.should_save)
     if config.soft_labels and all(support(group) is None for group in selection.train):
         raise UserError("soft_labels: no row of `data` has an `individual_preference`")

@@ -20,9 +20,9 @@ from ..data.records import Group, clusters
 from ..data.sources import DataConfig
 from ..models.attention import SharedRow
 from ..models.batching import infer
-from ..models.chat.template import Chat
+from ..models.chat.template import ChatTemplate
 from ..models.kernels.checks import kernels_of
-from ..models.loading.locations import Notes
+from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, shares_prompts, token_logprobs, unwrapped
 from ..stats.intervals import Estimate, mean
@@ -48,7 +48,7 @@ class SftConfig(TrainConfig):
 class Examples:
     """Each response of each row as tokens, or for a preference the chosen one. Ties are left out and counted."""
 
-    def __init__(self, key: str, data: DataConfig, chat: Chat) -> None:
+    def __init__(self, key: str, data: DataConfig, chat: ChatTemplate) -> None:
         rows, places, ties = data.read(), [], 0
         for index, row in enumerate(rows):
             if not row.responses:
@@ -109,7 +109,7 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
         model: nn.Module,
         args: TrainingArguments,
         config: SftConfig,
-        chat: Chat,
+        chat: ChatTemplate,
         run: RunFolder,
         train: Examples,
         held_out: Examples | None,
@@ -120,8 +120,8 @@ class SftTrainer(RunTrainer, trl.SFTTrainer):
         super().__init__(model, args, config, chat, run, size, train_dataset=indices, eval_dataset=indices, **parts)
         self._train, self._held_out = train, held_out
 
-    def notes(self) -> Notes:
-        return Notes()
+    def notes(self) -> ModelMetadata:
+        return ModelMetadata()
 
     def largest_pass(self) -> LargestPass:
         (longest,) = self.longest_rows(self._train.tokenised, 1)
@@ -183,7 +183,7 @@ def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
         remove_unused_columns=False,
         max_length=None,
     )
-    chat = Chat(config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
     train = Examples("data", config.data, chat)
     held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
     set_seed(config.seed)

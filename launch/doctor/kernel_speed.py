@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ...models.attention import Rule, SharedRow
-from ...models.chat.template import Chat, ChatConfig
+from ...models.chat.template import ChatConfig, ChatTemplate
 from ...models.kernels.checks import head_size, proven_kernels
 from ...models.kernels.chosen import CUDNN, DECODING, FLASH, NORM, PLAIN, Kernels
 from ...models.kernels.norms import rms_norm
@@ -32,7 +32,7 @@ def check_kernels(model: str | None) -> Iterator[Check]:
     if not uses_bf16():
         yield Check("kernels", "note", "the fused ones need a GPU with bf16")
         return
-    size = head_size(Chat(model, ChatConfig(chat_template="plain")).model_config) if model else HEAD_SIZE
+    size = head_size(ChatTemplate(model, ChatConfig(chat_template="plain")).model_config) if model else HEAD_SIZE
     kernels = proven_kernels(default_device(), torch.bfloat16, size)
     flash_alone = replace(kernels, passed=(FLASH,))
     cases: dict[str, tuple[str, Callable[[], float]]] = {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ...models.attention import SHARED_ATTENTION
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading.weights import is_scorer, load_policy, load_scorer
 from ...models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped, why_plain
 from ...models.sampling.sampler import Sampler, SampleRequest, graph_problem
@@ -28,7 +28,9 @@ WRONG = "Do not train or sample with it here. Try the versions in constraints.tx
 def check_model(name: str | None) -> Iterator[Check]:
     scorer = bool(name) and is_scorer(name)
     if name:
-        model = load_scorer(Chat(name, scorer=True), shared=False) if scorer else load_policy(name, shared=False)
+        model = (
+            load_scorer(ChatTemplate(name, scorer=True), shared=False) if scorer else load_policy(name, shared=False)
+        )
     else:
         model = _random_model()
     if reason := why_plain(model):

@@ -24,7 +24,7 @@ from ...core.errors import UserError, first_line
 from ...core.files import digest, file_fingerprint, read_json, write_json
 from ...data.records import Group, Message, Response, as_messages
 from ..loading.hub import is_trusted, not_loaded
-from ..loading.locations import NOTES_FILE, Notes, adapter_base, locate, model_file, read_notes
+from ..loading.locations import NOTES_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
 from ..passes import TokenGroup
 from ..sampling.branch_cache import common_prefix
 from .text_encoder import SEAM, TextEncoder
@@ -64,7 +64,7 @@ class ChatConfig(Config):
 class Encoder:
     """A function from a group to its tokens that knows all it depends on, so that its results can be kept."""
 
-    chat: "Chat"
+    chat: "ChatTemplate"
     encode: Callable[[Group], TokenGroup]
     settings: tuple[Any, ...]
     """The kind of encoding, and any values that it depends on beside the chat's own."""
@@ -86,7 +86,9 @@ class Encoder:
         """A hash of all that the tokens depend on apart from the group, or None where that is not known."""
         try:
             # In a clone, the code changes while the version stays.
-            sources = [Path(inspect.getfile(part)).read_bytes() for part in (Chat, TextEncoder, fit, Group, *self.code)]
+            sources = [
+                Path(inspect.getfile(part)).read_bytes() for part in (ChatTemplate, TextEncoder, fit, Group, *self.code)
+            ]
         except OSError:
             return None
         versions = [found.version for name in LIBRARIES for found in metadata.distributions(name=name)]
@@ -94,7 +96,7 @@ class Encoder:
         return chat and digest(repr((chat, self.settings, versions, sources)))
 
 
-class Chat:
+class ChatTemplate:
     """A model's tokenizer, template, stop tokens and length limit. No weights are loaded."""
 
     def __init__(
@@ -107,7 +109,7 @@ class Chat:
     ) -> None:
         """`now` is the date for templates that write one, so that a run resumed on another day has the same prompts."""
         self._now = now or datetime.now()
-        config, notes, base = config or ChatConfig(), read_notes(name), adapter_base(name)
+        config, notes, base = config or ChatConfig(), read_metadata(name), adapter_base(name)
         self.name = name
         self._base = base or name
         try:
@@ -254,7 +256,7 @@ class Chat:
                 return candidate
         raise UserError(f"chat_template: {self.name} has no special token to pad with but the last. Try `plain`")
 
-    def save(self, folder: Path, notes: Notes) -> None:
+    def save(self, folder: Path, notes: ModelMetadata) -> None:
         # The variables become the template's own defaults, so that other programs build the same ids.
         defaults = "".join(
             f"{{% set {key} = {key} | default({value!r}) %}}" for key, value in self.template_kwargs.items()

@@ -19,7 +19,7 @@ NOTES_VERSION = 1
 MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 
 
-class Notes(BaseModel):
+class ModelMetadata(BaseModel):
     """What later stages need to know of a trained model, and a Hugging Face folder has no place for."""
 
     format_version: int = NOTES_VERSION
@@ -70,7 +70,7 @@ def adapter_base(name: str) -> str | None:
         return None
     if not (file := model_file(name, "adapter_config.json")):
         return None
-    base, notes = read_json(file)["base_model_name_or_path"], read_notes(name)
+    base, notes = read_json(file)["base_model_name_or_path"], read_metadata(name)
     fingerprint = notes.base_fingerprint or (notes.reference_fingerprint if notes.reference == base else None)
     found = fingerprint and found_again(base, fingerprint, name)
     if notes.base_fingerprint and not found:
@@ -96,9 +96,9 @@ def found_again(recorded: str, fingerprint: str, by: str) -> str | None:
     return next((str(own) for own in places if own.is_dir() and model_fingerprint(str(own)) == fingerprint), None)
 
 
-def read_notes(name: str) -> Notes:
+def read_metadata(name: str) -> ModelMetadata:
     file = model_file(name, NOTES_FILE)
-    notes = Notes.model_validate(read_json(file)) if file else Notes()
+    notes = ModelMetadata.model_validate(read_json(file)) if file else ModelMetadata()
     if notes.format_version > NOTES_VERSION:
         raise UserError(f"{name} was saved by a newer prefloop. Upgrade to load it")
     return notes

@@ -9,16 +9,16 @@ from peft import PeftModel
 from torch import nn
 
 from ...core.errors import UserError
-from ..chat.template import Chat, ChatConfig
+from ..chat.template import ChatConfig, ChatTemplate
 from ..passes import unwrapped
-from .locations import Notes, adapter_base, locate, model_fingerprint
+from .locations import ModelMetadata, adapter_base, locate, model_fingerprint
 from .weights import load_policy
 
 
 class Reference:
     """Where the reference is the base under the policy's adapters, no second model is loaded."""
 
-    def __init__(self, name: str, policy: nn.Module, chat: Chat) -> None:
+    def __init__(self, name: str, policy: nn.Module, chat: ChatTemplate) -> None:
         check_same_tokens(name, chat)
         self._policy = policy
         is_base = isinstance(policy, PeftModel) and locate(name) == locate(adapter_base(chat.name) or chat.name)
@@ -43,10 +43,10 @@ def load_like(name: str, policy: nn.Module) -> nn.Module:
     return load_policy(name, bf16=unwrapped(policy).get_input_embeddings().weight.dtype == torch.bfloat16)
 
 
-def reference_notes(reference: str) -> Notes:
-    return Notes(reference=locate(reference), reference_fingerprint=model_fingerprint(reference))
+def reference_metadata(reference: str) -> ModelMetadata:
+    return ModelMetadata(reference=locate(reference), reference_fingerprint=model_fingerprint(reference))
 
 
-def check_same_tokens(reference: str, chat: Chat) -> None:
-    if Chat(reference, ChatConfig(chat_template="plain")).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
+def check_same_tokens(reference: str, chat: ChatTemplate) -> None:
+    if ChatTemplate(reference, ChatConfig(chat_template="plain")).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
         raise UserError(f"reference: {reference} has another vocabulary than {chat.name}")

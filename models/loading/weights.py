@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 
 from ...core.errors import UserError
 from ...core.files import read_json
-from ..chat.template import Chat
+from ..chat.template import ChatTemplate
 from ..kernels.checks import head_size, proven_kernels
 from ..kernels.chosen import NORM
 from ..kernels.lora import reorder_adapters
@@ -25,7 +25,7 @@ from ..passes import share_prompts, unwrapped
 from . import sharding
 from .adapters import LoraConfig, with_adapters
 from .hub import is_trusted, not_loaded
-from .locations import adapter_base, locate, model_file, model_fingerprint, read_notes
+from .locations import adapter_base, locate, model_file, model_fingerprint, read_metadata
 from .placement import default_device, spreading
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,12 @@ def load_policy(name: str, bf16: bool | None = None, whole: bool = False, shared
     return _frozen(name, None, uses_bf16() if bf16 is None else bf16, whole=whole, shared=shared)
 
 
-def load_scorer(chat: Chat, any_labels: bool = False, shared: bool = True) -> nn.Module:
+def load_scorer(chat: ChatTemplate, any_labels: bool = False, shared: bool = True) -> nn.Module:
     """A frozen reward model, placed likewise, or with `any_labels` a classifier."""
     return _frozen(chat.name, chat.choose_pad_token(), uses_bf16(), any_labels=any_labels, shared=shared)
 
 
-def load_merged(chat: Chat, dtype: torch.dtype, scorer: bool) -> Any:
+def load_merged(chat: ChatTemplate, dtype: torch.dtype, scorer: bool) -> Any:
     """A plain transformers model in main memory."""
     model, _ = _load(chat.name, chat.choose_pad_token() if scorer else None, dtype, trainable=False, shared=False)
     return (model.merge_and_unload() if isinstance(model, PeftModel) else model).to(dtype)
@@ -69,7 +69,7 @@ def _is_classifier(architectures: list[str] | None) -> bool:
     return any("Classification" in architecture for architecture in architectures or ())
 
 
-def load_trainable(chat: Chat, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
+def load_trainable(chat: ChatTemplate, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
     """A model without dropout, whose trainable weights are fp32. Those that LoRA freezes are bf16 if asked.
 
     An adapter is trained on with LoRA, and merged into its base without. Either way training starts from the model
@@ -163,7 +163,7 @@ def _load(
                 if not sharded:
                     module.float()
     if base:
-        notes = read_notes(name)
+        notes = read_metadata(name)
         if notes.reference == source and notes.reference_fingerprint != model_fingerprint(source):
             log.warning("%s was trained on other weights than those now in %s.", name, base)
         model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from ..batching import infer
-from ..chat.template import Chat
+from ..chat.template import ChatTemplate
 from ..loading.reference import Reference
 from ..passes import TokenGroup, token_logprobs
 from .generation import SamplingConfig, sample_in_batches
@@ -60,7 +60,7 @@ class RolloutMaker:
     source: RolloutSource
     model: nn.Module
     reference: Reference
-    chat: Chat
+    chat: ChatTemplate
     sampling: SamplingConfig
     token_budget: int
 

@@ -13,8 +13,8 @@ from ...data.records import Group
 from ...llm.judges import Judge, JudgeConfig, Question, filler
 from ...llm.local_judge import VERDICT_ROOM
 from ...llm.verdicts import TEMPERATURES, answer_all
-from ...models.chat.template import Chat
-from ...models.loading.locations import Notes, read_notes
+from ...models.chat.template import ChatTemplate
+from ...models.loading.locations import ModelMetadata, read_metadata
 from ..interface import Score
 from .judged import JudgedReward, JudgedRewardConfig, Match, round_robin
 from .ranking import Verdict, requests, shortened
@@ -59,13 +59,13 @@ class GenrmRewardConfig(JudgedRewardConfig):
         return True
 
     def load(self) -> JudgedReward:
-        settled, chat = self._as_trained(), None if self.judge.url else Chat(self.judge.model)
+        settled, chat = self._as_trained(), None if self.judge.url else ChatTemplate(self.judge.model)
         return JudgedReward(settled.judge.load(), partial(settled.score_group, chat=chat))
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         return JudgedRewardConfig.forecast(self._as_trained(), groups)
 
-    async def score_group(self, judge: Judge, group: Group, chat: Chat | None = None) -> list[Score]:
+    async def score_group(self, judge: Judge, group: Group, chat: ChatTemplate | None = None) -> list[Score]:
         """With `chat`, a pair that is too long is shortened as in training."""
 
         async def play(i: int, j: int) -> Match:
@@ -94,7 +94,7 @@ class GenrmRewardConfig(JudgedRewardConfig):
         return Match((share(first, self.voting), 1 - share(second, self.voting)), detail=detail)
 
     def _as_trained(self) -> "GenrmRewardConfig":
-        notes = Notes() if self.judge.url else read_notes(self.judge.model)
+        notes = ModelMetadata() if self.judge.url else read_metadata(self.judge.model)
         new_tokens = self.judge.max_new_tokens or notes.max_new_tokens or JudgeConfig(model="").max_new_tokens
         judge = self.judge.model_copy(update={"max_new_tokens": new_tokens})
         helpfulness = notes.helpfulness if self.helpfulness is None else self.helpfulness
@@ -106,7 +106,7 @@ def share(rankings: Sequence[int], voting: str) -> float:
     return fmean(ranking <= 3 if voting == "majority" else (6 - ranking) / 5 for ranking in rankings)
 
 
-def prompt_limit(chat: Chat, new_tokens: int) -> int:
+def prompt_limit(chat: ChatTemplate, new_tokens: int) -> int:
     if (limit := chat.max_length - new_tokens - VERDICT_ROOM) < 1:
         raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {chat.max_length} tokens")
     return limit

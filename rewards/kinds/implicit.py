@@ -13,14 +13,14 @@ from ...core.config import OPERATIONAL
 from ...core.errors import UserError
 from ...data.records import Group
 from ...models.batching import DEFAULT_TOKENS, infer
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading.locations import (
     ModelName,
     OptionalModelName,
     adapter_base,
     found_again,
     model_fingerprint,
-    read_notes,
+    read_metadata,
 )
 from ...models.loading.reference import Reference
 from ...models.loading.weights import load_policy
@@ -52,8 +52,8 @@ class ImplicitRewardConfig(RewardKind):
 class ImplicitReward:
     def __init__(self, config: ImplicitRewardConfig) -> None:
         reference = config.reference or _trained_against(config.path)
-        self._chat = Chat(config.path, max_length=config.max_length)
-        fully_tuned = read_notes(config.path).reference is not None and adapter_base(config.path) is None
+        self._chat = ChatTemplate(config.path, max_length=config.max_length)
+        fully_tuned = read_metadata(config.path).reference is not None and adapter_base(config.path) is None
         self._tf32 = config.bf16 is None and fully_tuned
         self._policy = load_policy(config.path, False if self._tf32 else config.bf16)
         self._reference = Reference(reference, self._policy, self._chat)
@@ -82,7 +82,7 @@ def _in_tf32() -> Generator[None]:
         matmul.fp32_precision = previous
 
 
-def implicit_tokens(chat: Chat, group: Group) -> TokenGroup:
+def implicit_tokens(chat: ChatTemplate, group: Group) -> TokenGroup:
     """Templates may write a line break after the end token, which the policy never samples."""
 
     def through_end_token(response: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def implicit_tokens(chat: Chat, group: Group) -> TokenGroup:
 
 
 def _trained_against(policy: str) -> str:
-    notes = read_notes(policy)
+    notes = read_metadata(policy)
     if notes.reference is None:
         raise UserError(f"reward.reference: is required, since {policy} does not name the model that it started from")
     if found := found_again(notes.reference, str(notes.reference_fingerprint), policy):

@@ -13,7 +13,7 @@ from ...core.config import OPERATIONAL
 from ...core.errors import UserError
 from ...data.records import Group, as_text, label_key
 from ...models.batching import DEFAULT_TOKENS, infer
-from ...models.chat.template import Chat, ChatConfig
+from ...models.chat.template import ChatConfig, ChatTemplate
 from ...models.loading.locations import ModelName
 from ...models.loading.weights import load_scorer
 from ...models.passes import TokenGroup, sequence_logits
@@ -43,7 +43,7 @@ class ModelReward:
     def __init__(self, config: ModelRewardConfig) -> None:
         self._config, as_chat = config, config.input == "chat"
         template = ChatConfig(chat_template=None if as_chat else "plain")
-        self._chat = chat = Chat(config.path, template, config.max_length, scorer=True)
+        self._chat = chat = ChatTemplate(config.path, template, config.max_length, scorer=True)
         if as_chat and not chat.has_template:
             log.warning("%s may not have been trained on chats. See reward.input.", config.path)
         self._label = None if config.label is None else _label_number(config.label, chat.model_config.id2label)

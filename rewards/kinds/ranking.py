@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from ...data.records import Group, Message, final_answer
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.passes import TokenGroup
 from ...models.sampling.branch_cache import common_prefix
 from .judged import shown
@@ -61,7 +61,7 @@ def requests(pair: Group, helpfulness: bool) -> list[list[Message]]:
     return [[{"role": "user", "content": text}] for text in texts]
 
 
-def shortened(pair: Group, helpfulness: bool, chat: Chat, limit: int) -> tuple[Group, TokenGroup]:
+def shortened(pair: Group, helpfulness: bool, chat: ChatTemplate, limit: int) -> tuple[Group, TokenGroup]:
     """The pair as it fits in `limit` tokens, and its two requests: the start that they share, and the rest of each."""
 
     def encode(pair: Group) -> TokenGroup:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ...core.errors import UserError, explain
 from ...data.messages import TextField
 from ...data.records import Group, Message
-from ...models.chat.template import PROBE, Chat
+from ...models.chat.template import PROBE, ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Request(BaseModel):
 class Template:
     """What a chat template writes around the contents of messages."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
         tokenizer = chat.tokenizer
         self._start, self._before_answer, self._before_question, self._end = self._around("user", "assistant", "user")

@@ -14,7 +14,7 @@ from ...core.config import JobConfig
 from ...core.errors import UserError
 from ...core.files import digest
 from ...llm.server import VARIABLE_NAME
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading.locations import OptionalModelName
 from ..kinds.remote import KEY_VARIABLE
 from ..registry import RewardConfig
@@ -75,9 +75,9 @@ def serve(config: ServeConfig) -> dict[str, Any]:
 
 def _template(config: ServeConfig) -> Template | None:
     if config.policy:
-        return Template(Chat(config.policy))
+        return Template(ChatTemplate(config.policy))
     with suppress(UserError):  # The reward may have none, or one that cannot be read back.
-        return Template(Chat(path)) if (path := getattr(config.reward, "path", None)) else None
+        return Template(ChatTemplate(path)) if (path := getattr(config.reward, "path", None)) else None
     return None
 
 

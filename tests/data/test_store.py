@@ -12,7 +12,7 @@ from prefloop.core import store
 from prefloop.core.errors import RunError
 from prefloop.core.store import Lazy, stored
 from prefloop.data.sources import DataConfig
-from prefloop.models.chat.template import Chat
+from prefloop.models.chat.template import ChatTemplate
 from prefloop.train.engine.tokenised import tokenise
 
 VALUES = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
@@ -54,7 +54,7 @@ def test_a_fault_while_making_an_item_is_not_taken_for_the_end():
 
 
 def test_a_document_is_stored_once_as_text_and_as_tokens(tmp_path, file_sizes):
-    chat = Chat(tiny.save(tmp_path / "model", max_position_embeddings=131_072))
+    chat = ChatTemplate(tiny.save(tmp_path / "model", max_position_embeddings=131_072))
     for pairs_each in (1, 10):
         pairs = tokenise("data", documents(tmp_path / "rows.jsonl", pairs_each).read(), chat.for_policy)
         assert len(pairs) == 2 * pairs_each

@@ -9,7 +9,7 @@ from gpu_jobs import logged
 from plain import plain_logprobs, random_groups
 
 from prefloop.models import attention
-from prefloop.models.chat.template import Chat, ChatConfig
+from prefloop.models.chat.template import ChatConfig, ChatTemplate
 from prefloop.models.loading.weights import load_trainable
 from prefloop.models.passes import share_prompts, token_logprobs
 from prefloop.models.sampling.sampler import Sampler, SampleRequest
@@ -144,7 +144,7 @@ def test_a_broken_kernel_ends_in_the_plain_path_and_the_right_result(policy, ker
 
     give_cudnn_short_prompts()
     with faults.broken(kernel, how), logged() as log:
-        ours = load_trainable(Chat(policy, ChatConfig(), None), lora=None, bf16=True).cuda()
+        ours = load_trainable(ChatTemplate(policy, ChatConfig(), None), lora=None, bf16=True).cuda()
         with torch.autocast("cuda", torch.bfloat16):
             if "backward" not in kernel:
                 assert_same_decoding(tiny.model(), ours, 0.06)

@@ -117,11 +117,11 @@ def test_the_trial_holds_the_gradients_that_a_steps_later_passes_do(gpu, policy,
 
 
 def kept_bytes_and_estimate(policy):
-    from prefloop.models.chat.template import Chat
+    from prefloop.models.chat.template import ChatTemplate
     from prefloop.models.loading.weights import load_trainable
     from prefloop.models.passes import TokenGroup, response_logprobs
 
-    model = load_trainable(Chat(policy), None, bf16=True).cuda().train()
+    model = load_trainable(ChatTemplate(policy), None, bf16=True).cuda().train()
     model.activation_checkpointing_enable()
 
     def output(groups):

@@ -9,7 +9,7 @@ import weights
 
 from prefloop.core.errors import UserError
 from prefloop.eval.gates import Candidate, Gates
-from prefloop.models.loading.locations import read_notes
+from prefloop.models.loading.locations import read_metadata
 
 RECIPE = """
 job: loop
@@ -79,7 +79,7 @@ def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, 
     summary = run(*keys, *gates, "stages.align.trainer.max_steps=2", out="loop").summary
     assert [own["promoted"] for own in summary["rounds"]] == [False, True, True]
     assert model_of("loop/align.round2") == model_of("loop/align") != model_of("loop/align.round3")
-    assert read_notes("loop/align.round3").reference.endswith("align.round2/model")
+    assert read_metadata("loop/align.round3").reference.endswith("align.round2/model")
     assert Path("loop/pairs/scored.jsonl").read_text() != Path("loop/pairs.round2/scored.jsonl").read_text()
     assert "Round 1 was not promoted: rm.rows is 8." in Path("loop/report.html").read_text("utf-8")
 

@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group, as_messages
-from prefloop.models.chat.template import Chat, ChatConfig
-from prefloop.models.loading.locations import Notes
+from prefloop.models.chat.template import ChatConfig, ChatTemplate
+from prefloop.models.loading.locations import ModelMetadata
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
@@ -31,7 +31,7 @@ def group(*responses, prompt="Why?", **fields):
 
 
 def templated(policy, name, **kwargs):
-    return Chat(
+    return ChatTemplate(
         policy,
         ChatConfig(chat_template=str(TEMPLATES / f"{name}.jinja"), chat_template_kwargs=kwargs | {"bos_token": ""}),
     )
@@ -48,12 +48,12 @@ def stock(tokenizer, own, **kwargs):
 
 @pytest.fixture(scope="module")
 def smollm():
-    return Chat(tiny.SMOLLM)
+    return ChatTemplate(tiny.SMOLLM)
 
 
 @pytest.fixture(scope="module")
 def short(policy):
-    return Chat(policy, max_length=160)
+    return ChatTemplate(policy, max_length=160)
 
 
 def test_ids_equal_those_of_apply_chat_template(smollm):
@@ -81,7 +81,7 @@ def test_there_is_one_bos(tmp_path):
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         "<|pad|> $A", special_tokens=[("<|pad|>", 0)]
     )
-    chat = Chat(tiny.save(tmp_path / "model", with_tokenizer=tokenizer))
+    chat = ChatTemplate(tiny.save(tmp_path / "model", with_tokenizer=tokenizer))
     assert chat.tokenizer("text")["input_ids"][0] == 0
     assert [whole(encode(group("A")))[0].count(0) for encode in (chat.for_policy, chat.for_scorer)] == [1, 1]
 
@@ -105,7 +105,9 @@ def test_tools_and_tool_calls_are_encoded_or_refused(policy, smollm):
     own = group([{"role": "assistant", "content": "", "tool_calls": [CALL]}], "No idea.", tools=TOOLS)
     chat = templated(policy, "qwen3")
     assert whole(chat.for_policy(own)) == whole(chat.for_scorer(own)) == stock(chat.tokenizer, own)
-    assert "Oslo" in chat.tokenizer.decode(Chat(policy, ChatConfig(chat_template="plain")).for_policy(own).responses[0])
+    assert "Oslo" in chat.tokenizer.decode(
+        ChatTemplate(policy, ChatConfig(chat_template="plain")).for_policy(own).responses[0]
+    )
     for lost in (own, replace(own, tools=None), group("A", prompt="What is the weather?", tools=TOOLS)):
         with pytest.raises(UserError, match=r"row row-1: .* leaves out"):
             smollm.for_policy(lost)
@@ -120,13 +122,13 @@ def test_a_special_token_in_a_message_stays_text(smollm):
 
 
 def test_an_encoder_reads_a_sentence_pair_and_keeps_to_its_window():
-    chat = Chat(tiny.MINILM, scorer=True)
+    chat = ChatTemplate(tiny.MINILM, scorer=True)
     assert whole(chat.for_scorer(group("因为"))) == [chat.tokenizer("user: Why?\n</s>因为")["input_ids"]]
     tokens = chat.for_scorer(group("yes " * 900, "no " * 900, prompt="文 " * 900 + "Why?"))
     assert tokens.truncated and 500 < tokens.longest() <= 512
     assert "Why?" in chat.tokenizer.decode(tokens.prompt)
     with pytest.raises(UserError, match="max_length: 513 is more than the 512"):
-        Chat(tiny.MINILM, max_length=513, scorer=True)
+        ChatTemplate(tiny.MINILM, max_length=513, scorer=True)
 
 
 def test_truncation_takes_the_documents_middle_first(short):
@@ -156,7 +158,7 @@ def test_truncation_then_takes_the_oldest_turns(short):
 
 @pytest.mark.parametrize("bulk", ["document", "tool result"])
 def test_a_scorer_keeps_the_system_prompt_the_tools_the_question_and_the_responses(policy, bulk):
-    chat = Chat(policy, ChatConfig(chat_template="plain"), max_length=400, scorer=True)
+    chat = ChatTemplate(policy, ChatConfig(chat_template="plain"), max_length=400, scorer=True)
     question, long, responses = "Why " + "q" * 110 + "?", "x " * 900, ["a" * 90 + " yes", "a" * 90 + " no"]
     prompt = messages(("system", "Rules"), ("user", "Old " * 50), ("assistant", "Ok"))
     if bulk == "document":
@@ -188,17 +190,17 @@ def test_whatever_the_text_a_group_fits_and_each_response_ends_its_turn(short, p
 
 def test_stop_ids_are_the_models_the_templates_and_the_users(tmp_path):
     folder = tiny.save(tmp_path / "model", with_tokenizer=tiny.tokenizer(eos_token="<|pad|>"), eos_token_id=[7, 9])
-    chat = Chat(folder, ChatConfig(stop_tokens=["z"]))
+    chat = ChatTemplate(folder, ChatConfig(stop_tokens=["z"]))
     assert chat.stop_ids == {0, 2, 7, 9, chat.tokenizer.convert_tokens_to_ids("z")}
     with pytest.raises(UserError, match="stop_tokens: 'two words' is not one token"):
-        Chat(folder, ChatConfig(stop_tokens=["two words"]))
+        ChatTemplate(folder, ChatConfig(stop_tokens=["two words"]))
 
 
 def test_the_template_its_variables_and_stop_tokens_are_saved_with_the_model(tmp_path):
     folder = tiny.save(tmp_path / "model")
     settings = {"chat_template_kwargs": {"enable_thinking": False}, "stop_tokens": ["z"]}
-    chat = Chat(folder, ChatConfig(chat_template=str(TEMPLATES / "qwen3.jinja"), **settings))
-    chat.save(Path(folder), Notes())
+    chat = ChatTemplate(folder, ChatConfig(chat_template=str(TEMPLATES / "qwen3.jinja"), **settings))
+    chat.save(Path(folder), ModelMetadata())
     prompt = chat.for_policy(group()).prompt.tolist()
     assert chat.tokenizer.decode(prompt).endswith("</think>\n\n")
     assert (
@@ -207,15 +209,15 @@ def test_the_template_its_variables_and_stop_tokens_are_saved_with_the_model(tmp
         ]
         == prompt
     )
-    assert Chat(folder).stop_ids == chat.stop_ids
+    assert ChatTemplate(folder).stop_ids == chat.stop_ids
 
 
 def test_a_policy_without_a_template_is_refused_with_advice(tmp_path):
     with pytest.raises(UserError, match=r"chat_template: .* has none. Give a Jinja file, or `plain`"):
-        Chat(tiny.save(tmp_path / "model", with_tokenizer=tiny.tokenizer(None)))
+        ChatTemplate(tiny.save(tmp_path / "model", with_tokenizer=tiny.tokenizer(None)))
 
 
 def test_a_model_without_tokenizer_files_is_refused(tmp_path):
     tiny.model("bert", scorer=True).save_pretrained(tmp_path / "model")
     with pytest.raises(UserError, match="has no tokenizer files"):
-        Chat(str(tmp_path / "model"), scorer=True)
+        ChatTemplate(str(tmp_path / "model"), scorer=True)

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from prefloop.data.records import Group, as_messages
 from prefloop.models.chat import text_encoder
-from prefloop.models.chat.template import PLAIN_TEMPLATE, Chat, ChatConfig
+from prefloop.models.chat.template import PLAIN_TEMPLATE, ChatConfig, ChatTemplate
 from prefloop.models.chat.text_encoder import TextEncoder
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
@@ -48,7 +48,7 @@ def random_group(rng):
 
 @pytest.mark.parametrize("model", [tiny.SMOLLM, tiny.MINILM, "FacebookAI/xlm-roberta-base", "tiny"])
 def test_a_scorers_ids_are_those_of_apply_chat_template_on_each_whole_conversation(model, policy):
-    chat, rng = Chat(policy if model == "tiny" else model, scorer=True), random.Random(0)
+    chat, rng = ChatTemplate(policy if model == "tiny" else model, scorer=True), random.Random(0)
     chat.max_length = 10**6  # Only the tokenizer is used.
     chat.template_kwargs = variables = {"bos_token": chat.tokenizer.bos_token or ""}
     files = [PLAIN_TEMPLATE, *(TEMPLATES / f"{name}.jinja" for name in NAMES)]
@@ -106,7 +106,7 @@ def test_other_families_of_tokenizers_and_every_kind_of_added_token(family):
 @pytest.mark.parametrize("kind", ["for_scorer", "for_policy"])
 @pytest.mark.parametrize("template", [None, "plain", ALPACA])
 def test_a_document_is_tokenised_once_for_all_responses_and_rows(monkeypatch, template, kind):
-    chat, document = Chat(tiny.SMOLLM, ChatConfig(chat_template=template)), topics["specialnames"][:20_000]
+    chat, document = ChatTemplate(tiny.SMOLLM, ChatConfig(chat_template=template)), topics["specialnames"][:20_000]
     stock, seen = text_encoder._encode_all, []
     monkeypatch.setattr(text_encoder, "_encode_all", lambda own, texts: seen.extend(texts) or stock(own, texts))
     for row in range(3):

@@ -12,7 +12,7 @@ from server import chat_server
 
 from prefloop.core.errors import RunError
 from prefloop.data.records import Group
-from prefloop.models.chat.template import Chat
+from prefloop.models.chat.template import ChatTemplate
 from prefloop.rewards.kinds.ranking import Verdict, requests, shortened
 
 
@@ -117,7 +117,7 @@ def test_verdicts_are_read_from_the_last_boxes_and_graded_by_their_distance():
 def test_a_long_request_is_cut_no_more_than_it_must_be_and_thoughts_take_no_room(policy, limit):
     prompt = [{"role": role, "content": "x" * 600} for role in ("system", "user")]
     pair = Group(0, prompt, ["<think>" + "hmm " * 900 + "</think>ANSWER " + "y" * 900, "z" * 900])
-    short, tokens = shortened(pair, False, Chat(policy), limit)
+    short, tokens = shortened(pair, False, ChatTemplate(policy), limit)
     assert limit - 10 < tokens.longest() <= limit and short.responses[0].startswith("ANSWER y")
 
 

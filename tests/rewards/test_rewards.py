@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefloop.core.errors import RunError, UserError
-from prefloop.models.chat.template import Chat
+from prefloop.models.chat.template import ChatTemplate
 from prefloop.models.loading.weights import load_scorer
 
 
@@ -104,7 +104,7 @@ def test_a_model_without_a_trained_head_is_no_reward_and_a_reward_model_is_no_po
 
 
 def test_the_head_runs_in_fp32_in_a_bf16_model(scorer):
-    head = load_scorer(Chat(scorer, scorer=True)).bfloat16().score
+    head = load_scorer(ChatTemplate(scorer, scorer=True)).bfloat16().score
     states = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         actual = head(states)

@@ -17,7 +17,7 @@ from prefloop.core import file_hashes
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group, as_messages
 from prefloop.models.chat import template as chat_module
-from prefloop.models.chat.template import Chat, ChatConfig, Encoder
+from prefloop.models.chat.template import ChatConfig, ChatTemplate, Encoder
 from prefloop.models.passes import TokenGroup
 from prefloop.train.engine import token_cache, tokenised
 from prefloop.train.engine.tokenised import tokenise
@@ -66,13 +66,13 @@ def test_threads_tokenise_each_row_once_and_a_second_start_none(policy, encoded,
 
     monkeypatch.setattr(Encoder, "quietly", meeting)
     for _ in range(2):
-        assert_right(Chat(policy))
+        assert_right(ChatTemplate(policy))
         assert sorted(encoded) == list(range(12))
 
 
 def dated(model, day=1, template=DATED, mood="calm", **keys):
     config = ChatConfig(chat_template=template, chat_template_kwargs={"mood": mood})
-    return Chat(model, config, now=datetime(2030, 1, day), **keys)
+    return ChatTemplate(model, config, now=datetime(2030, 1, day), **keys)
 
 
 def other_merges(model):
@@ -108,7 +108,7 @@ def test_kept_tokens_are_not_used_after_a_change(policy, change):
 
 
 def test_room_for_new_tokens_the_libraries_and_the_code_are_part_of_the_key(policy, monkeypatch):
-    chat = Chat(policy)
+    chat = ChatTemplate(policy)
     encoders = [chat.for_prompts(10), chat.for_prompts(11), chat.for_policy, chat.for_scorer]
     keys = [encoder.fingerprint() for encoder in [*encoders, replace(chat.for_scorer, code=(tokenise,))]]
     monkeypatch.setattr(chat_module, "LIBRARIES", ("torch",))
@@ -135,7 +135,7 @@ def test_nothing_is_kept_of_a_template_that_reads_the_clock_in_an_unknown_way(po
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "swapped"])
 def test_a_damaged_file_is_tokenised_again_and_mended(policy, encoded, damage):
-    assert_right(chat := Chat(policy))
+    assert_right(chat := ChatTemplate(policy))
     file, other = sorted(FOLDER.iterdir())[:2]
     good = file.read_bytes()
     flipped = good[:-4] + bytes([good[-4] ^ 1]) + good[-3:]
@@ -147,7 +147,7 @@ def test_a_damaged_file_is_tokenised_again_and_mended(policy, encoded, damage):
 def test_a_cache_that_cannot_be_written_costs_one_warning(policy, monkeypatch, caplog):
     monkeypatch.setattr(tokenised, "_threads", lambda: 1)
     Path(".cache").write_text("a file")
-    assert_right(Chat(policy))
+    assert_right(ChatTemplate(policy))
     assert caplog.text.count("PREFLOOP_CACHE") == 1
 
 
@@ -155,7 +155,7 @@ def test_rows_beyond_the_folders_size_do_not_push_out_the_first(policy, encoded,
     monkeypatch.setattr(tokenised, "_threads", lambda: 1)
     monkeypatch.setattr(token_cache, "FOLDER_BYTES", 4000)
     for _ in range(2):
-        assert_right(Chat(policy))
+        assert_right(ChatTemplate(policy))
     assert 0 < sum(file.stat().st_size for file in FOLDER.iterdir()) <= 4000
     assert (encoded.count(0), encoded.count(11)) == (1, 2)
 

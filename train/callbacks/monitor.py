@@ -22,7 +22,7 @@ from ...data.records import Group, clusters, distinct_prompts, final_answer
 from ...data.sources import DataConfig
 from ...data.text.language import in_prompts_language
 from ...data.text.style_features import style_features
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.sampling.generation import SamplingConfig, derived_seed
 from ...models.sampling.rollouts import Rollout, RolloutMaker
 from ...rewards.interface import Score, Scorer, reward_at
@@ -90,7 +90,7 @@ class Monitor(TrainerCallback):
     """Each prompt is sampled with the same random numbers every time, so that a change is the policy's own."""
 
     def __init__(
-        self, config: MonitorConfig, chat: Chat, run: RunFolder, trained_on: Sequence[Group],
+        self, config: MonitorConfig, chat: ChatTemplate, run: RunFolder, trained_on: Sequence[Group],
         sampling: SamplingConfig, reward: Scorer | float,
     ) -> None:  # fmt: skip
         """`reward` is the training reward, or DPO's β for its implicit one."""

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from ...data.cleaning.selection import select
 from ...data.records import Group, as_text, distinct_prompts
 from ...llm.spending import BYTES_PER_TOKEN
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading.adapters import LoraConfig, with_adapters
 from ...models.loading.hub import is_trusted, not_loaded
 from ...models.loading.locations import adapter_base, locate, model_file
@@ -40,7 +40,7 @@ def plan(job: str, config: Any) -> dict[str, Any]:
     check_team(config.deepspeed.sequence_parallel, config.launch.ranks, policy.config)
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
     window = config.max_length or getattr(policy.config, "max_position_embeddings", 2**20)
-    chat = Chat(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)
+    chat = ChatTemplate(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)
     rows = _rows(job, config, chat)
     sampling = getattr(config, "sampling", None)
     lengths, answers = zip(*(_row_tokens(row.tokens, sampling, not policy.why_plain) for row in rows), strict=True)

@@ -21,10 +21,10 @@ from ...core.progress import progress
 from ...core.run_folder import RunFolder
 from ...core.store import in_chunks
 from ...models.batching import infer, tokens_computed
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.kernels.tiles import tile_mlps
 from ...models.loading import sharding
-from ...models.loading.locations import Notes, base_fingerprint
+from ...models.loading.locations import ModelMetadata, base_fingerprint
 from ...models.loading.reference import Reference
 from ...models.passes import TokenGroup, shares_prompts, unwrapped
 from ...models.sampling.rollouts import OwnSampler, RolloutSource
@@ -57,7 +57,7 @@ class RunTrainer(SavingTrainer):
         model: nn.Module,
         args: TrainingArguments,
         config: TrainConfig,
-        chat: Chat,
+        chat: ChatTemplate,
         run: RunFolder,
         size: int,
         **parts: Any,
@@ -154,10 +154,10 @@ class RunTrainer(SavingTrainer):
         moments = next(size for name, size in OPTIMISER_BYTES.items() if name in self.args.optim)
         return moments * trained // (ranks.count() if zero["stage"] else 1)
 
-    def notes(self) -> Notes:
+    def notes(self) -> ModelMetadata:
         raise NotImplementedError
 
-    def saved_notes(self) -> Notes:
+    def saved_notes(self) -> ModelMetadata:
         return self.notes().model_copy(update={"base_fingerprint": self._base})
 
     @contextmanager

@@ -21,9 +21,9 @@ from ...core.errors import RunError, UserError, first_line
 from ...core.files import flush, read_json, replacing, write_json
 from ...core.run_folder import RunFolder
 from ...core.signals import on_sigterm
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading import sharding
-from ...models.loading.locations import Notes
+from ...models.loading.locations import ModelMetadata
 from ...models.passes import unwrapped
 from . import checkpoints, resharding
 from .config import TrainConfig
@@ -37,14 +37,14 @@ class SavingTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
     network: nn.Module
-    chat: Chat
+    chat: ChatTemplate
     run: RunFolder
     schedule: Schedule
     settings: TrainConfig
     _order: Sequence[str] = ()
     _stepping = _terminated = False
 
-    def saved_notes(self) -> Notes:
+    def saved_notes(self) -> ModelMetadata:
         raise NotImplementedError
 
     def save_own_state(self, checkpoint: Path) -> None:

@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from ...core import ranks
 from ...core.run_folder import RunFolder
 from ...models.batching import deal_passes
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.passes import TokenGroup, shares_prompts
 from .config import TrainConfig
 from .run_trainer import RunTrainer
@@ -35,7 +35,13 @@ class GroupTrainer(RunTrainer):
     """A subclass gives `train_on`, which takes one step's groups through `accumulate`."""
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, size: int
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: TrainConfig,
+        chat: ChatTemplate,
+        run: RunFolder,
+        size: int,
     ) -> None:
         accept_closures(model)
         # The Trainer only checks that the data sets are there, and how long the first is.

@@ -13,7 +13,7 @@ from ...core.errors import RunError
 from ...core.files import write_jsonl
 from ...core.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ...data.cleaning.selection import Selection, SelectionConfig, select
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.passes import TokenGroup, shares_prompts
 from ..engine.checkpoints import complete_checkpoints
 from ..engine.config import TrainConfig
@@ -102,7 +102,13 @@ class HeldOutTrainer(RunTrainer):
 
 class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder, data: PairData
+        self,
+        model: nn.Module,
+        args: TrainingArguments,
+        config: TrainConfig,
+        chat: ChatTemplate,
+        run: RunFolder,
+        data: PairData,
     ) -> None:
         if (team := config.deepspeed.sequence_parallel) > 1:
             split_rows(model, team, args.ddp_timeout_delta)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...core.config import Config
 from ...core.errors import UserError
-from ...models.chat.template import Chat
+from ...models.chat.template import ChatTemplate
 from ...models.loading.adapters import LoraConfig
 from ...models.loading.locations import OptionalModelName, adapter_base
 from ...models.loading.weights import Float32Linear, load_trainable
@@ -81,9 +81,9 @@ class ValueModel(Critic):
 
     name, file = "critic", "critic-v1.safetensors"
 
-    def __init__(self, path: str, policy: Chat, lora: LoraConfig | None, bf16: bool) -> None:
+    def __init__(self, path: str, policy: ChatTemplate, lora: LoraConfig | None, bf16: bool) -> None:
         try:
-            chat = Chat(path, scorer=True)
+            chat = ChatTemplate(path, scorer=True)
             if chat.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
                 raise UserError(f"{path} has another vocabulary than {policy.name}. Use critic=head")
             # An adapter keeps the rank that it was trained with.

@@ -13,9 +13,9 @@ from ...core.errors import RunError
 from ...core.files import read_jsonl
 from ...core.run_folder import RunFolder
 from ...data.records import Group, distinct_prompts
-from ...models.chat.template import Chat
-from ...models.loading.locations import Notes, OptionalModelName
-from ...models.loading.reference import Reference, reference_notes
+from ...models.chat.template import ChatTemplate
+from ...models.loading.locations import ModelMetadata, OptionalModelName
+from ...models.loading.reference import Reference, reference_metadata
 from ...models.passes import TokenGroup
 from ...models.sampling.cut_off import warn_if_cut_off
 from ...models.sampling.generation import OnPolicySampling, derived_seed
@@ -77,7 +77,7 @@ class Task:
     monitor: Monitor
 
     @classmethod
-    def of(cls, config: OnPolicyConfig, chat: Chat, run: RunFolder) -> "Task":
+    def of(cls, config: OnPolicyConfig, chat: ChatTemplate, run: RunFolder) -> "Task":
         rows = config.data.read()
         groups = distinct_prompts(rows)
         config.reward.check(groups)
@@ -106,7 +106,7 @@ class OnPolicyTrainer(RunTrainer):
     def begin(self) -> None:
         config = self.config
         self.reference = reference = Reference(config.reference or config.model, self.network, self.chat)
-        self._notes = reference_notes(config.reference or config.model)
+        self._notes = reference_metadata(config.reference or config.model)
         self._make = RolloutMaker(self.source, self.network, reference, self.chat, config.sampling, self.token_budget)
         self.shaping, self._steps_without_reward = Shaping(config), 0
         if step := self.state.global_step:
@@ -176,7 +176,7 @@ class OnPolicyTrainer(RunTrainer):
         """The loss says little of how an on-policy run is going."""
         return ", ".join(f"{name} {own[-1]:.3g}" for name in ("reward", "kl") if (own := self._recorded.get(name)))
 
-    def notes(self) -> Notes:
+    def notes(self) -> ModelMetadata:
         return self._notes
 
     def save_own_state(self, checkpoint: Path) -> None:

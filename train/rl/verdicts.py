@@ -18,8 +18,8 @@ from ...core.files import read_jsonl
 from ...core.run_folder import RunFolder
 from ...data.records import Group
 from ...llm.judges import without_reasoning
-from ...models.chat.template import Chat
-from ...models.loading.locations import Notes
+from ...models.chat.template import ChatTemplate
+from ...models.loading.locations import ModelMetadata
 from ...models.passes import TokenGroup, response_logprobs
 from ...models.sampling.cut_off import warn_if_cut_off
 from ...models.sampling.generation import SamplingConfig, derived_seed, sample_in_batches
@@ -59,7 +59,7 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
     """A pair's tokens are its request in both orders, split after the start that they share."""
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: Chat, run: RunFolder,
+        self, model: nn.Module, args: TrainingArguments, config: TrainConfig, chat: ChatTemplate, run: RunFolder,
         data: PairData, sampling: SamplingConfig, label: Callable[[Group], Verdict], helpfulness: bool,
     ) -> None:  # fmt: skip
         unread = Dataset.from_dict({"prompt": [""]})  # The schedule says what each pass is about.
@@ -76,9 +76,9 @@ class GenrmTrainer(HeldOutTrainer, trl.GRPOTrainer):
         self._pending: list[dict[str, Any]] = []
         self._steps_without_verdict = 0
 
-    def notes(self) -> Notes:
+    def notes(self) -> ModelMetadata:
         new_tokens = self._sampling.max_new_tokens
-        return Notes(max_length=self.chat.max_length, max_new_tokens=new_tokens, helpfulness=self._helpfulness)
+        return ModelMetadata(max_length=self.chat.max_length, max_new_tokens=new_tokens, helpfulness=self._helpfulness)
 
     def largest_pass(self) -> LargestPass:
         (pair,), sampling = self.longest_rows(self.data.train.pairs, 1), self._sampling

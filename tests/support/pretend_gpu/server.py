@@ -83,9 +83,7 @@ def serve():
     os.dup2(2, 1)  # Libraries print while they are imported.
     for name in PRELOADED:
         importlib.import_module(name)
-    sys.modules["prefloop.eval.pages.plots"].as_image = lambda figure, form: (
-        b""
-    )  # A third of a tiny job's time.
+    sys.modules["prefloop.eval.pages.plots"].as_image = lambda figure, form: b""  # A third of a tiny job's time.
     gc.freeze()
     for line in sys.stdin:
         mailbox = Path(line.rstrip("\n"))
