@@ -77,7 +77,7 @@ def _fingerprint(key: str, value: Any, fingerprint: Callable[[Any], str]) -> str
     try:
         return value if STAGE_REFERENCE.fullmatch(value) else fingerprint(value)
     except UserError as error:
-        raise UserError(f"{key}: {error}") from error
+        raise UserError(str(error), key=key) from error
 
 
 class WandbConfig(Config):

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from pydantic import ValidationError
 
 
-class UserError(Exception):
+class JobError(Exception):
+    """An error that is shown as a message. Its text is "KEY: MESSAGE" where a recipe's key is at fault."""
+
+    def __init__(self, message: str = "", key: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.key = message, key
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message}" if self.key else self.message
+
+
+class UserError(JobError):
     """A mistake in a recipe or an input. The command exits with status 2."""
 
 
-class RunError(Exception):
+class RunError(JobError):
     """A run that cannot go on and stay right, such as one with a NaN gradient. The command exits with status 1."""
 
 
 class BudgetError(RunError):
     """A run that has spent what it was allowed to, and can be resumed. The command exits with status 3."""
+
+
+@contextmanager
+def under_key(parent: str) -> Generator[None]:
+    """Name the user's mistakes in this block as those of the key `parent`, or of its sub-keys."""
+    try:
+        yield
+    except UserError as error:
+        error.key = f"{parent}.{error.key}" if error.key else parent
+        raise
 
 
 def exit_status(error: BaseException) -> int:

@@ -57,9 +57,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout as error:
-            raise UserError(f"out: another job is writing to {self.path}") from error
+            raise UserError(f"another job is writing to {self.path}", key="out") from error
         except OSError as error:
-            raise UserError(f"out: cannot write to {self.path}: {error.strerror}") from error
+            raise UserError(f"cannot write to {self.path}: {error.strerror}", key="out") from error
         with lock:
             yield
 
@@ -80,7 +80,7 @@ class RunFolder:
         }
         if record is None:
             if contents:
-                raise UserError(f"out: {self.path} is not empty, and is not a run folder")
+                raise UserError(f"{self.path} is not empty, and is not a run folder", key="out")
             return False
         finished = record["status"] == "finished"
         if self.holds(job, identity):

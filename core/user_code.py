@@ -64,9 +64,9 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
     try:
         module = _import(path, _code_digest(path))
     except Exception as error:
-        raise UserError(f"{key}: {file} did not load: {describe(error)}") from error
+        raise UserError(f"{file} did not load: {describe(error)}", key=key) from error
     if not callable(function := getattr(module, name, None)):
-        raise UserError(f"{key}: {file} has no function {name}")
+        raise UserError(f"{file} has no function {name}", key=key)
     return function
 
 

@@ -45,7 +45,9 @@ class Group:
 
     def without_document(self) -> "Group":
         if not (parts := self.document_and_query()):
-            raise UserError(f"data: row {self.id} has no `context` and `query`, so its document cannot be left out")
+            raise UserError(
+                f"row {self.id} has no `context` and `query`, so its document cannot be left out", key="data"
+            )
         return replace(self, prompt=[*self.prompt[:-1], {"role": "user", "content": parts[1]}])
 
     def prompt_key(self) -> str:

@@ -61,7 +61,7 @@ class Source(Config):
             for row, _, taken in self.parsed():
                 content.update(digest(row.columns).encode() if taken else b"-")
         except UserError as error:
-            raise UserError(f"path: {error}") from error
+            raise UserError(str(error), key="path") from error
         return {"path": f"xxh3:{content.hexdigest()}"} | ({} if self.weight == 1 else {"weight": self.weight})
 
     def weighted(self, rows: Sequence[int]) -> list[int]:

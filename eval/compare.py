@@ -82,7 +82,7 @@ class _Plan:
         examples = read_examples(config.few_shots) if config.few_shots else ()
         tasks = [Task.of(row, examples, bool(config.judge or not config.reward)) for row in rows]
         if absent := set(config.tasks or ()) - {task.name for task in tasks}:
-            raise UserError(f"tasks: `data` has no rows of {', '.join(sorted(absent))}")
+            raise UserError(f"`data` has no rows of {', '.join(sorted(absent))}", key="tasks")
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
         self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
         self.limited = len(kept) < len(rows) or any(source.limit for source in config.data.sources)
@@ -181,7 +181,7 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     ]
     if judged and all(item["rating"] is None for item in items):
         run.forget("judging")
-        raise RunError(f"judge: no answer could be rated: {items[0]['error'] if items else 'there is none'}")
+        raise RunError(f"no answer could be rated: {items[0]['error'] if items else 'there is none'}", key="judge")
     if not ranks.is_first():
         return {}
     write_jsonl(run.path / "items.jsonl", items)

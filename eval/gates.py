@@ -48,14 +48,16 @@ class Gates(Config):
         compare = f"a `compare` stage with stage:{candidate.stage} among its `policies`"
         unmonitored = [f"stages.{name}.monitor.data" for name, own in candidate.monitored.items() if not own]
         if self.no_language_worse and not candidate.compared:
-            raise UserError(f"gates.no_language_worse: needs {compare}")
+            raise UserError(f"needs {compare}", key="gates.no_language_worse")
         if self.max_length_growth is not None and not candidate.compared:
             if len(candidate.monitored) > 1:
-                raise UserError(f"gates.max_length_growth: needs {compare}, since a monitor sees only its own stage")
+                raise UserError(
+                    f"needs {compare}, since a monitor sees only its own stage", key="gates.max_length_growth"
+                )
             if unmonitored:
-                raise UserError(f"gates.max_length_growth: needs {unmonitored[0]}, or {compare}")
+                raise UserError(f"needs {unmonitored[0]}, or {compare}", key="gates.max_length_growth")
         if self.no_warnings and unmonitored:
-            raise UserError(f"gates.no_warnings: needs {listed(unmonitored)}")
+            raise UserError(f"needs {listed(unmonitored)}", key="gates.no_warnings")
         if wrong := next((own for own in self.require if own.strip().partition(".")[0] not in stages), None):
             raise UserError(f'gates.require: "{wrong}" must start with a stage: {", ".join(stages)}')
 
@@ -114,6 +116,6 @@ def _holds(condition: str, summaries: Mapping[str, Any]) -> tuple[bool, str]:
         found = found[name]
     estimate: Any = found if is_estimate(found) else {"value": found, "low": None, "high": None}
     if not isinstance(value := estimate["value"], int | float | None):
-        raise UserError(f"gates.require: {parts['path']} is no number")
+        raise UserError(f"{parts['path']} is no number", key="gates.require")
     passed = value is not None and RELATIONS[parts["relation"]](value, float(parts["bound"]))
     return passed, f"{parts['path']} is {figure(estimate, '.4g')}"

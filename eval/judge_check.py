@@ -79,7 +79,7 @@ def _plant(rows: Sequence[Group], config: JudgeCheckConfig) -> tuple[list[Group]
     for row in rows:
         if not (row.document_and_query() and row.responses):
             raise UserError(
-                f"data: row {row.id} needs `context`, `query` and `answer`. `prefloop questions` writes them"
+                f"row {row.id} needs `context`, `query` and `answer`. `prefloop questions` writes them", key="data"
             )
     places = nsmallest(config.prompts, range(len(rows)), key=lambda place: derived_seed(config.seed, "draw", place))
     drawn = [rows[place] for place in sorted(places)]

@@ -80,7 +80,7 @@ def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
     if config.group_by:
         recorded = [own for own in benches if "columns" in items[own.name][0]]
         if not recorded:
-            raise UserError("group_by: none of the runs is a `bench` run that has recorded its rows' columns")
+            raise UserError("none of the runs is a `bench` run that has recorded its rows' columns", key="group_by")
         check_columns([item for own in recorded for item in items[own.name]], config.group_by)
         results = {own.name: Results(items[own.name], RULES[own.summary["benchmark"]]) for own in recorded}
         summary["by"] = {name: grouped(own, config.group_by) for name, own in results.items()}
@@ -121,7 +121,7 @@ def _stages(name: str, folder: Path) -> Iterator[Shown]:
 def _items(folder: Path) -> list[Item]:
     """Where a run has not recorded subsets and clusters, its categories and ids stand for them."""
     if not (folder / "items.jsonl").is_file():
-        raise UserError(f"runs: {folder} has lost its items.jsonl")
+        raise UserError(f"{folder} has lost its items.jsonl", key="runs")
     return [
         {"subset": item["category"], "cluster": str(item["id"])} | item for item in read_jsonl(folder / "items.jsonl")
     ]

@@ -22,17 +22,19 @@ class LoopConfig(StagesConfig):
     def model_post_init(self, context: Any) -> None:
         stages: dict[str, Any] = self.stage_configs()
         if not stages:
-            raise UserError("stages: there is none to run")
+            raise UserError("there is none to run", key="stages")
         self.stage_configs(Path("out"))
         for name, launch in ((name, stage.launch) for name, stage in stages.items()):
             if launch.kind == "local" and launch.nodes > 1:
-                raise UserError(f"stages.{name}.launch.nodes: a loop starts several nodes only with launch=slurm")
+                raise UserError("a loop starts several nodes only with launch=slurm", key=f"stages.{name}.launch.nodes")
             if not launch.submit:
-                raise UserError("launch.submit: a stage's script needs the results before it. Print a single job's")
+                raise UserError(
+                    "a stage's script needs the results before it. Print a single job's", key="launch.submit"
+                )
         if self.out and self.model:
             out, model = (Path(own).expanduser().resolve() for own in (self.out, self.model))
             if model == out or any(model.is_relative_to(out / name) for name in stages):
-                raise UserError("out: holds `model`, which this loop would replace. Choose a new folder")
+                raise UserError("holds `model`, which this loop would replace. Choose a new folder", key="out")
         if self.promotes:
             self.gates.check(self.candidate(), list(stages))
         if self.rounds > 1:
@@ -54,7 +56,9 @@ class LoopConfig(StagesConfig):
             if name not in renewed:
                 log.warning("stages.%s does not sample %s, so no round samples the newest policy.", name, self.start())
             elif stage.samples or stage.sampling.url:
-                raise UserError(f"stages.{name}: later rounds sample the newest policy, which no file or server has")
+                raise UserError(
+                    "later rounds sample the newest policy, which no file or server has", key=f"stages.{name}"
+                )
 
     def identity(self) -> dict[str, Any]:
         keys: dict[str, Any] = {}
@@ -100,7 +104,7 @@ def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
         reuse.prepare(folder, job_of(stage).name, identity, other_loops)
         result = run_in(stage, identity, RunFolder(folder))
     except UserError as error:
-        raise UserError(f"stages.{name}: {error}") from error
+        raise UserError(str(error), key=f"stages.{name}") from error
     gpu_memory.release()
     return result
 

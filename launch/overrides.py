@@ -54,7 +54,7 @@ def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, An
             (whole for whole, given in overrides if given in (None, "none") and key.startswith(f"{whole}.")), None
         ):
             if off.endswith("lora"):
-                raise UserError(f"{key}: has no effect with {off}=none")
+                raise UserError(f"has no effect with {off}=none", key=key)
             if re.fullmatch(r"stages\.[^.]+", off):  # A skipped stage stays skipped.
                 continue
         if _interpolated_parent(recipe, key):
@@ -112,10 +112,10 @@ def _choices(argument: str, multirun: bool) -> list[Override]:
         if not override.is_sweep_override():
             return [(key, override.value())]
         if not multirun:
-            raise UserError(f"{key}: has several values. Add --multirun to run each, or write a list as [a,b]")
+            raise UserError("has several values. Add --multirun to run each, or write a list as [a,b]", key=key)
         return [choice for value in override.sweep_string_iterator() for choice in _choices(f"{key}={value}", False)]
     except HydraException as error:
-        raise UserError(f"{key}: its value may need quotes, as in {key}=\"'…'\" ({first_line(error)})") from error
+        raise UserError(f"its value may need quotes, as in {key}=\"'…'\" ({first_line(error)})", key=key) from error
 
 
 def _interpolated_parent(recipe: dict[str, Any], key: str) -> str | None:
@@ -143,7 +143,7 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
             node.clear()
             node["sources"] = [source]
         if not isinstance(node, dict | list):
-            raise UserError(f"{key}: {'.'.join(parents[: depth + 1])} is {node}, which has no keys. Set it first")
+            raise UserError(f"{'.'.join(parents[: depth + 1])} is {node}, which has no keys. Set it first", key=key)
     place = _place(node, last, key)
     if value is DELETE:
         if isinstance(node, dict) and place not in node:
@@ -181,5 +181,5 @@ def _place(node: Any, name: str, key: str) -> Any:
     if isinstance(node, dict):
         return name
     if not name.isdigit() or int(name) >= len(node):
-        raise UserError(f"{key}: {name} is not a place in this list of {len(node)}")
+        raise UserError(f"{name} is not a place in this list of {len(node)}", key=key)
     return int(name)

@@ -79,11 +79,11 @@ def _as_launched(config: JobConfig) -> JobConfig:
     """With the processes that a launcher has in fact started."""
     launch, started = config.launch, int(os.environ["WORLD_SIZE"])
     if job_of(config).name == "loop":
-        raise UserError("launch: a loop starts each stage's processes itself. Run it once, without a launcher")
+        raise UserError("a loop starts each stage's processes itself. Run it once, without a launcher", key="launch")
     if launch.kind == "slurm":
-        raise UserError("launch: submits a new Slurm job. Inside one, under a launcher, use launch=local")
+        raise UserError("submits a new Slurm job. Inside one, under a launcher, use launch=local", key="launch")
     if launch.ranks not in (1, started):
-        raise UserError(f"launch: asks for {launch.ranks} processes, and the launcher has started {started}")
+        raise UserError(f"asks for {launch.ranks} processes, and the launcher has started {started}", key="launch")
     keys = as_recipe(config)
     return config if launch.ranks == started else validate(keys | {"launch": keys["launch"] | {"processes": started}})
 
@@ -117,7 +117,7 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
     with ExitStack() as held:
         with membership.together(), _out_of_room():
             if len(set(ranks.gather(digest([job, identity])))) > 1:
-                raise UserError("launch: the nodes were given different settings or files")
+                raise UserError("the nodes were given different settings or files", key="launch")
             finished = ranks.is_first() and _claim(job, identity, run, held)
         if ranks.gather(finished)[0]:
             return
@@ -146,7 +146,7 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
     job = job_of(config)
     # Listing the folder also makes a network file system look again.
     if run.path / "run.json" not in run.path.glob("*.json") or not run.holds(job.name, identity):
-        raise UserError(f"out: {run.path} must be the same folder on every node")
+        raise UserError(f"{run.path} must be the same folder on every node", key="out")
     if ranks.is_first():
         write_text(run.path / "config.yaml", to_yaml(as_recipe(config)))
     for earlier in job.earlier_jobs(config, run):
@@ -204,4 +204,4 @@ def _benchmark(name: str, config: BenchmarkConfig) -> Benchmark:
     try:
         return Benchmark(config)
     except UserError as error:
-        raise UserError(f"benchmarks.{name}: {error}") from error
+        raise UserError(str(error), key=f"benchmarks.{name}") from error

@@ -61,11 +61,11 @@ class StagesConfig(ChatConfig, PaidJobConfig):
             def place(reference: str, name: str = name) -> str:
                 kind, _, other = reference.partition(":")
                 if kind == "stage" and other not in configs:
-                    raise UserError(f"stages.{name}: stage:{other} is not an earlier stage")
+                    raise UserError(f"stage:{other} is not an earlier stage", key=f"stages.{name}")
                 if kind == "rounds" and (not self.stages.get(other) or other == name):
-                    raise UserError(f"stages.{name}: rounds:{other} is not another stage")
+                    raise UserError(f"rounds:{other} is not another stage", key=f"stages.{name}")
                 if kind == "rounds" and folder:
-                    raise UserError(f"stages.{name}: rounds:{other} can only be a source of `data`")
+                    raise UserError(f"rounds:{other} can only be a source of `data`", key=f"stages.{name}")
                 return str(configs[other].out) if folder else reference
 
             if folder and "rounds" in dict(STAGE_REFERENCE.findall(str(keys.get("data")))):
@@ -87,7 +87,7 @@ class StagesConfig(ChatConfig, PaidJobConfig):
         stages = self._keys()
         aligning = [name for name, keys in stages.items() if keys["job"] in ALIGNING]
         if not aligning or (name := self.promote or aligning[-1]) not in aligning:
-            raise UserError(f"promote: must be a stage whose job is one of {', '.join(ALIGNING)}")
+            raise UserError(f"must be a stage whose job is one of {', '.join(ALIGNING)}", key="promote")
         configs: dict[str, Any] = self.stage_configs()
         compared = [
             (stage, own)
@@ -119,14 +119,16 @@ class StagesConfig(ChatConfig, PaidJobConfig):
 
     def _with_defaults(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
         if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
-            raise UserError(f"stages.{name}: choose another name, of letters, digits, _ and -")
+            raise UserError("choose another name, of letters, digits, _ and -", key=f"stages.{name}")
         job = job_named(keys.get("job"), f"stages.{name}.")
         if job.name == "serve":
-            raise UserError(f"stages.{name}: `serve` never ends, so it cannot be a stage")
+            raise UserError("`serve` never ends, so it cannot be a stage", key=f"stages.{name}")
         if not job.folder:
-            raise UserError(f"stages.{name}: `{job.name}` writes no run folder, so it cannot be a stage")
+            raise UserError(f"`{job.name}` writes no run folder, so it cannot be a stage", key=f"stages.{name}")
         if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
-            raise UserError(f"stages.{name}: a stage is no loop, and `out` and `dry_run` are set for the whole loop")
+            raise UserError(
+                "a stage is no loop, and `out` and `dry_run` are set for the whole loop", key=f"stages.{name}"
+            )
         own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
         own_model |= job.name == "inspect"  # It counts tokens only for a model that it names.
         inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())

@@ -39,7 +39,7 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
             config=keys,
         )
     except wandb.Error as error:
-        raise UserError(f"wandb: {first_line(error)}") from error
+        raise UserError(f"{first_line(error)}", key="wandb") from error
     with tracker:
         tracker.define_metric("*", step_metric="step")
         run.metric_listeners.append(tracker.log)

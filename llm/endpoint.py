@@ -73,7 +73,9 @@ class Endpoint:
         try:
             result_of(self._server.post("/chat/completions", PROBE))
         except (RequestError, UserError) as error:
-            raise UserError(f"{self._key}.model: the server lists {names}, and no {self._model}. {error}") from error
+            raise UserError(
+                f"the server lists {names}, and no {self._model}. {error}", key=f"{self._key}.model"
+            ) from error
         log.warning("%s.model: the server answers to %s, although it lists only %s.", self._key, self._model, names)
 
     async def complete(self, requests: Sequence[dict[str, Any]], attempt: int = 0) -> list[Completion]:

@@ -82,9 +82,9 @@ class Policy:
         self._chat_config, self._max_length = chat, max_length
         self.past_limit = 0
         if config.url and (chat.chat_template or chat.stop_tokens):
-            raise UserError(f"{key}.url: chat_template and stop_tokens must be set at the server")
+            raise UserError("chat_template and stop_tokens must be set at the server", key=f"{key}.url")
         if config.url and max_length and not config.tokenizer:
-            raise UserError(f"{key}.tokenizer: is required to hold a served model's prompts to `max_length`")
+            raise UserError("is required to hold a served model's prompts to `max_length`", key=f"{key}.tokenizer")
 
     def check(self, prompts: Sequence[Group], limited: bool = False) -> None:
         """Refuse a wrong file, server or template before any policy samples. `limited`: some prompts were not read."""
@@ -230,4 +230,6 @@ def check_distinct(policies: Mapping[str, PolicyConfig]) -> None:
     first: dict[str | None, tuple[str, str]] = {}
     for key, policy in policies.items():
         if policy.url and (other := first.setdefault(policy.model, (key, policy.url)))[1] != policy.url:
-            raise UserError(f"{key}.model: {other[0]} has this name at another URL. Serve each under its own name")
+            raise UserError(
+                f"{other[0]} has this name at another URL. Serve each under its own name", key=f"{key}.model"
+            )

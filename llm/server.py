@@ -81,7 +81,7 @@ class Server:
         self._url = str(config.url).rstrip("/")
         self._secret = os.environ.get(config.api_key_env, "").strip()
         if not (self._secret.isascii() and self._secret.isprintable()):
-            raise UserError(f"{key}.api_key_env: {config.api_key_env} holds characters that no key has")
+            raise UserError(f"{config.api_key_env} holds characters that no key has", key=f"{key}.api_key_env")
         authorization = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
         builder = builder.timeout(timedelta(seconds=config.timeout)).connect_timeout(timedelta(seconds=CONNECT_SECONDS))
@@ -104,7 +104,7 @@ class Server:
         if status == 404 and not urlsplit(self._url).path:
             with suppress(PyreqwestError, TimeoutError):
                 if (await self._send("GET", "/v1/models"))[0] in (200, 401):
-                    raise UserError(f"{self._key}.url: should be {self._url}/v1")
+                    raise UserError(f"should be {self._url}/v1", key=f"{self._key}.url")
         with suppress(ValueError, TypeError, KeyError):
             return {str(model["id"]): str(model.get("owned_by")) for model in json.loads(body)["data"]}
         return {}
@@ -117,7 +117,7 @@ class Server:
         except (ConnectError, ConnectTimeoutError) as error:
             self._unreachable(error)
         except (PyreqwestError, TimeoutError) as error:
-            raise UserError(f"{self._key}.url: {self._url} does not answer") from error
+            raise UserError(f"{self._url} does not answer", key=f"{self._key}.url") from error
 
     async def post(self, route: str, fields: dict[str, Any]) -> Any:
         """The reply's JSON. Call it from one of `workers`, whose waiting in a back-off then eases a rate limit."""
@@ -152,7 +152,7 @@ class Server:
                 cause = f"the connection broke ({type(error).__name__})"
             except json.JSONDecodeError as error:
                 if not self._answered and "<html" in error.doc.lower():
-                    raise UserError(f"{self._key}.url: {self._url}{route} is a web page, and no API") from error
+                    raise UserError(f"{self._url}{route} is a web page, and no API", key=f"{self._key}.url") from error
                 cause = "the server's reply is not JSON"
             if tries == self._config.retries:
                 self._give_up(cause)
@@ -175,27 +175,31 @@ class Server:
         """Faults that every further request would meet too."""
         key, variable, said = self._key, self._config.api_key_env, self._quoted(body)
         if status == 402 or (status == 429 and "insufficient_quota" in body):
-            raise RunError(f"{key}: the account is out of credit. Add some, and run the command again: {said}")
+            raise RunError(f"the account is out of credit. Add some, and run the command again: {said}", key=key)
         if status == 401 or (status == 400 and WRONG_KEY.search(body)):
-            raise UserError(f"{key}.url: the server refused the key in {variable}{'' if self._secret else ' (unset)'}")
+            raise UserError(
+                f"the server refused the key in {variable}{'' if self._secret else ' (unset)'}", key=f"{key}.url"
+            )
         if self._answered or status >= 500 or status in (408, 409, 429):
             return
         if status == 403:
-            raise UserError(f"{key}: the key in {variable} may not use {self._model}: {said}")
+            raise UserError(f"the key in {variable} may not use {self._model}: {said}", key=key)
         if status < 400 or status in (404, 405):
-            raise UserError(f"{key}: {self._url} has no such route, or no model {self._model} (HTTP {status}): {said}")
+            raise UserError(
+                f"{self._url} has no such route, or no model {self._model} (HTTP {status}): {said}", key=key
+            )
         if re.search("unsupported|unexpected|unrecogni[sz]ed|unknown|not permitted", body, re.IGNORECASE) and (
             name := next((name for name in request if name != "messages" and re.search(rf"\b{name}\b", body)), None)
         ):
-            raise UserError(f"{key}: the server refuses `{name}`. Leave it out with {key}.extra.{name}=null: {said}")
+            raise UserError(f"the server refuses `{name}`. Leave it out with {key}.extra.{name}=null: {said}", key=key)
         if re.search(r"(invalid|unknown|valid) model|model.{0,80}not (exist|found)", body, re.IGNORECASE):
-            raise UserError(f"{key}.model: {self._url} has no model {self._model}: {said}")
+            raise UserError(f"{self._url} has no model {self._model}: {said}", key=f"{key}.model")
 
     def _unreachable(self, error: ConnectError | ConnectTimeoutError) -> NoReturn:
         if self._answered:
             raise RunError(f"{self._url} has stopped answering. Run the command again to go on") from error
         cause = (error.details["causes"] or [{"message": error.message}])[-1]["message"]
-        raise UserError(f"{self._key}.url: cannot connect to {self._url}: {cause}") from error
+        raise UserError(f"cannot connect to {self._url}: {cause}", key=f"{self._key}.url") from error
 
     def _give_up(self, cause: str) -> NoReturn:
         self._given_up += 1
@@ -230,8 +234,9 @@ def unless_failing(
             results.close()  # Or the prompts at work would go on being paid for.
             forget()
             raise RunError(
-                f"{key}: {patience} prompts in a row got no result. The last: {errors[0]}\n"
-                f"Run the command again once that is mended, or raise {key}.patience to go past them."
+                f"{patience} prompts in a row got no result. The last: {errors[0]}\n"
+                f"Run the command again once that is mended, or raise {key}.patience to go past them.",
+                key=key,
             )
     if not went_on:
         forget()

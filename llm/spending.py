@@ -80,7 +80,9 @@ class Meter:
         """Room in the budget for the most that a call can take. The run pauses only once no call is in flight."""
         budget = self._config.token_budget and ranks.share_of(self._config.token_budget)
         if budget and tokens > budget and not self._reserved and not self.usage.calls:
-            raise UserError(f"{self._key}.token_budget: is less than the {tokens:,} tokens that one call may take")
+            raise UserError(
+                f"is less than the {tokens:,} tokens that one call may take", key=f"{self._key}.token_budget"
+            )
         while budget and (self._paused or self.usage.tokens + self._reserved + tokens > budget):
             if not self._reserved:
                 self._paused = True

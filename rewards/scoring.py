@@ -26,7 +26,7 @@ class ScoreConfig(PaidJobConfig):
 def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
     groups = config.data.read()
     if bare := next((group for group in groups if not group.responses), None):
-        raise UserError(f"data: row {bare.id} has no response to score")
+        raise UserError(f"row {bare.id} has no response to score", key="data")
     config.reward.check(groups)
     results = Scorer(config.reward, run).score_all(groups)
     if not ranks.is_first():

@@ -77,7 +77,7 @@ class Task:
         rated = [_helpfulness(pair) is not None for pair in self.pairs]
         if any(rated) and not all(rated):
             row = self.pairs[rated.index(False)].id
-            raise UserError(f"data: row {row} has no {' and '.join(HELPFULNESS_COLUMNS)}, and other rows have")
+            raise UserError(f"row {row} has no {' and '.join(HELPFULNESS_COLUMNS)}, and other rows have", key="data")
         self.helpfulness = any(rated)
 
     @property
@@ -115,7 +115,9 @@ def _helpfulness(pair: Group) -> tuple[int, int] | None:
     if all(value in (None, "") for value in values):
         return None
     if not all(str(value).strip().removesuffix(".0") in tuple("12345") for value in values):
-        raise UserError(f"data: row {pair.id}: {' and '.join(HELPFULNESS_COLUMNS)} must be whole numbers from 1 to 5")
+        raise UserError(
+            f"row {pair.id}: {' and '.join(HELPFULNESS_COLUMNS)} must be whole numbers from 1 to 5", key="data"
+        )
     first, second = (int(float(value)) for value in values)
     return (second, first) if swapped(pair) else (first, second)
 
@@ -128,7 +130,9 @@ def earlier_jobs(config: GenrmConfig, run: RunFolder) -> list[SftConfig]:
         write_jsonl(path, Task(config, chat, select(config)).demonstrations())
     ranks.wait()
     if not path.stat().st_size:
-        raise UserError("warm_start: no row of `data` has an `individual_preference` with `reasoning` for its label")
+        raise UserError(
+            "no row of `data` has an `individual_preference` with `reasoning` for its label", key="warm_start"
+        )
     keys = config.model_dump(include=SftConfig.model_fields.keys() - {"eval_data", "resume_from"})
     keys |= {"data": str(path), "out": str(run.path / WARM_START_FOLDER), "batch_size": warm.batch_size}
     machine = ("use_cpu", "bf16", "fp16", "tf32", "optim", "activation_checkpointing", "save_steps", "save_total_limit")

@@ -71,7 +71,9 @@ def write_pairs(folder: Path, pairs: Sequence[Group], longreward_format: bool) -
 def check_longreward_format(prompts: Sequence[Group]) -> None:
     for group in prompts:
         if len(group.prompt) > 1 or group.tools or not group.document_and_query():
-            raise UserError(f"longreward_format: holds a `context` and a `query` alone, and row {group.id} is not that")
+            raise UserError(
+                f"holds a `context` and a `query` alone, and row {group.id} is not that", key="longreward_format"
+            )
 
 
 def _for_trl(pair: Group) -> dict[str, Any]:

@@ -113,7 +113,7 @@ class PpoTrainer(OnPolicyTrainer, GroupTrainer):
 
     def begin(self) -> None:
         if self.frozen_steps >= self.state.max_steps:
-            raise UserError(f"critic.warmup_steps: leaves the policy none of the {self.state.max_steps} steps")
+            raise UserError(f"leaves the policy none of the {self.state.max_steps} steps", key="critic.warmup_steps")
         super().begin()
         if self.args.activation_checkpointing and isinstance(self.critic, ValueModel):
             keys: Any = copy(self.args.activation_checkpointing_kwargs) or {}

@@ -80,7 +80,7 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
     places, skipped = _select(read, documents.other_files)
     if not places:
         run.forget("reading")
-        raise UserError(f"data: no document is left: {dict(Counter(row['reason'] for row in skipped))}")
+        raise UserError(f"no document is left: {dict(Counter(row['reason'] for row in skipped))}", key="data")
 
     def part(turn: int) -> Part:
         document = read[places[turn][0]]
@@ -105,7 +105,7 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
         cause = written[0][0]["error"]
         run.forget("reading")
         run.forget("writing")
-        raise RunError(f"writer: no question could be written: {cause}\n{IF_TOO_LONG}")
+        raise RunError(f"no question could be written: {cause}\n{IF_TOO_LONG}", key="writer")
     write_jsonl(run.path / "prompts.jsonl", rows())
     write_jsonl(run.path / "skipped.jsonl", skipped)
     summary = {"documents": len(read), "parts": len(parts), "prompts": tasks.total(), "tasks": dict(tasks)}
@@ -130,7 +130,7 @@ def forecast(config: QuestionsConfig) -> dict[str, Any]:
         log.warning("%s.", others)
     spent = config.writer.forecast(documents.texts, rehearse)
     if not spent["calls"]["value"]:
-        raise UserError("data: every document that was looked at is unreadable or too short")
+        raise UserError("every document that was looked at is unreadable or too short", key="data")
     return {"writer": spent}
 
 
@@ -138,7 +138,7 @@ def _refusal(read: Iterable[dict[str, Any]], config: QuestionsConfig) -> UserErr
     if config.data.skip_unreadable or not (bad := [f"{own['name']}: {own['error']}" for own in read if "error" in own]):
         return None
     listed = "\n  ".join(bad[:20])
-    return UserError(f"data: {len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}")
+    return UserError(f"{len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}", key="data")
 
 
 def _other_types(documents: Documents) -> str:

@@ -168,7 +168,7 @@ def _prompts_per_pass(config: RlooConfig, task: Task, shared: bool, prompts_per_
 def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
     sampling, use_vllm = config.sampling, config.trainer.get("use_vllm")
     if use_vllm and not is_vllm_available():
-        raise UserError("trainer.use_vllm: needs vLLM, also to talk to a server: pip install 'trl[vllm]'")
+        raise UserError("needs vLLM, also to talk to a server: pip install 'trl[vllm]'", key="trainer.use_vllm")
     bf16 = config.training_arguments(run.path, trl.RLOOConfig, per_device_train_batch_size=2).bf16
     chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
     task = Task.of(config, chat, run)

@@ -178,7 +178,7 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, 
     chat = ChatTemplate(config.model, config, config.max_length, scorer=True, now=run.started())
     selection = config.selection(run, args.should_save)
     if config.soft_labels and all(support(group) is None for group in selection.train):
-        raise UserError("soft_labels: no row of `data` has an `individual_preference`")
+        raise UserError("no row of `data` has an `individual_preference`", key="soft_labels")
     data = PairData.of(selection, chat.for_scorer, lists=True, ties=config.use_ties)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16, scorer=True)

@@ -52,11 +52,11 @@ class Examples:
         rows, places, ties = data.read(), [], 0
         for index, row in enumerate(rows):
             if not row.responses:
-                raise UserError(f"{key}: row {row.id} has no response to learn from")
+                raise UserError(f"row {row.id} has no response to learn from", key=key)
             ties += row.strength == 0
             places += [(index, n) for n in range(len(row.responses) if row.strength is None else row.strength > 0)]
         if not places:
-            raise UserError(f"{key}: every pair is a tie")
+            raise UserError("every pair is a tie", key=key)
         self.groups = Lazy[Group](lambda at: replace(row := rows[at[0]], responses=[row.responses[at[1]]]), places)
         self.tokenised = tokenise(key, self.groups, chat.for_policy)
         truncated = sum(example.tokens.truncated for example in self.tokenised)

@@ -107,10 +107,10 @@ def select(config: SelectionConfig) -> Selection:
     if config.min_agreement:
         shares = {index: support(group) for index, group in enumerate(groups) if group.strength}
         if all(share is None for share in shares.values()):
-            raise UserError("min_agreement: no row of `data` has an `individual_preference`")
+            raise UserError("no row of `data` has an `individual_preference`", key="min_agreement")
         leave_out("disputed", (i for i, share in shares.items() if share is not None and share < config.min_agreement))
     if len(reasons) == len(groups):
-        raise UserError(f"data: no row is left to train on, after {describe(counts)}")
+        raise UserError(f"no row is left to train on, after {describe(counts)}", key="data")
     if note:
         log.warning(note)
     train = subset(groups, config.data.mixture(rows, reasons))
@@ -143,7 +143,7 @@ def _check_labels(key: str, groups: Iterable[Group]) -> None:
         for group in groups:
             labelled_comparisons(group)
     except UserError as error:
-        raise UserError(f"{key}: {error}") from error
+        raise UserError(str(error), key=key) from error
 
 
 def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
@@ -175,5 +175,5 @@ def _split(groups: Sequence[Group], share: float) -> list[int]:
         lots[own] = min(lots.get(own, key), key)
     drawn = set(sorted(lots, key=lots.__getitem__)[: round(share * len(lots))])
     if not 0 < len(drawn) < len(lots):
-        raise UserError(f"validation_share: {share} of {len(lots)} prompts leaves one side empty")
+        raise UserError(f"{share} of {len(lots)} prompts leaves one side empty", key="validation_share")
     return [index for index, own in enumerate(cluster) if own in drawn]

@@ -43,7 +43,7 @@ class DocumentsConfig(Config):
         try:
             contents = {name: file_fingerprint(file) for name, file in Documents(self).files.items()}
         except UserError as error:
-            raise UserError(f"path: {error}") from error
+            raise UserError(str(error), key="path") from error
         return super().identity() | {"path": f"xxh3:{digest(contents)}"}
 
 

@@ -71,9 +71,11 @@ def check_columns(items: Sequence[Item], columns: Sequence[str]) -> None:
     for name in columns:
         if (values := set(_column(items, name))) == {NO_VALUE}:
             known = sorted({own for item in items for own in item.get("columns", ())} | {"language", "category"})
-            raise UserError(f"group_by: no row has a short value in `{name}`. There are {', '.join(known)}")
+            raise UserError(f"no row has a short value in `{name}`. There are {', '.join(known)}", key="group_by")
         if len(values) > MOST_GROUPS:
-            raise UserError(f"group_by: `{name}` has {len(values):,} values, and at most {MOST_GROUPS} can be shown")
+            raise UserError(
+                f"`{name}` has {len(values):,} values, and at most {MOST_GROUPS} can be shown", key="group_by"
+            )
 
 
 def tested(results: Results, couples: dict[str, tuple[Outcomes, Outcomes]]) -> dict[str, dict[str, Any]]:

@@ -140,7 +140,7 @@ class RmBench(Rule):
 
     def orders(self, row: Group, reward: RewardKind) -> list[Order]:
         if (chosen_count(row), len(row.responses)) != (3, 6):
-            raise UserError(f"data: row {row.id}: RM-Bench has three texts in `chosen` and three in `rejected`")
+            raise UserError(f"row {row.id}: RM-Bench has three texts in `chosen` and three in `rejected`", key="data")
         return [(i, j) for i in range(3) for j in range(3, 6)] if reward.compares else [tuple(range(6))]
 
     def grade(self, row: Group, scores: dict[Order, list[Score]]) -> Item:
@@ -161,9 +161,9 @@ class RewardBench2(Rule):
     def orders(self, row: Group, reward: RewardKind) -> list[Order]:
         is_tie, chosen = self.subset(row).lower() == "ties", chosen_count(row)
         if is_tie and not re.fullmatch(r"(ref|tied):.+", str(row.id)):
-            raise UserError(f"data: row {row.id}: an `id` in RewardBench 2's Ties is ref:N or tied:N")
+            raise UserError(f"row {row.id}: an `id` in RewardBench 2's Ties is ref:N or tied:N", key="data")
         if not is_tie and chosen > 1:
-            raise UserError(f"data: row {row.id}: outside Ties, RewardBench 2 has one text in `chosen`")
+            raise UserError(f"row {row.id}: outside Ties, RewardBench 2 has one text in `chosen`", key="data")
         return [tuple(range(len(row.responses)))]
 
     def grade(self, row: Group, scores: dict[Order, list[Score]]) -> Item:
@@ -200,9 +200,9 @@ class OwnRule(Rule):
         try:
             earned = float(self._function(values[:right], values[right:], dict(row.meta)))
         except Exception as error:
-            raise UserError(f"grader: failed on row {row.id}: {describe(error)}") from error
+            raise UserError(f"failed on row {row.id}: {describe(error)}", key="grader") from error
         if not 0 <= earned <= 1:
-            raise UserError(f"grader: must return a number from 0 to 1, and returned {earned} for row {row.id}")
+            raise UserError(f"must return a number from 0 to 1, and returned {earned} for row {row.id}", key="grader")
         return {"correct": earned}
 
 
@@ -228,7 +228,7 @@ def chosen_count(row: Group) -> int:
     """How many of its responses, from the first, are the right ones."""
     ranks = [1, 2] if row.strength else value_of(row, "ranks")
     if not isinstance(ranks, list) or [*dict.fromkeys(ranks)] != [1, 2] or ranks != sorted(ranks):
-        raise UserError(f"data: row {row.id} needs lists of texts in `chosen` and `rejected`, and no tie")
+        raise UserError(f"row {row.id} needs lists of texts in `chosen` and `rejected`, and no tie", key="data")
     return ranks.count(1)
 
 

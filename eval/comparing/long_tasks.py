@@ -80,7 +80,9 @@ class Task:
         known = known.get("text", known) if isinstance(known, dict) else known  # As SQuAD has them.
         known = [text for text in (known if isinstance(known, list) else [known]) if text not in (None, "")]
         if (needs_reference and not known) or any(isinstance(text, dict | list) for text in known):
-            raise UserError(f"data: row {row.id} has no reference text in `answer` or `answers`. A `reward` needs none")
+            raise UserError(
+                f"row {row.id} has no reference text in `answer` or `answers`. A `reward` needs none", key="data"
+            )
         references = list(map(str, known))
         # Only LongBench-Chat has a query and an answer beside a whole prompt.
         is_chat = {"query", "answer"} <= row.meta.keys() and not row.responses
@@ -89,7 +91,9 @@ class Task:
         if name != CHAT or not examples:
             return cls(name, query, references)
         if not str(row.id).isdigit() or not 1 <= int(row.id) <= len(examples):
-            raise UserError(f"few_shots: has no examples for idx {row.id}. Its lists are for 1 to {len(examples)}")
+            raise UserError(
+                f"has no examples for idx {row.id}. Its lists are for 1 to {len(examples)}", key="few_shots"
+            )
         return cls(name, query, references, examples[int(row.id) - 1])
 
     @property
@@ -112,7 +116,7 @@ def read_examples(path: str) -> list[list[GradedExample]]:
     try:
         return TypeAdapter(list[list[GradedExample]]).validate_json(read_text(Path(path)))
     except ValidationError as error:
-        raise UserError(f"few_shots: {path}: {explain(error).splitlines()[0]}") from error
+        raise UserError(f"{path}: {explain(error).splitlines()[0]}", key="few_shots") from error
 
 
 def row_weights(tasks: Sequence[Task]) -> list[float]:

@@ -52,7 +52,7 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
     if ranks.connected():
         return
     if foreign := [name for name in FOREIGN_SETTINGS if os.environ.get(name, "").lower() == "true"]:
-        raise UserError(f"deepspeed: is set in the recipe, and not in accelerate's config ({foreign[0]} is set)")
+        raise UserError(f"is set in the recipe, and not in accelerate's config ({foreign[0]} is set)", key="deepspeed")
     import torch
     import torch.distributed as dist
 
@@ -60,7 +60,7 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
     if on_gpu := not options.get("use_cpu") and torch.cuda.is_available():
         first, devices = int(os.environ["LOCAL_RANK"]) * config.launch.devices, config.launch.devices
         if first + devices > (visible := torch.cuda.device_count()):
-            raise UserError(f"launch.processes: this node has more processes than its {visible} GPUs can take")
+            raise UserError(f"this node has more processes than its {visible} GPUs can take", key="launch.processes")
         torch.cuda.set_device(first)
     else:
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")

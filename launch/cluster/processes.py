@@ -65,7 +65,7 @@ def _pass_on(mailbox: Path) -> None:
 def _torchrun(config: JobConfig) -> list[str]:
     launch = config.launch
     if launch.nodes > 1 and not launch.rendezvous:
-        raise UserError("launch.rendezvous: is required for several nodes, as the first one's HOST:PORT")
+        raise UserError("is required for several nodes, as the first one's HOST:PORT", key="launch.rendezvous")
     endpoint = launch.rendezvous if launch.nodes > 1 else "127.0.0.1:0"
     # -P keeps the working folder, with whatever `data` or `train` it holds, off the import path.
     command = [sys.executable, "-P", "-m", f"{__package__}.agent"]
@@ -79,7 +79,7 @@ def _environment(config: JobConfig, use_cpu: bool) -> dict[str, str]:
 
     gpus, launch = 0 if use_cpu else torch.cuda.device_count(), config.launch
     if 0 < gpus < (needed := launch.processes * launch.devices):
-        raise UserError(f"launch.processes: needs {needed} GPUs, and {gpus} are visible")
+        raise UserError(f"needs {needed} GPUs, and {gpus} are visible", key="launch.processes")
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // launch.processes))}
     # DeepSpeed builds its operators with ninja, which is beside this Python even where that is not on PATH.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])

@@ -52,8 +52,8 @@ def script(config: JobConfig, run: RunFolder) -> str:
     launch, folder, keys, job = config.launch, run.path.resolve(), as_recipe(config), job_of(config).name
     if 0 < _seconds(launch.sbatch.get("time")) <= launch.grace_seconds and "signal" not in launch.sbatch:
         raise UserError(
-            f"launch.sbatch.time: the job would be told to save as it starts. Lower launch.grace_seconds, "
-            f"which is {launch.grace_seconds}"
+            f"the job would be told to save as it starts. Lower launch.grace_seconds, which is {launch.grace_seconds}",
+            key="launch.sbatch.time",
         )
     on_gpus = not keys.get("trainer", {}).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
     options: dict[str, Any] = {
@@ -96,7 +96,7 @@ def _directive(name: str, value: Any) -> str | None:
         return f"#SBATCH --{name}" if value else None
     text = str(value)
     if not text.isprintable():
-        raise UserError(f"launch.sbatch.{name}: must be one line of printable text")
+        raise UserError("must be one line of printable text", key=f"launch.sbatch.{name}")
     if shlex.quote(text) != text:
         text = '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
     return f"#SBATCH --{name}={text}"
@@ -107,11 +107,12 @@ def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> di
     folder, text, ours = run.path / SLURM_FOLDER, script(config, run), digest([job_of(config).name, identity])
     queued = _queued(run) if config.launch.submit else None
     if queued and queued["run"] != ours:
-        raise UserError(f"out: Slurm job {queued['job']} is to write another run to {run.path}")
+        raise UserError(f"Slurm job {queued['job']} is to write another run to {run.path}", key="out")
     if queued and read_text(folder / "job.sbatch") != text:
         raise UserError(
-            f"launch: Slurm job {queued['job']} is in the queue for this run with other settings, so nothing was "
-            f"submitted. To change them, first run `scancel {queued['job']}`"
+            f"Slurm job {queued['job']} is in the queue for this run with other settings, so nothing was "
+            f"submitted. To change them, first run `scancel {queued['job']}`",
+            key="launch",
         )
     if not queued:
         with run.locked():
@@ -151,6 +152,6 @@ def _call(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except FileNotFoundError as error:
-        raise UserError(f"launch: {command[0]} was not found. launch.submit=false prints the script") from error
+        raise UserError(f"{command[0]} was not found. launch.submit=false prints the script", key="launch") from error
     except subprocess.CalledProcessError as error:
-        raise UserError(f"launch: {error.stderr.strip()}") from error
+        raise UserError(f"{error.stderr.strip()}", key="launch") from error

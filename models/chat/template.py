@@ -129,12 +129,12 @@ class ChatTemplate:
         self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
         self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
         if unknown := [token for token in self.stop_tokens if token not in self.tokenizer.get_vocab()]:
-            raise UserError(f"stop_tokens: {unknown[0]!r} is not one token of {name}")
+            raise UserError(f"{unknown[0]!r} is not one token of {name}", key="stop_tokens")
         self._window = self._window_of(model_config)
         self.max_length: int = max_length or notes.max_length or self._window
         if self.max_length > self._window:
             raise UserError(
-                f"max_length: {self.max_length} is more than the {self._window} tokens that {name} can read"
+                f"{self.max_length} is more than the {self._window} tokens that {name} can read", key="max_length"
             )
         self._has_shortened = False
 
@@ -144,7 +144,7 @@ class ChatTemplate:
         self._special_pattern = re.compile("|".join(names) or r"(?!)")
         probe = self._render(PROBE, PROBE.responses[0])
         if PROBE.prompt[0]["content"] not in probe or str(PROBE.responses[0]) not in probe:
-            raise UserError("chat_template: it does not write the content of `messages`")
+            raise UserError("it does not write the content of `messages`", key="chat_template")
 
     @property
     def for_policy(self) -> Encoder:
@@ -186,7 +186,9 @@ class ChatTemplate:
     def shortened(self, group: Group, new_tokens: int) -> tuple[Group, TokenGroup]:
         """The same as text too, for a server to sample from."""
         if new_tokens >= self.max_length:
-            raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {self.max_length} tokens")
+            raise UserError(
+                f"{new_tokens} leaves no room for a prompt in {self.max_length} tokens", key="max_new_tokens"
+            )
         return self.fit(replace(group, responses=()), self._policy_tokens, self.max_length - new_tokens)
 
     def fit(
@@ -254,7 +256,7 @@ class ChatTemplate:
             if candidate is not None and candidate != last:
                 self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(candidate)
                 return candidate
-        raise UserError(f"chat_template: {self.name} has no special token to pad with but the last. Try `plain`")
+        raise UserError(f"{self.name} has no special token to pad with but the last. Try `plain`", key="chat_template")
 
     def save(self, folder: Path, notes: ModelMetadata) -> None:
         # The variables become the template's own defaults, so that other programs build the same ids.
@@ -273,7 +275,7 @@ class ChatTemplate:
     def _set_template(self, template: str | None, scorer: bool) -> None:
         if template is None and not self.tokenizer.chat_template:
             if not scorer:
-                raise UserError(f"chat_template: {self.name} has none. Give a Jinja file, or `plain`")
+                raise UserError(f"{self.name} has none. Give a Jinja file, or `plain`", key="chat_template")
             log.info("%s has no chat template, so the plain one is used.", self.name)
             template = "plain"
         if template is not None:

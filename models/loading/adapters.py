@@ -33,4 +33,4 @@ def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: 
     try:
         return get_peft_model(model, settings)
     except ValueError as error:
-        raise UserError(f"lora.target_modules: {first_line(error)}") from error
+        raise UserError(f"{first_line(error)}", key="lora.target_modules") from error

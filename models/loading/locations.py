@@ -134,4 +134,4 @@ def local_or_served(model: str | None, url: str | None) -> dict[str, str]:
     try:
         return {"model": model if url or STAGE_REFERENCE.fullmatch(model) else model_fingerprint(model)}
     except UserError as error:
-        raise UserError(f"model: {error}") from error
+        raise UserError(str(error), key="model") from error

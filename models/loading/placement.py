@@ -27,7 +27,9 @@ def spread_over(devices: int) -> Generator[None]:
     """Frozen models that load in this block have their layers dealt to this many GPUs, from the process's own on."""
     global _devices
     if devices > 1 and (default_device().index or 0) + devices > (visible := torch.cuda.device_count()):
-        raise UserError(f"launch.devices: {devices} for each process is more than the {visible} GPUs that are visible")
+        raise UserError(
+            f"{devices} for each process is more than the {visible} GPUs that are visible", key="launch.devices"
+        )
     previous, _devices = _devices, devices
     try:
         yield

@@ -49,4 +49,4 @@ def reference_metadata(reference: str) -> ModelMetadata:
 
 def check_same_tokens(reference: str, chat: ChatTemplate) -> None:
     if ChatTemplate(reference, ChatConfig(chat_template="plain")).tokenizer.get_vocab() != chat.tokenizer.get_vocab():
-        raise UserError(f"reference: {reference} has another vocabulary than {chat.name}")
+        raise UserError(f"{reference} has another vocabulary than {chat.name}", key="reference")

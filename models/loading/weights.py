@@ -81,7 +81,7 @@ def load_trainable(chat: ChatTemplate, lora: LoraConfig | None, bf16: bool, scor
     if isinstance(model, PeftModel) and lora:
         saved: Any = model.active_peft_config
         if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):
-            raise UserError(f"lora: {chat.name} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}")
+            raise UserError(f"{chat.name} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}", key="lora")
     elif isinstance(model, PeftModel):
         model = _merged(model).requires_grad_(True)
     elif lora:

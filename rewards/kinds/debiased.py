@@ -79,7 +79,7 @@ class DebiasedReward:
     def __init__(self, config: DebiasedRewardConfig) -> None:
         rows = config.data.read() if config.data else ()
         if single := next((group for group in rows if len(group.responses) < 2), None):
-            raise UserError(f"reward.data: row {single.id} needs at least two responses to compare")
+            raise UserError(f"row {single.id} needs at least two responses to compare", key="reward.data")
         with reward_at("reward.base"):
             self.base: Any = config.base.load()
         self._points = np.array([config.prefer.get(feature, 0.0) for feature in FEATURES])
@@ -111,7 +111,9 @@ class DebiasedReward:
                     margins.append(a_value - b_value)
                 advance(1)
         if len(margins) < FEWEST_PAIRS:
-            raise UserError(f"reward.data: gives {len(margins)} scored pairs, and a correction needs {FEWEST_PAIRS}")
+            raise UserError(
+                f"gives {len(margins)} scored pairs, and a correction needs {FEWEST_PAIRS}", key="reward.data"
+            )
         slopes = style_slopes(np.array(differences), np.array(margins))
         taste = ", ".join(f"{name} {slope:+.4g}" for name, slope in zip(FEATURES, slopes, strict=True) if slope)
         message = "Removing these points for each doubling, from %d pairs with %d responses unscored: %s"

@@ -41,14 +41,15 @@ class FunctionReward:
         try:
             values = self._function(copy.deepcopy(group.prompt), texts, **meta)
         except Exception as error:
-            raise UserError(f"reward.target: failed on row {group.id}: {describe(error)}") from error
+            raise UserError(f"failed on row {group.id}: {describe(error)}", key="reward.target") from error
         try:
             scores = [Score(None, "the function returned None") if v is None else Score.of(float(v)) for v in values]
         except (TypeError, ValueError):
             scores = None
         if scores is None or len(scores) != len(group.responses) or isinstance(values, str | dict):
             raise UserError(
-                f"reward.target: must return a number or None for each of the {len(group.responses)} responses "
-                f"of row {group.id}, and returned {values!r:.80}"
+                f"must return a number or None for each of the {len(group.responses)} responses "
+                f"of row {group.id}, and returned {values!r:.80}",
+                key="reward.target",
             )
         return scores

@@ -108,7 +108,7 @@ def share(rankings: Sequence[int], voting: str) -> float:
 
 def prompt_limit(chat: ChatTemplate, new_tokens: int) -> int:
     if (limit := chat.max_length - new_tokens - VERDICT_ROOM) < 1:
-        raise UserError(f"max_new_tokens: {new_tokens} leaves no room for a prompt in {chat.max_length} tokens")
+        raise UserError(f"{new_tokens} leaves no room for a prompt in {chat.max_length} tokens", key="max_new_tokens")
     return limit
 
 

@@ -96,9 +96,13 @@ def implicit_tokens(chat: ChatTemplate, group: Group) -> TokenGroup:
 def _trained_against(policy: str) -> str:
     notes = read_metadata(policy)
     if notes.reference is None:
-        raise UserError(f"reward.reference: is required, since {policy} does not name the model that it started from")
+        raise UserError(
+            f"is required, since {policy} does not name the model that it started from", key="reward.reference"
+        )
     if found := found_again(notes.reference, str(notes.reference_fingerprint), policy):
         return found
     if model_fingerprint(notes.reference) != notes.reference_fingerprint:
-        raise UserError(f"reward.reference: {notes.reference} has changed since {policy} was trained. Name one to use")
+        raise UserError(
+            f"{notes.reference} has changed since {policy} was trained. Name one to use", key="reward.reference"
+        )
     return notes.reference

@@ -103,14 +103,14 @@ class MixReward:
         self._scales: dict[str, tuple[float, float]] = {}
         typical = config.data.read() if config.data else ()
         if bare := next((group for group in typical if not group.responses), None):
-            raise UserError(f"reward.data: row {bare.id} has no response to score")
+            raise UserError(f"row {bare.id} has no response to score", key="reward.data")
         for name, part in config.used.items():
             with reward_at(f"reward.parts.{name}"):
                 self.parts[name] = part.load()
                 chunks = map(self.parts[name].score, in_chunks(typical, GROUPS_PER_CHUNK))
                 values = [s.value for chunk in chunks for own in chunk for s in own if s.value is not None]
             if config.data and len(set(values)) < 2:
-                raise UserError(f"reward.data: `{name}` does not give these responses two different scores")
+                raise UserError(f"`{name}` does not give these responses two different scores", key="reward.data")
             self._scales[name] = (fmean(values), pstdev(values)) if values else (0, 1)
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:

@@ -85,5 +85,5 @@ class ModelReward:
 def _label_number(label: str | int, names: dict[int, Any]) -> int:
     known = {str(number): number for number in names} | {label_key(str(name)): n for n, name in names.items()}
     if label_key(str(label)) not in known:
-        raise UserError(f"reward.label: must be one of {', '.join(map(str, names.values()))}")
+        raise UserError(f"must be one of {', '.join(map(str, names.values()))}", key="reward.label")
     return known[label_key(str(label))]

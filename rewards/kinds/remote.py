@@ -48,11 +48,11 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
     def check(self, groups: Sequence[Group]) -> None:
         if self.api == "vllm":
             if with_tools := next((group for group in groups if group.tools), None):
-                raise UserError(f"reward.api: row {with_tools.id} has `tools`, which are not sent to vLLM")
+                raise UserError(f"row {with_tools.id} has `tools`, which are not sent to vLLM", key="reward.api")
             if error := self.load().score([PROBE])[0][0].error:
-                raise UserError(f"reward.url: {error}")
+                raise UserError(str(error), key="reward.url")
         elif not self.load().health()["authorised"]:
-            raise UserError(f"reward.url: the server wants its key in {self.api_key_env}")
+            raise UserError(f"the server wants its key in {self.api_key_env}", key="reward.url")
 
     def load(self) -> "HttpReward":
         return HttpReward(self)
@@ -71,7 +71,9 @@ class HttpReward:
     def health(self) -> dict[str, Any]:
         reply = result_of(self._server.get("/health"))
         if not isinstance(reply, dict) or not reply.keys() >= {"reward", "authorised"}:
-            raise UserError(f"reward.url: {self._config.url} is no `prefloop serve`. For vLLM, set reward.api=vllm")
+            raise UserError(
+                f"{self._config.url} is no `prefloop serve`. For vLLM, set reward.api=vllm", key="reward.url"
+            )
         return reply
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
@@ -97,7 +99,9 @@ class HttpReward:
         # With its activation, vLLM would return a sigmoid, in which large scores tie.
         logits = (await self._post("/classify", {"messages": messages, "use_activation": False}))["data"][0]["probs"]
         if len(logits) != 1:
-            raise UserError(f"reward.model: {self._config.model} has {len(logits)} labels, and a reward model has one")
+            raise UserError(
+                f"{self._config.model} has {len(logits)} labels, and a reward model has one", key="reward.model"
+            )
         return Score.of(float(logits[0]))
 
     async def _post(self, route: str, fields: dict[str, Any]) -> Any:

@@ -96,9 +96,9 @@ class Retriever:
             vectors = {item["index"]: item["embedding"] for item in reply["data"]}
             return np.array([vectors[index] for index in range(len(texts))], dtype=np.float32)
         except RequestError as error:
-            raise RunError(f"{self._key}.url: {error}. Run the command again to go on") from error
+            raise RunError(f"{error}. Run the command again to go on", key=f"{self._key}.url") from error
         except (LookupError, TypeError, ValueError) as error:
-            raise RunError(f"{self._key}.url: the reply does not hold an embedding for each text") from error
+            raise RunError("the reply does not hold an embedding for each text", key=f"{self._key}.url") from error
 
     @cached_property
     def _model(self) -> Any:

@@ -140,5 +140,5 @@ def _errors(groups: list[list[Score]]) -> list[str | None]:
 
 def _document_and_query(group: Group) -> tuple[str, str]:
     if not (parts := group.document_and_query()):
-        raise UserError(f"reward: longreward needs rows with `context` and `query`, and row {group.id} has none")
+        raise UserError(f"longreward needs rows with `context` and `query`, and row {group.id} has none", key="reward")
     return parts

@@ -84,10 +84,10 @@ def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]
     groups = []
     for index, (query, prompt, label) in enumerate(zip(request.query, request.prompts, labels, strict=True)):
         if not prompt.strip() or prompt not in query:
-            raise UserError(f"query.{index}: does not hold prompts.{index}, followed by a response")
+            raise UserError(f"does not hold prompts.{index}, followed by a response", key=f"query.{index}")
         messages, response = read(prompt), query.partition(prompt)[2]
         if messages is None and strict:
-            raise UserError(f"prompts.{index}: was not written by the chat template of the server's `policy`")
+            raise UserError("was not written by the chat template of the server's `policy`", key=f"prompts.{index}")
         if messages is None:
             _warn_once()
         prompt_messages = messages or [{"role": "user", "content": prompt}]

@@ -56,7 +56,7 @@ class ServeConfig(JobConfig):
 def serve(config: ServeConfig) -> dict[str, Any]:
     token = os.environ.get(config.api_key_env, "").strip()
     if not token and config.api_key_env != KEY_VARIABLE:
-        raise UserError(f"api_key_env: {config.api_key_env} is not set")
+        raise UserError(f"{config.api_key_env} is not set", key="api_key_env")
     fingerprint, template = digest(config.reward.identity()), _template(config)
     config.reward.check([])
     with _bound(config.host, config.port) as listener:  # Before the weights load, since the port may be taken.
@@ -88,5 +88,5 @@ def _bound(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise UserError(f"port: cannot listen on {host}, port {port}: {error.strerror}") from error
+        raise UserError(f"cannot listen on {host}, port {port}: {error.strerror}", key="port") from error
     return listener

@@ -110,7 +110,9 @@ class Monitor(TrainerCallback):
             log.warning(note)
         self._sampling = own = sampling.model_copy(update=config.sampling.model_dump(exclude_none=True))
         if own.max_new_tokens >= chat.max_length:
-            raise UserError(f"monitor.sampling.max_new_tokens: {own.max_new_tokens} leaves no room in `max_length`")
+            raise UserError(
+                f"{own.max_new_tokens} leaves no room in `max_length`", key="monitor.sampling.max_new_tokens"
+            )
         self._prompts = tokenise("monitor.data", groups, chat.for_prompts(own.max_new_tokens))
         self._beta = 0 if isinstance(reward, Scorer) else reward
         self._scorers = {"reward": reward} if isinstance(reward, Scorer) else {}

@@ -62,12 +62,14 @@ def check_origin(name: str, run: RunFolder) -> None:
         return
     checkpoint = Path(name).expanduser().resolve()
     if not (checkpoint / MARKER).is_file():
-        raise UserError(f"resume_from: {name} is not a complete checkpoint")
+        raise UserError(f"{name} is not a complete checkpoint", key="resume_from")
     records = (own.record() or {} for own in (RunFolder(checkpoint.parents[1]), run))
     before, now = (each["identity"] | {"job": each["job"]} for each in records)
     keys = sorted(key for key in before.keys() | now.keys() if key.startswith(("job", *INHERITED)))
     if changed := [key for key in keys if before.get(key) != now.get(key)]:
-        raise UserError(f"resume_from: {', '.join(changed)} must stay as in {checkpoint.parents[1] / 'config.yaml'}")
+        raise UserError(
+            f"{', '.join(changed)} must stay as in {checkpoint.parents[1] / 'config.yaml'}", key="resume_from"
+        )
 
 
 def adopt(name: str, run: RunFolder) -> None:

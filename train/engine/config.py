@@ -142,7 +142,7 @@ class TrainConfig(ChatConfig, JobConfig):
         if self.resume_from:
             check_origin(self.resume_from, RunFolder(folder))
         if self.trainer.get("fp16") and self.deepspeed.zero()["stage"] == 3:
-            raise UserError("trainer.fp16: is not supported under ZeRO-3. Use bf16, or deepspeed=zero2")
+            raise UserError("is not supported under ZeRO-3. Use bf16, or deepspeed=zero2", key="trainer.fp16")
         on_cpu = self.trainer.get("use_cpu") or not torch.cuda.is_available()
         fields: dict[str, Any] = {
             "bf16": uses_bf16() and not on_cpu and not self.trainer.get("fp16"),
@@ -156,12 +156,12 @@ class TrainConfig(ChatConfig, JobConfig):
         try:
             arguments = kind(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
         except (ValueError, TypeError) as error:
-            raise UserError(f"trainer: {first_line(error)}") from error
+            raise UserError(f"{first_line(error)}", key="trainer") from error
         validates = getattr(self, "eval_data", None) or getattr(self, "validation_share", 0)
         if (arguments.eval_strategy != "no" or arguments.eval_on_start) and not validates:
-            raise UserError("trainer: eval_strategy and eval_on_start need `eval_data`")
+            raise UserError("eval_strategy and eval_on_start need `eval_data`", key="trainer")
         if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", self.validation_metric):
-            raise UserError(f"trainer.metric_for_best_model: must be {self.validation_metric}")
+            raise UserError(f"must be {self.validation_metric}", key="trainer.metric_for_best_model")
         if on_cpu and isinstance(checkpointing := arguments.activation_checkpointing_kwargs, dict):
             # The activations are in main memory already, and transformers would fail to pin them.
             arguments.activation_checkpointing_kwargs = checkpointing | {"offload": False}

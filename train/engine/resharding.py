@@ -81,7 +81,7 @@ def set_state(optimizer: Any, parameters: Parameters, state_of: State, sharded: 
     own = vars(optimizer)
     flats = own.get("fp32_partitioned_groups_flat") or own.get("single_partition_of_fp32_groups")
     if not flats or getattr(optimizer, "swap_optimizer", False):
-        raise UserError("deepspeed: with stage 0 or NVMe, a run resumes only with the processes that saved it")
+        raise UserError("with stage 0 or NVMe, a run resumes only with the processes that saved it", key="deepspeed")
     # DeepSpeed makes its optimiser's state at the first step.
     example = next(filter(None, map(state_of, parameters)), {})
     for flat in flats:
@@ -101,7 +101,9 @@ def _pieces(checkpoint: Path) -> Iterator[tuple[str, _Piece]]:
     )
     shards = [_load(file)["optimizer_state_dict"] for file in files]
     if not shards or not all(shard.get("zero_stage") for shard in shards):
-        raise UserError(f"deepspeed: {checkpoint} resumes only with the DeepSpeed settings and processes that saved it")
+        raise UserError(
+            f"{checkpoint} resumes only with the DeepSpeed settings and processes that saved it", key="deepspeed"
+        )
     shapes = _load(min(checkpoint.glob("global_step*/*_model_states.pt")))["param_shapes"]
     for shard in shards:
         if shard["zero_stage"] == 3:
@@ -136,7 +138,7 @@ def _shaped(state: dict[str, Any], shape: Sequence[int]) -> dict[str, Any]:
     """Without ZeRO-3's padding, and no longer a map of the checkpoint's file."""
     arrays = {key: value for key, value in state.items() if _is_array(value)}
     if any(value.numel() < prod(shape) or not value.is_floating_point() for value in arrays.values()):
-        raise UserError("trainer.optim: this optimiser's state resumes only with the settings that saved it")
+        raise UserError("this optimiser's state resumes only with the settings that saved it", key="trainer.optim")
     numbers = {
         key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items() if key not in arrays
     }

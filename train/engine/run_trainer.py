@@ -68,7 +68,7 @@ class RunTrainer(SavingTrainer):
         # Under ZeRO, gradients must come in one order on all ranks, and a tiled MLP's come in another.
         tiled = tile and known and tile_mlps(model, tile, always=bool(args.deepspeed))
         if config.mlp_tile_tokens and not tiled:
-            raise UserError(f"mlp_tile_tokens: the MLPs of {config.model} cannot be tiled. Leave it unset")
+            raise UserError(f"the MLPs of {config.model} cannot be tiled. Leave it unset", key="mlp_tile_tokens")
         if sharding.is_active():
             fetch_as_one(model)
             sharding.register(model)
@@ -300,4 +300,4 @@ def _as_trainer_mistake() -> Generator[None]:
     except (ImportError, ValueError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "install" not in str(error):
             raise
-        raise UserError(f"trainer: {first_line(error)}") from error
+        raise UserError(f"{first_line(error)}", key="trainer") from error

@@ -108,7 +108,9 @@ class SavingTrainer(Trainer):
     def _take_up(self, checkpoint: Path) -> None:
         """A checkpoint of another layout, or of other settings."""
         if isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR):
-            raise UserError("trainer.lr_scheduler_type: this schedule resumes only with the settings that saved it")
+            raise UserError(
+                "this schedule resumes only with the settings that saved it", key="trainer.lr_scheduler_type"
+            )
         sharded, engine = self.is_deepspeed_enabled, self.model_wrapped
         if sharded:
             self._load_from_checkpoint(str(checkpoint))
@@ -141,7 +143,9 @@ class SavingTrainer(Trainer):
         newest = resume_from_checkpoint
         as_it_is = not newest or checkpoints.loads_as_it_is(Path(newest), self._layout)
         if self.state.global_step > max_steps:
-            raise UserError(f"resume_from: is at step {self.state.global_step}, and this run has only {max_steps}")
+            raise UserError(
+                f"is at step {self.state.global_step}, and this run has only {max_steps}", key="resume_from"
+            )
         prepared = super()._prepare_for_training(max_steps, train_dataloader, newest if as_it_is else None)
         if not as_it_is:
             self._take_up(Path(newest))

@@ -18,8 +18,8 @@ from ...models.passes import row_states, shares_prompts, unwrapped
 def check_team(size: int, ranks: int, config: Any) -> None:
     if ranks % size or config.num_attention_heads % size:
         raise UserError(
-            f"deepspeed.sequence_parallel: must divide the {ranks} processes and the model's "
-            f"{config.num_attention_heads} attention heads"
+            f"must divide the {ranks} processes and the model's {config.num_attention_heads} attention heads",
+            key="deepspeed.sequence_parallel",
         )
 
 
@@ -30,7 +30,7 @@ def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
     """
     core = unwrapped(model)
     if not shares_prompts(model):
-        raise UserError("deepspeed.sequence_parallel: needs a model that takes the shared-prompt pass")
+        raise UserError("needs a model that takes the shared-prompt pass", key="deepspeed.sequence_parallel")
     check_team(size, dist.get_world_size(), core.config.get_text_config())
     team: Any = dist.new_subgroups(size, timeout=timeout)[0]
 

@@ -47,14 +47,14 @@ def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool)
     kinds = list(map(_kind, rows))
     used = [index for index, kind in enumerate(kinds) if ties or kind != "ties"]
     if set(kinds) == {"ties"}:
-        raise UserError("data: every pair is a tie")
+        raise UserError("every pair is a tie", key="data")
     groups = subset(rows, used)
     pairs = tokenise("data", groups, encode)
     # Identical responses teach nothing.
     kept = [pair.index for pair in pairs if not _identical(pair)]
     counts = Counter(kinds[used[index]] for index in kept)
     if not counts["pairs"] + counts["lists"]:
-        raise UserError("data: in every pair, both responses have the same tokens")
+        raise UserError("in every pair, both responses have the same tokens", key="data")
     ranked = counts["lists"] if lists else sum(group.strength is None for group in selection.train)
     summary = (
         {"rows": len(selection.train) + sum(selection.counts.values()), "pairs": counts["pairs"]}
@@ -76,7 +76,7 @@ def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
     """A pair of identical responses stays, as one that the model does not get right."""
     rows = as_pairs(selected)
     if not (groups := without_ties(rows)):
-        raise UserError("eval_data: every pair is a tie")
+        raise UserError("every pair is a tie", key="eval_data")
     pairs = tokenise("eval_data", groups, encode)
     counts = {"rows": len(selected), "pairs": len(pairs), "ties": len(rows) - len(pairs)}
     counts |= {"identical": sum(map(_identical, pairs)), "truncated": sum(pair.tokens.truncated for pair in pairs)}

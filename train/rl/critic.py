@@ -89,9 +89,11 @@ class ValueModel(Critic):
             # An adapter keeps the rank that it was trained with.
             self.module = load_trainable(chat, lora and LoraConfig() if adapter_base(path) else lora, bf16, scorer=True)
         except UserError as error:
-            raise UserError(f"critic.path: {error}") from error
+            raise UserError(str(error), key="critic.path") from error
         if not hasattr(unwrapped(self.module), "score"):
-            raise UserError(f"critic.path: {path} is no decoder, so it has no value for each token. Use critic=head")
+            raise UserError(
+                f"{path} is no decoder, so it has no value for each token. Use critic=head", key="critic.path"
+            )
 
     def values(self, groups: Sequence[TokenGroup], policy_states: Tensor) -> Tensor:
         return unwrapped(self.module).score(response_states(self.module, groups))[:, 0].float()

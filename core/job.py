@@ -1,0 +1,38 @@
+"""The record that declares a job. Each job's module has one, as `JOB`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..stats.intervals import Estimate
+from .config import JobConfig
+from .run_folder import RunFolder
+
+Summary = dict[str, Any]
+"""What a run writes to summary.json."""
+Findings = Iterable[tuple[str, Estimate]]
+"""A run's headline estimates, each with the words that name it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the command, the runner, loops and reports know of a job. None of them asks for its name."""
+
+    name: str
+    config: type[JobConfig]
+    function: Callable[..., Summary]
+    """Takes the config and the run's folder. A job with the key `benchmarks` also takes their `evaluations`."""
+    findings: Callable[[Any], Findings] = lambda summary: ()
+    """Picks the headline estimates from a summary."""
+    dry_run: Callable[[Any], Summary] | None = None
+    """From the config to a summary that holds a training job's `plan`, or another job's `forecast`."""
+    earlier_jobs: Callable[[Any, RunFolder], Iterable[JobConfig]] = lambda config, run: ()
+    """The jobs that must finish, inside its folder, before it starts."""
+    aligns_policy: bool = False
+    """Whether it trains a policy that a loop's round can promote."""
+    trains_reward_model: bool = False
+    """Whether its `model` is a reward model's base, which a loop's later rounds do not replace."""
+    leaves_out_problems: bool = False
+    """Whether the duplicates, contradictions and leaks that its summary counts were left out of training."""
+    validates_by_loss: bool = False
+    """Whether its validation figures are losses, and not shares."""
