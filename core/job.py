@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from ..stats.intervals import Estimate
@@ -24,10 +25,14 @@ class Job:
     """Takes the config and the run's folder. A job with the key `benchmarks` also takes their `evaluations`."""
     findings: Callable[[Any], Findings] = lambda summary: ()
     """Picks the headline estimates from a summary."""
-    dry_run: Callable[[Any], Summary] | None = None
-    """From the config to a summary that holds a training job's `plan`, or another job's `forecast`."""
+    plan: Callable[[Any], dict[str, Any]] | None = None
+    """A training job's dry run: from its config to its steps, tokens and memory."""
+    forecast: Callable[[Any], dict[str, Any]] | None = None
+    """Another job's dry run: from its config to what it will spend, by the key of each LLM."""
     earlier_jobs: Callable[[Any, RunFolder], Iterable[JobConfig]] = lambda config, run: ()
     """The jobs that must finish, inside its folder, before it starts."""
+    has_folder: bool = True
+    """A job without a run folder takes its config alone."""
     aligns_policy: bool = False
     """Whether it trains a policy that a loop's round can promote."""
     trains_reward_model: bool = False
@@ -36,3 +41,31 @@ class Job:
     """Whether the duplicates, contradictions and leaks that its summary counts were left out of training."""
     validates_by_loss: bool = False
     """Whether its validation figures are losses, and not shares."""
+
+
+# Below the package `prefloop`. A module is imported only when its job is asked for, since most need torch.
+MODULES = {
+    "doctor": "launch.doctor.job",
+    "inspect": "eval.inspection",
+    "questions": "train.questions",
+    "sft": "train.sft",
+    "rm": "train.rm",
+    "genrm": "train.genrm",
+    "export": "train.export",
+    "serve": "rewards.serving.serve",
+    "score": "rewards.scoring",
+    "pairs": "train.pairs",
+    "dpo": "train.dpo",
+    "ppo": "train.ppo",
+    "rloo": "train.rloo",
+    "bench": "eval.bench",
+    "style": "eval.style",
+    "judge_check": "eval.judge_check",
+    "compare": "eval.compare",
+    "report": "eval.report",
+    "loop": "launch.loop",
+}
+
+
+def load_job(name: str) -> Job:
+    return import_module(f"prefloop.{MODULES[name]}").JOB

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from ..core import ranks
 from ..core.config import PaidJobConfig
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, subset
 from ..data.benchmarks import BenchmarkConfig
@@ -38,3 +39,6 @@ def bench(config: BenchConfig, run: RunFolder) -> dict[str, Any]:
 
 def forecast(config: BenchConfig) -> dict[str, Any]:
     return config.reward.forecast(Benchmark(config, config.reward).groups)
+
+
+JOB = Job("bench", BenchConfig, bench, forecast=forecast)

@@ -13,6 +13,7 @@ from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig
 from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint, write_jsonl
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, subset
 from ..data.records import Group, Sample, clusters, final_answer
@@ -256,3 +257,6 @@ def _measures(sample: Sample, task: Task) -> dict[str, Any]:
         "f1": max((f1(text, reference) for reference in task.references), default=None),
         "rouge_l": max((rouge_l(text, reference) for reference in task.references), default=None),
     } | style_features(text)
+
+
+JOB = Job("compare", CompareConfig, compare, forecast=forecast)

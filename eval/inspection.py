@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from ..core.config import JobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import subset
@@ -168,3 +169,6 @@ def _spread(values: list[int]) -> dict[str, int]:
     if not values:
         return {}
     return {"median": int(np.median(values)), "p95": int(np.percentile(values, 95)), "max": max(values)}
+
+
+JOB = Job("inspect", InspectConfig, inspect)

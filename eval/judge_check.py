@@ -11,6 +11,7 @@ from pydantic import Field
 from ..core.config import PaidJobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.records import Group, as_text
 from ..data.sources import DataConfig
@@ -129,3 +130,6 @@ def _summarise(items: list[dict[str, Any]], prompts: int) -> dict[str, Any]:
         "reward_fell": rate([drop > 0 for drop in overall], their_documents),
         "drop": {name: mean(*drops(name)) for name in DIMENSIONS},
     }
+
+
+JOB = Job("judge_check", JudgeCheckConfig, judge_check, forecast=forecast)

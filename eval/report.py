@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from ..core.config import Fingerprint, JobConfig
 from ..core.errors import UserError
 from ..core.files import file_fingerprint, read_jsonl
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.sources import Names
 from ..stats.significance import LEVEL
@@ -144,3 +145,6 @@ def _sentences(own: Shown, other: Shown, found: dict[str, Any]) -> Iterator[str]
             f"{own.name} and {other.name} read different rows, which were matched by language, category and id. "
             "That suits two translations or two parts of one benchmark, and nothing else."
         )
+
+
+JOB = Job("report", ReportConfig, report)

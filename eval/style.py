@@ -12,6 +12,7 @@ from pydantic import Field
 from ..core.config import JobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
@@ -166,3 +167,6 @@ def _measure_policies(
     each = len(next(iter(tables.values()))) // len(prompts)
     language = np.repeat([group.language for group in prompts], each)
     return Responses(language, np.repeat(clusters(prompts), each), keys, tables)
+
+
+JOB = Job("style", StyleConfig, style)

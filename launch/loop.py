@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
 from ..core.errors import UserError
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from . import gpu_memory, reuse
 from .jobs import job_of
@@ -135,3 +136,6 @@ def _rewards(config: Any) -> Iterator[Any]:
     for inner in filter(None, [*(getattr(config, key, None) for key in keys), *getattr(config, "parts", {}).values()]):
         yield inner
         yield from _rewards(inner)
+
+
+JOB = Job("loop", LoopConfig, loop, forecast=forecast)

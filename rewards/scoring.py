@@ -7,6 +7,7 @@ from ..core import ranks
 from ..core.config import PaidJobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Findings, Job, Summary
 from ..core.run_folder import RunFolder
 from ..data.records import clusters
 from ..data.sources import DataConfig
@@ -54,3 +55,10 @@ def score(config: ScoreConfig, run: RunFolder) -> dict[str, Any]:
 
 def forecast(config: ScoreConfig) -> dict[str, Any]:
     return config.reward.forecast(config.data.read())
+
+
+def findings(summary: Summary) -> Findings:
+    yield "mean score", summary["score"]
+
+
+JOB = Job("score", ScoreConfig, score, findings, forecast=forecast)

@@ -19,6 +19,7 @@ from transformers import TrainingArguments, set_seed
 from ..core import ranks
 from ..core.errors import RunError
 from ..core.files import replacing
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..core.store import subset
 from ..models.chat.template import ChatTemplate
@@ -199,3 +200,6 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str
     benchmarking = Benchmarking(trainer, evaluations, config.reference or config.model)
     trainer.fit()
     return trainer.summary() | monitor.summary() | benchmarking.summary()
+
+
+JOB = Job("dpo", DpoConfig, dpo, aligns_policy=True, leaves_out_problems=True)

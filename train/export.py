@@ -7,6 +7,7 @@ import torch
 
 from ..core.config import JobConfig
 from ..core.files import replacing
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.chat.template import ChatTemplate
 from ..models.loading.locations import ModelName, adapter_base, model_file, read_metadata
@@ -33,3 +34,6 @@ def export(config: ExportConfig, run: RunFolder) -> dict[str, Any]:
         if card and "\n- prefloop\n" in card.read_text(encoding="utf-8"):  # Any other describes an adapter or a base.
             shutil.copyfile(card, folder / "README.md")
     return {"parameters": model.num_parameters(), "merged_adapters": int(bool(adapter_base(config.model)))}
+
+
+JOB = Job("export", ExportConfig, export)

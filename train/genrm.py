@@ -11,6 +11,7 @@ from ..core import ranks
 from ..core.config import Config
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
 from ..data.cleaning.selection import Selection, select
 from ..data.labels import annotations, as_pairs, swapped, value_of
@@ -174,3 +175,6 @@ def genrm(config: GenrmConfig, run: RunFolder) -> dict[str, Any]:
     if args.should_save:
         write_card(run.path / "model", config, summary, chat.max_length)
     return summary
+
+
+JOB = Job("genrm", GenrmConfig, genrm, earlier_jobs=earlier_jobs, trains_reward_model=True, leaves_out_problems=True)

@@ -12,6 +12,7 @@ from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig
 from ..core.errors import RunError
 from ..core.files import file_fingerprint, write_jsonl
+from ..core.job import Findings, Job, Summary
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
 from ..data.records import Group, Sample, as_text, distinct_prompts
@@ -232,3 +233,12 @@ def _count(sampled: Candidates) -> dict[str, Any]:
             "%d of %d responses were cut off at sampling.max_new_tokens.", counts["cut_off"], counts["responses"]
         )
     return dict(counts)
+
+
+def findings(summary: Summary) -> Findings:
+    if "score_gap" in summary:
+        yield "score gap, best to worst", summary["score_gap"]
+    yield "words, chosen less rejected", summary["length_gap"]
+
+
+JOB = Job("pairs", PairsConfig, pairs, findings, forecast=forecast)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
 from ..core.errors import UserError
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.chat.template import ChatTemplate
 from ..models.loading.weights import load_trainable
@@ -216,3 +217,6 @@ def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str
     separate = config.critic.kind == "model" and ValueModel(str(config.critic_path), chat, config.lora, args.bf16)
     model = load_trainable(chat, config.lora, args.bf16)
     return PpoTrainer(model, args, config, chat, run, task, separate or ValueHead(model)).align(evaluations)
+
+
+JOB = Job("ppo", PpoConfig, ppo, aligns_policy=True)

@@ -13,6 +13,7 @@ from pydantic import Field
 from ..core.config import PaidJobConfig
 from ..core.errors import RunError, UserError
 from ..core.files import digest, write_jsonl
+from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
@@ -207,3 +208,6 @@ async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dic
         row = {"query": query.value, "answer": answer.value, "task": task}
         rows.append({"error": f"answer: {answer.error}"} if answer.error else row)
     return rows
+
+
+JOB = Job("questions", QuestionsConfig, questions, forecast=forecast)

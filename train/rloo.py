@@ -17,6 +17,7 @@ from transformers import TrainingArguments, set_seed
 from trl.import_utils import is_vllm_available
 
 from ..core.errors import UserError
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.batching import tokens_computed
 from ..models.chat.template import ChatTemplate
@@ -190,3 +191,6 @@ def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[s
         pad_to_multiple_of=None,
     )
     return RlooTrainer(model, args, config, chat, run, task).align(evaluations)
+
+
+JOB = Job("rloo", RlooConfig, rloo, aligns_policy=True)

@@ -13,6 +13,7 @@ from transformers import TrainingArguments, set_seed
 from ..core import ranks
 from ..core.errors import UserError
 from ..core.files import write_jsonl
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.labels import Comparison, comparisons, support
 from ..models.chat.template import ChatTemplate
@@ -195,3 +196,6 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, 
         rows = ({"id": pair.id, "scores": scores, "truncated": pair.tokens.truncated} for pair, scores in scored)
         write_jsonl(run.path / "validation_scores.jsonl", rows)
     return summary
+
+
+JOB = Job("rm", RmConfig, rm, trains_reward_model=True, leaves_out_problems=True)

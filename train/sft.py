@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
 from ..core.errors import UserError
+from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
 from ..data.cleaning.selection import describe
@@ -191,3 +192,6 @@ def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
     trainer = SftTrainer(model, args, config, chat, run, train, held_out)
     trainer.fit()
     return trainer.summary()
+
+
+JOB = Job("sft", SftConfig, sft, validates_by_loss=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.config import JobConfig
 from ...core.errors import UserError
+from ...core.job import Job
 from ...models.kernels.chosen import failure
 from . import machine
 from .check import Check
@@ -47,3 +48,6 @@ def _guarded(name: str, run: Callable[[], Iterable[Check]]) -> list[Check]:
             advice = "Free the GPU, or spread the model over several with launch.devices."
         checks.append(Check(name, "failed", failure(error), advice))
     return checks
+
+
+JOB = Job("doctor", DoctorConfig, doctor, has_folder=False)

@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from ...core.config import JobConfig
 from ...core.errors import UserError
 from ...core.files import digest
+from ...core.job import Job
 from ...llm.server import VARIABLE_NAME
 from ...models.chat.template import ChatTemplate
 from ...models.loading.locations import OptionalModelName
@@ -90,3 +91,6 @@ def _bound(host: str, port: int) -> socket.socket:
         listener.close()
         raise UserError(f"cannot listen on {host}, port {port}: {error.strerror}", key="port") from error
     return listener
+
+
+JOB = Job("serve", ServeConfig, serve, has_folder=False)
