@@ -38,7 +38,7 @@ def test_accuracy_by_language_and_category_with_failures_and_ties(run, function_
 
 
 def test_labels_that_differ_only_in_how_they_were_typed_are_one(run, function_reward):
-    rows = items("German ", "ChatTemplate.", 0, 1) + items("german", "chat", 3, 0)
+    rows = items("German ", "Chat.", 0, 1) + items("german", "chat", 3, 0)
     summary = run("bench", *function_reward("int(r)"), data=tiny.write_rows(Path("b.jsonl"), rows)).summary
     assert (values(summary["languages"]), values(summary["categories"])) == ({"german": 0.75}, {"chat": 0.75})
 
@@ -61,7 +61,7 @@ def test_m_rewardbench_weighs_subsets_categories_and_languages_as_the_paper_does
     assert values(summary["languages"]) == pytest.approx(
         {"deu_Latn": (chat + 0.25) / 2, "arb_Arab": 0.5, "eng_Latn": 1}
     )
-    assert values(summary["categories"]) == pytest.approx({"ChatTemplate": chat / 2, "Reasoning": 1.25 / 2})
+    assert values(summary["categories"]) == pytest.approx({"Chat": chat / 2, "Reasoning": 1.25 / 2})
     assert summary["overall"]["value"] == pytest.approx(((chat + 0.25) / 2 + 0.5) / 2)
     assert "do not compare" in summary["note"]
 
