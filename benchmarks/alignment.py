@@ -32,7 +32,7 @@ def draw(folders: dict[str, Path], names: list[str], file: Path) -> None:
 
 @torch.no_grad()
 def perplexity(rows: Rows) -> Estimate:
-    """Of the answers' tokens after their questions, under another model."""
+    """The perplexity of the answers' tokens after their questions, under another model."""
     tokenizer: Any = AutoTokenizer.from_pretrained(READER)
     model, losses, answers = AutoModelForCausalLM.from_pretrained(READER), [], []
     for place, row in enumerate(rows):
@@ -65,11 +65,12 @@ def length_bias(out: Path) -> None:
         pairs = [(row["chosen"], row["rejected"]) for row in read_jsonl(loop.folder / "labels/pairs.jsonl")]
         longer = [len(a.split()) > len(b.split()) for a, b in pairs if len(a.split()) != len(b.split())]
         print(f"seed {seed}: the longer answer is preferred in {percent(rate(longer))}")
-        for name, own in monitors.items():
-            print(f"  {name}: words {figure(own['length_growth'], '+.0f', '%', 100)}", end=", ")
-            print(f"quality {figure(own['change']['second_reward'], '+.1f')}, KL {figure(own['mean']['kl'], '.1f')}")
-            print(f"    warnings: {[warning['kind'] for warning in own['warnings']]}")
-        plain, removed = (own["length_growth"]["value"] for own in monitors.values())
+        for name, monitor in monitors.items():
+            print(f"  {name}: words {figure(monitor['length_growth'], '+.0f', '%', 100)}", end=", ")
+            print(f"quality {figure(monitor['change']['second_reward'], '+.1f')}", end=", ")
+            print(f"KL {figure(monitor['mean']['kl'], '.1f')}")
+            print(f"    warnings: {[warning['kind'] for warning in monitor['warnings']]}")
+        plain, removed = (monitor["length_growth"]["value"] for monitor in monitors.values())
         print(f"  growth without style / growth: {removed / plain:.2f}")
         names = ["monitor/reward", "monitor/second_reward", "monitor/length"]
         draw({name: loop.folder / name for name in monitors}, names, out / f"length_bias_{seed}.png")

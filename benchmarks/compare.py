@@ -13,13 +13,16 @@ class Case:
     title: str
     ours: Side
     peers: Sequence[Side]  # The peer under each of the settings that may be its best.
-    operations: float  # The peer's, without any padding, over ours.
+    operations: float  # The peer's floating-point operations, without any padding, over ours.
     tolerance: float = 1e-3
     variants: Sequence[Side] = ()  # prefloop under other settings.
 
 
 def compare(case: Case, repeats: int, run: Callable[[Side], Measurement | None] | None = None) -> bool:
-    """Whether prefloop ran, and agrees with its peers. After the first round, only the fastest peer is repeated."""
+    """Measure the sides in turns, print their table, and return whether prefloop ran and agrees with its peers.
+
+    After the first round, only the fastest peer is repeated.
+    """
     print(f"\n### {case.title}\n", flush=True)
     runs: dict[str, list[Measurement]] = {side.name: [] for side in (case.ours, *case.variants, *case.peers)}
     peers = case.peers
@@ -30,11 +33,11 @@ def compare(case: Case, repeats: int, run: Callable[[Side], Measurement | None] 
         peers = sorted((peer for peer in peers if runs[peer.name]), key=lambda peer: runs[peer.name][0].seconds)[:1]
     ours = runs[case.ours.name]
     print("| Side | Seconds | Peak GiB | Time over prefloop's |\n| --- | --- | --- | --- |")
-    for name, own in runs.items():
+    for name, side_runs in runs.items():
         cells = (
-            spread([run.seconds for run in own], 2),
-            spread([run.peak_gib for run in own], 1),
-            spread([run.seconds / beside.seconds for run, beside in zip(own, ours, strict=False)], 2),
+            spread([run.seconds for run in side_runs], 2),
+            spread([run.peak_gib for run in side_runs], 1),
+            spread([run.seconds / beside.seconds for run, beside in zip(side_runs, ours, strict=False)], 2),
         )
         print(f"| {name} | {' | '.join(cells)} |")
     print(f"\nCounting operations allows {case.operations:.2f}.")
@@ -43,7 +46,7 @@ def compare(case: Case, repeats: int, run: Callable[[Side], Measurement | None] 
 
 def agree(runs: dict[str, list[Measurement]], tolerance: float) -> bool:
     """Whether all runs give the figures of the first. It prints those, and any that differ."""
-    (_, first), *others = ((name, run.figures) for name, own in runs.items() for run in own)
+    (_, first), *others = ((name, run.figures) for name, side_runs in runs.items() for run in side_runs)
     differing = [
         f"{name} DIFFERS: {figures}"
         for name, figures in others

@@ -77,7 +77,7 @@ def pair(tokens: int, answer: int = ANSWER_TOKENS) -> TokenGroup:
 
 
 def decoding_launches(name: str, prompts: int, samples: int, lora: bool = False) -> int:
-    """Of one step without a CUDA graph, drawing included: what one more token for every sample adds."""
+    """Count the kernel launches of one decoding step without a CUDA graph: what one more token a sample adds."""
     totals = []
     with counted(name, lora) as (model, counting):
         for new_tokens in (3, 4):
@@ -89,7 +89,7 @@ def decoding_launches(name: str, prompts: int, samples: int, lora: bool = False)
 
 
 def forward_launches(name: str, groups: list[TokenGroup], kind: str = "") -> int:
-    """Of the kernels that have `kind` in their name, in a pass without gradients."""
+    """Count the launches of the kernels that have `kind` in their name, in a pass without gradients."""
     with counted(name) as (model, counting), torch.no_grad():
         response_logprobs(model, groups)
     return sum(count for kernel, count in counting.launches.items() if kind in kernel)

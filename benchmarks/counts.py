@@ -63,7 +63,10 @@ def sinks() -> Iterator[Row]:
 
 
 def memory() -> Iterator[Row]:
-    """Only tensors are counted. The dry run must cover them without its room for libraries, and is judged with it."""
+    """Hold the dry run's estimates against the counted peaks.
+
+    Only tensors are counted. The dry run must cover them without its room for libraries, and is judged with it.
+    """
     for name, tokens, lora, tile in DRY_RUNS:
         peak, total = cases.training_peak(name, tokens, lora, tile), cases.dry_run(name, tokens, lora, tile)["total"]
         setting = ("LoRA" if lora else "all weights") + (", tiles" if tile else "")

@@ -55,8 +55,8 @@ class Cases:
         ours = Side("prefloop", "ours.sample", {"model": self._options.model, "sampling": self._sampling})
         variants = {"": {}} | self._searched({", static cache": {"cache_implementation": "static"}})
         peers = [
-            Side(f"`generate`{name}", "peers.sample", ours.settings | {"sampling": self._sampling | own})
-            for name, own in variants.items()
+            Side(f"`generate`{name}", "peers.sample", ours.settings | {"sampling": self._sampling | changes})
+            for name, changes in variants.items()
         ]
         allowed = ratio(self._config, [self._sampling_work])
         yield Case(f"{SAMPLES} samples of {SAMPLE_TOKENS} tokens", ours, peers, allowed)
@@ -85,7 +85,7 @@ class Cases:
 
     def _step(self, title: str, job: str, rows: list[Row], variants: dict[str, dict[str, Any]]) -> Case:
         settings = {"job": job, "model": self._options.model, "data": self._inputs.file(rows)}
-        peers = [Side(PEER_NAMES[job] + name, "peers.step", settings | own) for name, own in variants.items()]
+        peers = [Side(PEER_NAMES[job] + name, "peers.step", settings | changes) for name, changes in variants.items()]
         allowed = ratio(self._config, [training(self._inputs.lengths(row), job == "dpo") for row in rows])
         return Case(title, Side("prefloop", "ours.step", settings), peers, allowed)
 
@@ -107,8 +107,11 @@ def lengths(options: argparse.Namespace, inputs: Inputs) -> Iterator[bool]:
         }
         runs = {name: [result] if result else [] for name, result in results.items()}
         print("| Side | Seconds | GiB above the weights |\n| --- | --- | --- |")
-        for name, own in runs.items():
-            cells = spread([run.seconds for run in own], 1), spread([r.peak_gib - r.start_gib for r in own], 2)
+        for name, side_runs in runs.items():
+            cells = (
+                spread([run.seconds for run in side_runs], 1),
+                spread([r.peak_gib - r.start_gib for r in side_runs], 2),
+            )
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
         yield bool(runs["prefloop"]) and agree(runs, Case.tolerance)
 

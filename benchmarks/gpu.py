@@ -28,7 +28,7 @@ TOLERANCE = 0.1  # Between two sides in bf16, after 32 layers. The equality chec
 
 
 class Cases:
-    """The timed ones. Lengths are divided by `shrink`."""
+    """The timed cases. Their lengths are divided by `shrink`."""
 
     def __init__(self, config: Config, folder: Path, shrink: int) -> None:
         self._config, self._shrink = config, shrink
@@ -63,13 +63,15 @@ class Cases:
         yield Case(f"Scoring 10 responses, {lengths[0]} prompt tokens", ours, [peer], operations, TOLERANCE)
 
     def _step(self, job: str, prompt: int, batch: int, variants: dict[str, dict[str, bool]]) -> Case:
-        """Answers of equal length spare TRL a mask, and rows of equal length spare it cuDNN's plans."""
+        """A training step beside TRL's, on the rows that suit TRL best.
+
+        Answers of equal length spare it a mask, and rows of equal length spare it cuDNN's plans.
+        """
         lengths = self._shrunk(prompt, 500, 500)
         rows = [self._inputs.pair(*lengths, start=100 * index) for index in range(STEPS * batch)]
         settings = {"job": job, "config": self._config, "data": self._inputs.file(rows), "batch": batch}
-        peers = [
-            Side(f"TRL{name}", "gpu_sides.trl_step", settings | own) for name, own in ({"": {}} | variants).items()
-        ]
+        variants = {"": {}} | variants
+        peers = [Side(f"TRL{name}", "gpu_sides.trl_step", settings | changes) for name, changes in variants.items()]
         title = f"`{job}` step on {batch} × {lengths[0]} prompt tokens, with answers of {lengths[1]}"
         operations = ratio(self._sizes, [training(lengths, job == "dpo")])
         return Case(title, Side("prefloop", "gpu_sides.step", settings), peers, operations, TOLERANCE)

@@ -31,7 +31,10 @@ FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 def check_equality(architectures: dict[str, Config], prompt: int | None) -> bool:
-    """By default a prompt is longer than a window and a piece of the prefill, and without a window it reaches cuDNN."""
+    """Print each architecture's errors, and return whether all are small enough.
+
+    By default a prompt is longer than a window and a piece of the prefill, and without a window it reaches cuDNN.
+    """
     print("\n### Relative error in bf16, against a plain forward in fp32\n")
     print("| Architecture | What | Plain | Shared | Verdict |\n| --- | --- | --- | --- | --- |")
     failures = 0
@@ -62,9 +65,9 @@ def _errors(config: Config, groups: Sequence[TokenGroup], scorer: bool) -> list[
         with sdpa_kernel(FUSED):
             with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
                 _for_training(twin, shared, tile)
-                each = _shared_outputs(twin, groups, scorer) if shared else _plain_outputs(twin, groups, scorer)
-                decoded = {} if scorer or tile else {"sampler": _first_tokens(twin, groups, each, shared)}
-            values = torch.cat(each)
+                outputs = _shared_outputs(twin, groups, scorer) if shared else _plain_outputs(twin, groups, scorer)
+                decoded = {} if scorer or tile else {"sampler": _first_tokens(twin, groups, outputs, shared)}
+            values = torch.cat(outputs)
             (values @ torch.linspace(-1, 2, len(values), device=DEVICE)).backward()
         gradients = torch.cat([p.grad.flatten().float() for p in twin.parameters() if p.requires_grad])
         kind = "scores" if scorer else "log-probabilities"
@@ -76,15 +79,19 @@ def _errors(config: Config, groups: Sequence[TokenGroup], scorer: bool) -> list[
         ", fp32 weights": {"weights": torch.float32},
         ", offloaded and tiled": {"tile": len(groups[0].prompt) // 3},
     }
-    return [
-        (what + note, *(float((side - exact[what]).norm() / exact[what].norm()) for side in (plain[what], ours)))
-        for note, settings in variants.items()
-        for what, ours in results(shared=True, **settings).items()
-    ]
+    errors = []
+    for note, settings in variants.items():
+        for what, ours in results(shared=True, **settings).items():
+            errors.append((what + note, _relative_error(plain[what], exact[what]), _relative_error(ours, exact[what])))
+    return errors
+
+
+def _relative_error(values: Tensor, exact: Tensor) -> float:
+    return float((values - exact).norm() / exact.norm())
 
 
 def _for_training(model: Any, shared: bool, tile: int | None) -> None:
-    """With `tile`, activations are offloaded too."""
+    """Set the model up as a training job would. With `tile`, activations are offloaded too."""
     if shared:
         as_loaded(unwrapped(model), lora=False)
         reorder_adapters(model)

@@ -46,7 +46,7 @@ def prefloop(name: str, folder: Path, *arguments: object) -> Outcome:
 
 
 def _wrong_start(run: Path) -> str | None:
-    """A policy starts as its reference, so DPO's first loss is ln 2 and the first KL 0, but for rounding."""
+    """Say if the policy did not start as its reference, which makes DPO's first loss ln 2 and the first KL 0."""
     for file in run.rglob("metrics.jsonl"):
         first = read_jsonl(file)[0]
         if not isclose(first.get("dpo_loss", log(2)), log(2), abs_tol=0.05) or abs(first.get("kl", 0)) > 0.5:

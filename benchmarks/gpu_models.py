@@ -44,7 +44,7 @@ LLAMA = ARCHITECTURES["Llama-3.1-8B"] | {"num_hidden_layers": 32}
 
 
 def made_tiny(config: Config) -> Config:
-    """For trying the scripts on a CPU."""
+    """The same architecture at sizes that let the scripts be tried on a CPU."""
     small = {"sliding_window": 32, "num_local_experts": 4}
     linear = {"linear_key_head_dim": 16, "linear_value_head_dim": 16} if config is HYBRID else {}
     return config | TINY | {key: value for key, value in small.items() if key in config} | linear

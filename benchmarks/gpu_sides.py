@@ -126,7 +126,10 @@ def _train(meter: Meter, trainer: Any, reference_pass: Meter) -> dict[str, float
 def sample(
     meter: Meter, config: Config, prompts: int, lengths: list[int], shared: bool, lora: bool = False
 ) -> dict[str, float]:
-    """Prefill and capture included. The sides draw different tokens, whose probabilities `equality` compares."""
+    """Time the sampling of responses, with the prefill and the capture of the CUDA graph.
+
+    The sides draw different tokens, so it is the part `equality` that compares their probabilities.
+    """
     model, n, tokens = _stock_model(config), len(lengths) - 1, lengths[1]
     model = as_loaded(model, lora) if shared else model
     rows = torch.stack([random_group(config, lengths, seed).prompt for seed in range(prompts)])
@@ -145,7 +148,7 @@ def sample(
 
 
 def _without_cudnn() -> list[Any]:
-    """cuDNN would build a plan at each of `generate`'s steps."""
+    """The attention kernels but cuDNN's, which would build a plan at each of `generate`'s steps."""
     kinds = torch.nn.attention.SDPBackend
     return [kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]
 

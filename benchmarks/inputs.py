@@ -22,7 +22,7 @@ class Inputs:
         self.text = self._tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False)["input_ids"]
 
     def pair(self, prompt: int, chosen: int, rejected: int, start: int = 0) -> Row:
-        """With these lengths after the chat template. `start` chooses the text."""
+        """A preference row with these numbers of tokens after the chat template. `start` chooses the text."""
         question = self._message("user", [], prompt, start)
         return {
             "prompt": question,
@@ -72,8 +72,8 @@ class Inputs:
     def _message(self, role: str, before: list[Row], total: int, start: int) -> list[Row]:
         length = total
         for _ in range(20):
-            own = [{"role": role, "content": self._tokenizer.decode(self.text[start : start + length]).strip()}]
-            if not (excess := len(self.ids(before + own)) - total):
-                return own
+            message = [{"role": role, "content": self._tokenizer.decode(self.text[start : start + length]).strip()}]
+            if not (excess := len(self.ids(before + message)) - total):
+                return message
             length, start = max(1, length - excess), start + (abs(excess) == 1)
         raise SystemExit(f"The text does not give a conversation of {total} tokens.")

@@ -18,7 +18,7 @@ SUPPORTED = "The evidence has it. [[Fully supported]]"
 
 
 def cheap_reply(request: dict[str, Any]) -> str:
-    """It shares the machine with the client, so it does next to no work."""
+    """Answer in the right form with next to no work, since the judge shares the machine with the client."""
     match rules.kind(request):
         case "statements":
             return rules.judge(request)
@@ -30,7 +30,7 @@ def cheap_reply(request: dict[str, Any]) -> str:
 
 
 async def serve(listener: socket.socket) -> None:
-    """On bare streams: a web framework would take as much processor time as the client that is being measured."""
+    """Serve HTTP on bare streams. A web framework would take as much processor time as the measured client."""
     times: list[float] = []
     bodies: list[bytes] = []
 

@@ -33,7 +33,7 @@ PEER_REQUESTS = 3000
 
 
 def run(recipe: str, url: str, *keys: str) -> Result:
-    """With an empty cache, in a folder of its own."""
+    """Run a recipe against the judge at `url`, with an empty cache and in a new folder."""
     os.environ["PREFLOOP_CACHE"] = tempfile.mkdtemp()
     judge = ("reward=longreward", f"reward.judge.url={url}", "reward.judge.model=judge")
     return run_job(load_recipe(recipe, *judge, *keys, f"out={tempfile.mkdtemp()}"))
@@ -57,9 +57,13 @@ def tokens(options: argparse.Namespace) -> None:
         print(f"  by question: {dict(sent + written)}")
         print("  dry run:", {name: round(figure["value"]) for name, figure in forecast["reward.judge"].items()})
     print(f"fast / paper: {totals['fast'] / totals['paper']:.3f}")
-    paper, fast = ([check["support"] for row in scores[mode] for check in row["statements"]] for mode in MODES)
+    paper, fast = _supports(scores["paper"]), _supports(scores["fast"])
     moves = Counter("the same" if a == b else "higher" if b > a else "lower" for a, b in zip(paper, fast, strict=True))
     print(f"support of the statements in fast: {dict(moves)}")
+
+
+def _supports(scored: list[dict[str, Any]]) -> list[float]:
+    return [check["support"] for row in scored for check in row["statements"]]
 
 
 def faults(options: argparse.Namespace) -> None:
@@ -69,14 +73,18 @@ def faults(options: argparse.Namespace) -> None:
             with chat_server(rules.judge) as (url, _):
                 folder = run("judge_check", url, f"data={file}", f"reward.mode={mode}").folder
             items[mode] = [(item["fault"], item["noticed"]) for item in read_jsonl(folder / "items.jsonl")]
-            planted, noticed = Counter(f for f, _ in items[mode]), Counter(f for f, seen in items[mode] if seen)
+            planted = Counter(fault for fault, _ in items[mode])
+            noticed = Counter(fault for fault, seen in items[mode] if seen)
             print(f"{file.name}, {mode}:", ", ".join(f"{f} {noticed[f]} of {count}" for f, count in planted.items()))
         differing = sum(paper != fast for paper, fast in zip(*items.values(), strict=True))
         print(f"{file.name}: the modes differ on {differing} of {len(items['paper'])} faults", flush=True)
 
 
 def busy(options: argparse.Namespace) -> None:
-    """Copies of the example, each with other text in its document and in every sentence, so that nothing is reused."""
+    """Measure how busy `pairs` keeps a server, beside the `openai` client.
+
+    The rows are copies of the example, with other text in each document and sentence, so that nothing is reused.
+    """
     row, folder = next(read_rows(str(options.example / "sft.jsonl"))).columns, Path(tempfile.mkdtemp())
     answers = [sample.columns["answer"] for sample in read_rows(str(options.example / "sampled_responses.jsonl"))]
     copies = range(options.prompts)
@@ -112,7 +120,10 @@ def _replay(url: str, requests: list[str]) -> None:
 
 
 def _busy_share(url: str) -> tuple[float, list[str]]:
-    """Only a reply's fixed time counts as busy, and not what a late server adds to it."""
+    """The share of time in which the server's slots were busy since the last call, and the requests that it got.
+
+    Only a reply's fixed time counts as busy, and not what a late server adds to it.
+    """
     with urlopen(f"{url}/report") as response:
         report = json.load(response)
     return len(report["requests"]) * REPLY_SECONDS / CONCURRENCY / report["seconds"], report["requests"]

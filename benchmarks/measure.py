@@ -67,7 +67,7 @@ def _peak_gib() -> float:
 
 
 def measure(side: Side) -> Measurement | None:
-    """None if the side ran out of memory."""
+    """Measure a side in a new process. Returns None if it ran out of memory."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "side.json").write_text(json.dumps(asdict(side)))
         child = subprocess.run([sys.executable, "-m", __name__, folder], capture_output=True, text=True)
@@ -82,7 +82,7 @@ def measure(side: Side) -> Measurement | None:
 
 
 def measure_here(side: Side) -> Measurement | None:
-    """For a GPU, whose memory is counted exactly, and where making a model takes longer than its work."""
+    """Measure a side in this process. A GPU's memory is counted exactly, and making a model outlasts its work."""
     try:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
             result = _call(side, Path(folder))

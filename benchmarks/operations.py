@@ -21,7 +21,7 @@ def training(lengths: Sequence[int], dpo: bool) -> Work:
 
 
 def ratio(config: Any, works: Sequence[Work]) -> float:
-    """A row for each response over a row for each group, for a model of Llama's shape."""
+    """The operations with a row for each response, over those with a row for each group, in a model like Llama."""
     separate = sum(_count(config, work, [work.lengths[0], n]) for work in works for n in work.lengths[1:])
     return separate / sum(_count(config, work, work.lengths) for work in works)
 

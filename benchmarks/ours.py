@@ -45,7 +45,7 @@ def sample(meter: Meter, model: str, sampling: dict[str, Any]) -> dict[str, floa
 
 
 def _sample(meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: int, file: str) -> dict[str, float]:
-    """The samples go to `file`, for the peer to follow."""
+    """Time the sampler, and write its samples to `file` for the peer to follow."""
     sampler, rows = Sampler(model, stop_ids=()), torch.tensor(prompts)
     with meter:
         samples = sampler.sample([SampleRequest(ids, n, tokens, seed=seed) for seed, ids in enumerate(rows)])

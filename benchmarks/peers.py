@@ -18,7 +18,7 @@ from .settings import ALPHA, BETA, RANK, TRAINER, score_figures, step_figures, w
 def step(
     meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any] | None = None, **options: Any
 ) -> dict[str, float]:
-    """`options` are the `attention` kernel, and further fields of TRL's config."""
+    """One optimiser step of TRL's trainer. `options` are the `attention` kernel, and fields of TRL's config."""
     network = _load(model, scorer=job == "rm")
     network.set_attn_implementation(options.pop("attention", "sdpa"))
     figures = _sample(meter, network, **sampling) if sampling else {}
@@ -57,7 +57,7 @@ def sample(meter: Meter, model: str, sampling: dict[str, Any]) -> dict[str, floa
 def _sample(
     meter: Meter, model: Any, prompts: list[list[int]], n: int, tokens: int, file: str, **options: Any
 ) -> dict[str, float]:
-    """`generate` is led to the tokens that prefloop drew, so that the two sides' probabilities can be compared."""
+    """Time `generate`, leading it to the tokens that prefloop drew so that the probabilities can be compared."""
     samples, losses = torch.tensor(json.loads(Path(file).read_bytes())), []
 
     def follow(so_far: Tensor, logits: Tensor) -> Tensor:

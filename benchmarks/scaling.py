@@ -43,7 +43,7 @@ def config(name: str, vocabulary: int) -> LlamaConfig:
 
 
 def write_pairs(count: int, prompt: int, response: int) -> None:
-    """Each word is one token, and four bytes."""
+    """Write pairs.jsonl with these numbers of words, each of which is one token and four bytes."""
     chance = random.Random(0)
 
     def text(words: int) -> str:
@@ -63,8 +63,8 @@ def plans() -> None:
         config(name, 128256).save_pretrained(name)
     for job, settings in PLANS.items():
         for keys in settings:
-            own = plan(f"{job} {keys}")
-            print(f"{job} {keys}: {own['total']:.0f} GiB, and {own['main_memory']:.0f} of main memory")
+            gib = plan(f"{job} {keys}")
+            print(f"{job} {keys}: {gib['total']:.0f} GiB, and {gib['main_memory']:.0f} of main memory")
 
 
 def small_job() -> str:
@@ -83,7 +83,7 @@ def measured(command: str, **variables: str) -> tuple[list[float], float]:
         with psutil.Popen(arguments, env=environment, stdout=subprocess.DEVNULL) as job:
             while job.poll() is None:
                 with suppress(psutil.Error, FileNotFoundError):
-                    uses = [own.memory_info() for own in (job, *job.children(recursive=True))]
+                    uses = [process.memory_info() for process in (job, *job.children(recursive=True))]
                     peak = max(peak, *(use.rss - use.shared for use in uses))
                     logged.setdefault(Path(folder, "run/metrics.jsonl").read_text().count("\n"), time.monotonic())
                 time.sleep(0.02)

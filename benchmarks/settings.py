@@ -9,7 +9,7 @@ TRAINER = {"learning_rate": 1e-4, "max_steps": 1, "save_strategy": "no", "activa
 
 
 def with_seeded_weights(model: Any) -> Any:
-    """The sides would draw their adapters and score heads at different points of the random stream."""
+    """Give adapters and score heads fixed weights. The sides would draw them at different points of the stream."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         if "lora_A.default" in name or name.endswith(("score.weight", "score.modules_to_save.default.weight")):
@@ -18,7 +18,7 @@ def with_seeded_weights(model: Any) -> Any:
 
 
 def step_figures(trainer: Any) -> dict[str, float]:
-    """DPO's first loss is ln 2 whatever a side computes, so it is the gradient that shows equal work."""
+    """The first step's loss and gradient norm. DPO's first loss is always ln 2, so the gradient shows equal work."""
     step = trainer.state.log_history[0]
     return {"loss": step["loss"], "gradient norm": step["grad_norm"]}
 

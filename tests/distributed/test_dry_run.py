@@ -66,8 +66,12 @@ def test_each_key_for_long_rows_lowers_the_activations(run):
     assert (plain["parameters"], plain["truncated"]) == (8_030_261_248, 1)
     assert "largest part is the activations" in plain["warnings"][0]
     sizes = [
-        own["memory"]["activations"]
-        for own in (plain, plan("trainer.activation_checkpointing_kwargs.offload=true"), plan("mlp_tile_tokens=4096"))
+        variant["memory"]["activations"]
+        for variant in (
+            plain,
+            plan("trainer.activation_checkpointing_kwargs.offload=true"),
+            plan("mlp_tile_tokens=4096"),
+        )
     ]
     assert sizes[0] - sizes[1] == pytest.approx(32 * 65536 * 4096 * 2 / GIB, abs=0.2)  # Each layer's input.
     assert sizes[2] < sizes[0] - 5

@@ -34,9 +34,10 @@ def launcher_named(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepspeed", "torchrun", "accelerate"])
 def test_a_launchers_ranks_share_one_folder(run, keys, name):
-    with killing.started("dpo", *keys, "deepspeed=zero2", launcher=launcher_named(name), stdout=subprocess.PIPE) as own:
-        printed = own.communicate()[0]
-    assert (own.returncode, printed.count(b"Report: ")) == (0, 1)
+    launcher = launcher_named(name)
+    with killing.started("dpo", *keys, "deepspeed=zero2", launcher=launcher, stdout=subprocess.PIPE) as command:
+        printed = command.communicate()[0]
+    assert (command.returncode, printed.count(b"Report: ")) == (0, 1)
     (folder,) = Path("runs").iterdir()
     assert len(list(folder.glob("checkpoints/checkpoint-3/global_step3/*_optim_states.pt"))) == 2
     weights.assert_same(folder, run("dpo", *keys, out="one").folder)
@@ -79,7 +80,7 @@ def test_nodes_that_disagree_both_say_so(keys, other, message):
 @pytest.mark.parametrize(("how", "status"), [("terminate", 130), ("kill", -9)])
 def test_a_node_that_waits_for_the_others_can_be_stopped(keys, how, status):
     with killing.started("dpo", *keys, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}") as node:
-        killing.wait_until(lambda: any(own.net_connections() for own in killing.family(node)[1:]), node, pause=0.5)
+        killing.wait_until(lambda: any(child.net_connections() for child in killing.family(node)[1:]), node, pause=0.5)
         everyone = killing.family(node)
         getattr(node, how)()
         killing.assert_gone(everyone, seconds=30)
@@ -136,7 +137,7 @@ def test_each_stage_has_its_own_resources():
     keys = ["launch=slurm", "launch.processes=8", "launch.devices=2", "launch.sbatch.account=lab", "deepspeed=zero3"]
     keys += ["stages.dpo.launch.nodes=4", "stages.dpo.launch.sbatch.time=4:00:00", "stages.bench.launch=local"]
     stages = load_recipe("demo", *keys, "deepspeed.sequence_parallel=2").stage_configs()
-    resources = {name: (own.launch.kind, own.launch.ranks, own.launch.devices) for name, own in stages.items()}
+    resources = {name: (stage.launch.kind, stage.launch.ranks, stage.launch.devices) for name, stage in stages.items()}
     assert [resources[name] for name in ("dpo", "pairs", "bench", "style")] == [
         ("slurm", 32, 1), ("slurm", 8, 2), ("local", 8, 2), ("slurm", 1, 2)
     ]  # fmt: skip

@@ -39,7 +39,8 @@ def on(run, on_two_ranks):
 
 def assert_same_run(actual, expected, atol=1e-5):
     weights.assert_same(actual, expected, atol)
-    for ours, theirs in zip(*(tiny.read_rows(Path(own, "metrics.jsonl")) for own in (actual, expected)), strict=True):
+    logs = [tiny.read_rows(Path(folder, "metrics.jsonl")) for folder in (actual, expected)]
+    for ours, theirs in zip(*logs, strict=True):
         for name in theirs.keys() - {"entropy", "num_tokens", "mean_token_accuracy"}:  # TRL averages these by pass.
             assert ours[name] == pytest.approx(theirs[name], abs=1e-3)
         assert ours.get("learning_rate") == pytest.approx(theirs.get("learning_rate"))
@@ -216,7 +217,8 @@ def test_ten_sigkills_end_in_the_weights_of_an_uninterrupted_run(on_two_ranks, k
 
 
 def _being_saved():
-    folders = sorted(Path().glob("killed/checkpoints/checkpoint-*"), key=lambda own: int(own.name.partition("-")[2]))
+    folders = list(Path().glob("killed/checkpoints/checkpoint-*"))
+    folders.sort(key=lambda folder: int(folder.name.partition("-")[2]))
     return folders and not (folders[-1] / "complete").exists()
 
 
@@ -231,7 +233,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, keys, more):
     try:
         with pytest.raises(RunError, match=r"checkpoint-8 could not be written, with 0\.0 GiB free"):
             run("dpo", *keys, out=disk / "run")
-        assert [own.parent.name for own in disk.glob("run/checkpoints/*/complete")] == ["checkpoint-4"]
+        assert [marker.parent.name for marker in disk.glob("run/checkpoints/*/complete")] == ["checkpoint-4"]
         assert more or not (disk / "run/checkpoints/checkpoint-8").exists()  # Another rank may have written on.
         assert status(disk / "run") == "failed"
         subprocess.run(["mount", "-o", f"remount,size={size * 9}", disk], check=True)

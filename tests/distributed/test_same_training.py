@@ -155,7 +155,7 @@ def test_sft_on_two_ranks_trains_as_one_process_does(run, on_two_ranks, policy, 
     assert [row["loss"] for row in metrics(two)] == pytest.approx([row["loss"] for row in metrics(one)], abs=1e-4)
     assert two.summary["validation"]["loss"] == pytest.approx(one.summary["validation"]["loss"], abs=1e-4)
     # `genrm` goes on in the same ranks after its warm start.
-    assert max(two.summary["seen"])[0] < sum(own.nbytes for own in weights.saved(policy).values()) / 10
+    assert max(two.summary["seen"])[0] < sum(tensor.nbytes for tensor in weights.saved(policy).values()) / 10
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_in_bf16_the_fp32_masters_are_saved(on_two_ranks, preferences, deepspeed
     keys = ("trainer.bf16=true", "trainer.learning_rate=1e-6", f"deepspeed={deepspeed}", f"lora={lora}")
     folder = on_two_ranks("dpo", *keys, model=start, data=preferences).folder
     before, after = weights.saved(start), weights.saved(folder)
-    assert {own.dtype for own in after.values()} == {torch.float32}
+    assert {tensor.dtype for tensor in after.values()} == {torch.float32}
     assert 0 < weights.assert_loads_plainly(folder, start) < 2e-6
     if lora == "none":
         assert after.keys() == before.keys()

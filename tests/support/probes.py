@@ -36,8 +36,8 @@ def gatherings():
 
     def loaded(*arguments, **keys):
         model, new = load(*arguments, **keys)
-        held = sum(getattr(own, "ds_tensor", own).numel() for own in model.parameters())
-        seen["held"].append(held / sum(getattr(own, "ds_numel", own.numel()) for own in model.parameters()))
+        held = sum(getattr(weight, "ds_tensor", weight).numel() for weight in model.parameters())
+        seen["held"].append(held / sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()))
         return model, new
 
     with patch.object(sharding.ranks, "least", counted), patch.object(loading, "_load", loaded):
@@ -59,14 +59,14 @@ def tokenised_rows():
 
 @contextmanager
 def tokens():
-    """Of each forward pass."""
+    """The number of tokens of each forward pass."""
     with tiny.embedded_tokens() as passes:
         yield passes
 
 
 @contextmanager
 def training_tokens():
-    """Of each forward pass with gradients, and of each call of the engine."""
+    """The number of tokens of each forward pass with gradients, and the number of calls of the engine."""
     seen, backward = {"passes": [], "calls": 0}, GroupTrainer._backward
 
     def noted(trainer, *arguments):
@@ -82,7 +82,7 @@ def training_tokens():
 
 @contextmanager
 def infinite_gradient():
-    """On the second rank, from the third step on."""
+    """Make the second rank's gradient infinite, from the third step on."""
     backward = GroupTrainer._backward
 
     def spoilt(trainer, compute, weight, last):
@@ -95,14 +95,16 @@ def infinite_gradient():
 
 @contextmanager
 def bytes_left():
-    """Of the tensors that are in memory after the job, and were not before it."""
+    """The bytes of the tensors that are in memory after the job, and were not before it."""
 
     def held():
         gc.collect()
         storages = [
-            own.untyped_storage() for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter)
+            tensor.untyped_storage()
+            for tensor in gc.get_objects()
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter)
         ]
-        return sum({own.data_ptr(): own.nbytes() for own in storages}.values())
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     seen, before = [], held()
     yield seen

@@ -21,7 +21,7 @@ def sentences(text):
 
 
 def statements(response):
-    """One for each sentence."""
+    """The reply that lists each sentence of a response as a statement."""
     return "\n".join(f"<statement>{sentence}</statement>" for sentence in sentences(response)) or "<none/>"
 
 
@@ -56,11 +56,11 @@ def judge(request):
     if name.startswith("support"):
         return supports(request, _support)
     if name == "extract":
-        ranked = sorted(sentences(given["passage"].replace("\n", " ")), key=lambda own: -_share(given["query"], own))
-        return " ".join(own for own in ranked[:5] if _share(given["query"], own)) or "<none/>"
+        ranked = sorted(sentences(given["passage"].replace("\n", " ")), key=lambda line: -_share(given["query"], line))
+        return " ".join(line for line in ranked[:5] if _share(given["query"], line)) or "<none/>"
     if name == "logicality":
         *earlier, last = sentences(given["response"]) or [""]
-        rating = 0 if any(last.endswith(f": {own}") for own in earlier) else 10
+        rating = 0 if any(last.endswith(f": {line}") for line in earlier) else 10
     else:
         rating = 10 * _share(given["query" if name == "helpfulness" else "notes"], given["response"])
     return f"This follows from the words that the response shares with what it is held to.\nVerdict: [[{rating:.2f}]]"

@@ -47,17 +47,17 @@ def interrupt(folder, after):
 
 
 def assert_loads_plainly(folder, start, scorer=False):
-    """In transformers or peft, with what the files hold. Returns how far training has moved the weights."""
+    """Check that transformers or peft loads what the files hold. Returns how far training has moved the weights."""
     folder, tensors = folder / "model", saved(folder)
     if (folder / "adapter_config.json").exists():
         kind = AutoPeftModelForSequenceClassification if scorer else AutoPeftModelForCausalLM
         loaded = kind.from_pretrained(folder, **{"num_labels": 1} if scorer else {}).state_dict()
-        loaded = {key.replace(".modules_to_save", "").replace(".default", ""): own for key, own in loaded.items()}
-        moved = max(float(own.abs().max()) for key, own in tensors.items() if "lora_B" in key)
+        loaded = {key.replace(".modules_to_save", "").replace(".default", ""): value for key, value in loaded.items()}
+        moved = max(float(tensor.abs().max()) for key, tensor in tensors.items() if "lora_B" in key)
     else:
         loaded = (AutoModelForSequenceClassification if scorer else AutoModelForCausalLM).from_pretrained(folder)
         loaded, moved = loaded.state_dict(), largest_change(saved(start), tensors)
-    assert all(
-        own.numel() and torch.equal(loaded[key], own) for key, own in tensors.items() if "." in key
-    )  # Not PPO's value head.
+    for key, tensor in tensors.items():
+        if "." in key:  # Not PPO's value head.
+            assert tensor.numel() and torch.equal(loaded[key], tensor), key
     return moved
