@@ -1,7 +1,6 @@
 """Progress bars on standard error. Where that is no terminal, as in a batch job, a line is logged now and then."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
@@ -9,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from . import ranks
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Generator[Callable[..., None]]:
     """Yields `advance(count, note="")`."""
-    shown = console.is_terminal and os.environ.get("RANK", "0") == "0"
+    shown = console.is_terminal and ranks.is_first()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.fields[note]}")
     last_line = time.monotonic()
     with Progress(*columns, console=console, disable=not shown, transient=True) as bar:

@@ -4,19 +4,28 @@ These exchanges have no time limit, so a rank can wait for another's judge or di
 `launch/cluster/membership.py` notices a rank that has died.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
 from .errors import BudgetError
 
+# How much longer the slowest rank may take, as a share, so that neighbouring items stay on one rank.
+SLACK_FOR_NEIGHBOURS = 0.1
+
 T = TypeVar("T")
 
 _group: Any = None
 
 
+def is_launched() -> bool:
+    """Whether torchrun, `deepspeed` or `accelerate launch` has started this process as a rank."""
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
 def connect(group: Any) -> None:
-    """`group` is a gloo process group of all ranks."""
+    """Use `group`, a gloo process group of all ranks, for the exchanges of this module."""
     global _group
     _group = group
 
@@ -34,6 +43,9 @@ def index() -> int:
 
 
 def is_first() -> bool:
+    """Whether this is the rank that logs and writes files. Until the ranks have connected, the launcher says so."""
+    if is_launched() and not connected():
+        return os.environ["RANK"] == "0"
     return index() == 0
 
 
@@ -48,6 +60,31 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def from_first(value: T) -> T:
+    """The first rank's value, on every rank."""
+    return gather(value)[0]
+
+
+def share_out(costs: Sequence[int], work: Callable[[list[int]], list[T]]) -> list[T]:
+    """Divide items among the ranks by their `costs`, and give every rank all results, in the items' order.
+
+    Every rank calls this with the same costs. `work` is called once, with this rank's indices in ascending order, even
+    if there are none, and returns a result for each. If it raises a `BudgetError` on one rank, the others first finish
+    their share, so that what they have paid for is recorded, and then all raise it.
+    """
+    shares = deal(costs, count())
+    try:
+        outcome = work(shares[index()])
+    except BudgetError as error:
+        outcome = error
+    results: dict[int, T] = {}
+    for share, rank_outcome in zip(shares, gather(outcome), strict=True):
+        if isinstance(rank_outcome, BudgetError):
+            raise rank_outcome
+        results.update(zip(share, rank_outcome, strict=True))
+    return [results[item] for item in range(len(costs))]
+
+
 def pausable(work: Callable[[], T]) -> T | BudgetError:
     """For `gather_unless_paused`. A rank that has spent its budget lets the others' calls finish and be recorded."""
     try:
@@ -58,7 +95,7 @@ def pausable(work: Callable[[], T]) -> T | BudgetError:
 
 def gather_unless_paused(value: T | BudgetError) -> list[T]:
     values: list[Any] = gather(value)
-    if pause := next((own for own in values if isinstance(own, BudgetError)), None):
+    if pause := next((found for found in values if isinstance(found, BudgetError)), None):
         raise pause
     return values
 
@@ -82,10 +119,39 @@ def share_of(limit: int) -> int:
     return max(1, limit // count())
 
 
-def stretches(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """Consecutive indices for each rank, of about equal cost. Neighbours, which may share a document, stay together."""
+def deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """The indices of each rank's items, so that all ranks finish at about the same time.
+
+    Neighbours may share a document, which a rank then reads once, so each rank gets a consecutive stretch. Where items
+    are too few or too uneven for that, they are dealt one by one.
+    """
+    costs = [max(1, cost) for cost in costs]
+
+    def slowest(shares: list[list[int]]) -> int:
+        return max(sum(costs[item] for item in share) for share in shares)
+
+    stretches, one_by_one = _stretches(costs, ranks), _costliest_first(costs, ranks)
+    if all(stretches) and slowest(stretches) <= (1 + SLACK_FOR_NEIGHBOURS) * slowest(one_by_one):
+        return stretches
+    return one_by_one
+
+
+def _stretches(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Lay the items end to end, cut that line into equal parts, and give an item to the part that holds its middle."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     total = sum(costs)
-    for place, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
-        shares[(2 * end - cost) * ranks // (2 * total + 1)].append(place)
+    for item, end in enumerate(accumulate(costs)):
+        middle = end - costs[item] / 2
+        shares[int(middle / total * ranks)].append(item)
     return shares
+
+
+def _costliest_first(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Give each item, from the costliest down, to the rank that has the least work so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        rank = loads.index(min(loads))
+        shares[rank].append(item)
+        loads[rank] += costs[item]
+    return [sorted(share) for share in shares]

@@ -29,15 +29,20 @@ class SavedWork:
     def results(
         self, items: Sequence[Item], work: Callable[[Sequence[Item]], Iterable[list[Any]]], cost: Callable[[Item], int]
     ) -> Sequence[Any]:
-        places = self._places()
-        missing = [index for index in range(len(items)) if index not in places]
-        if ranks.count() > 1:
-            # The first rank's view counts, and none writes before all have read.
-            missing = ranks.gather(missing)[0]
-            share = ranks.stretches([cost(items[index]) for index in missing], ranks.count())[ranks.index()]
-            missing = [missing[place] for place in share]
-        done = len(places) // ranks.count()
-        ranks.gather_unless_paused(ranks.pausable(lambda: self._compute(missing, items, work, done)))
+        """Each item's result. Those that are not yet saved are computed by all ranks together.
+
+        `work` takes items, and yields their results in order, in lists of any length. Each list is saved at once.
+        """
+        saved = self._places()
+        # All ranks go by the first one's view of the folder, and none writes before all have read.
+        missing = ranks.from_first([index for index in range(len(items)) if index not in saved])
+
+        def compute(share: list[int]) -> list[None]:
+            self._compute([missing[place] for place in share], items, work, done=len(saved) // ranks.count())
+            return [None] * len(share)  # The results reach the other ranks through the files.
+
+        # A cost takes reading its item, which a process alone can skip.
+        ranks.share_out([cost(items[index]) if ranks.count() > 1 else 1 for index in missing], compute)
         places, line = self._places(), lru_cache(maxsize=1)(_line)
         return Lazy(lambda place: line(*place[:2])[place[2]], [places[index] for index in range(len(items))])
 
@@ -46,13 +51,13 @@ class SavedWork:
         for file in self._files():
             file.unlink(missing_ok=True)
 
-    def _compute(self, own: list[int], items: Sequence[Item], work: Callable, done: int) -> None:
-        file, indices = self._folder / f"{self._name}.v2.{ranks.index()}.jsonl", iter(own)
+    def _compute(self, share: list[int], items: Sequence[Item], work: Callable, done: int) -> None:
+        file, indices = self._folder / f"{self._name}.v2.{ranks.index()}.jsonl", iter(share)
         if file.exists():
             with file.open("r+b") as stream:  # A killed run may have left half of its last line.
                 stream.truncate(sum(len(line) for line in stream if line.endswith(b"\n")))
-        with progress(self._label, done + len(own), done) as advance:
-            for results in work(subset(items, own)) if own else ():
+        with progress(self._label, done + len(share), done) as advance:
+            for results in work(subset(items, share)) if share else ():
                 self._folder.mkdir(exist_ok=True)
                 with file.open("ab") as stream:
                     line = {"items": list(islice(indices, len(results))), "results": results}

@@ -153,7 +153,29 @@ def test_each_group_is_dealt_once_to_a_pass_that_is_no_larger_than_it_must_be(le
 
 
 @given(st.lists(st.integers(0, 9000), max_size=40), st.integers(1, 8))
-def test_stretches_are_in_order_and_within_one_row_of_even(costs, count):
-    shares = ranks.stretches(costs, count)
-    assert [index for own in shares for index in own] == list(range(len(costs)))
-    assert all(sum(costs[i] for i in own) <= sum(costs) / count + max(costs, default=0) + 1 for own in shares)
+def test_each_item_is_dealt_once_and_no_rank_idles_while_another_has_two(costs, count):
+    shares = ranks.deal(costs, count)
+    assert sorted(index for share in shares for index in share) == list(range(len(costs)))
+    assert all(share == sorted(share) for share in shares)
+    assert sum(map(bool, shares)) == min(count, len(costs))
+    within_one_item_of_even = (sum(costs) + len(costs)) / count + max(costs, default=0) + 1
+    assert all(sum(costs[index] for index in share) <= within_one_item_of_even for share in shares)
+
+
+@pytest.mark.parametrize(
+    ("costs", "shares"),
+    [
+        ([100, 100, 100, 90, 90, 90], [[0, 1, 2], [3, 4, 5]]),  # Two documents with three questions each.
+        ([10, 64_000, 30, 20], [[0, 1], [2, 3]]),
+        ([50, 100, 50], [[1], [0, 2]]),  # Any two stretches would take 150.
+    ],
+)
+def test_neighbours_stay_together_unless_a_rank_would_wait_for_it(costs, shares):
+    assert ranks.deal(costs, 2) == shares
+
+
+@pytest.mark.parametrize(("rank", "first"), [("0", True), ("1", False)])
+def test_a_rank_knows_whether_it_is_the_first_before_it_has_connected(monkeypatch, rank, first):
+    for name, value in {"RANK": rank, "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert ranks.is_first() == first
