@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag. Here --cfg always resolves.
     parser.add_argument("--local_rank", "--local-rank")  # `deepspeed` passes it. The environment says the same.
     options, options.flags = parser.parse_known_intermixed_args(arguments)
-    if not membership.is_rank():
+    if not ranks.is_launched():
         return guarded(lambda: _run(options))
     membership.outlive_launcher()
     membership.leave(guarded(lambda: _run(options)))

@@ -5,12 +5,12 @@ import os
 
 from rich.logging import RichHandler
 
+from ..core import ranks
 from ..core.progress import console as error_console
-from .cluster.membership import is_rank
 
 
 def configure_logging() -> None:
-    quiet = is_rank() and os.environ["RANK"] != "0"
+    quiet = not ranks.is_first()
     # Loading reports would list a reward model's new head as a fault. `models/loading/weights.py` checks them.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if quiet or not error_console.is_terminal:

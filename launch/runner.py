@@ -54,7 +54,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     Under torchrun or another launcher, every rank calls this.
     """
     gpu_memory.use_expandable_segments(_jobs_in(config))
-    if membership.is_rank():
+    if ranks.is_launched():
         membership.join(config := _as_launched(config))
     job = job_of(config).name
     if not job_of(config).folder:
@@ -119,7 +119,7 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
             if len(set(ranks.gather(digest([job, identity])))) > 1:
                 raise UserError("the nodes were given different settings or files", key="launch")
             finished = ranks.is_first() and _claim(job, identity, run, held)
-        if ranks.gather(finished)[0]:
+        if ranks.from_first(finished):
             return
         try:
             with membership.together(end), _applying(config), _keeping_bad_rows(config, run):

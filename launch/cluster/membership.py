@@ -31,11 +31,6 @@ _beats: Any = None
 _watching = False
 
 
-def is_rank() -> bool:
-    """Whether torchrun, `deepspeed` or `accelerate launch` has started this process."""
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
-
-
 def report(error: BaseException) -> int:
     """Show the error that ended the command, once on each node, and give the exit status."""
     if not ranks.connected() or os.environ["LOCAL_RANK"] == "0":
