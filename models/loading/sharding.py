@@ -21,6 +21,7 @@ from torch import nn
 from transformers.integrations import deepspeed as integration
 
 from ...core import ranks
+from ...core.errors import BudgetError
 from .placement import default_device, free_bytes
 
 FINISHED = 2**62
@@ -99,7 +100,11 @@ def weights_on_demand() -> Generator[None]:
         stack.callback(setattr, _job, "lender", None)
         for number, model in sorted(_job.models.items()):
             lender.add(number, model)
-        yield
+        try:
+            yield
+        except BudgetError:  # The other ranks finish their shares, and need this one's part of the weights.
+            lender.serve_until(FINISHED)
+            raise
         lender.serve_until(FINISHED)
 
 
