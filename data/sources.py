@@ -64,11 +64,14 @@ class Source(Config):
             raise UserError(str(error), key="path") from error
         return {"path": f"xxh3:{content.hexdigest()}"} | ({} if self.weight == 1 else {"weight": self.weight})
 
+    def weighted_count(self, count: int) -> int:
+        return max(1, round(self.weight * count))
+
     def weighted(self, rows: Sequence[int]) -> list[int]:
         if not rows:
             log.warning("%s: none of its rows is left.", self.path)
             return []
-        places = repeated(rows, max(1, round(self.weight * len(rows))))
+        places = repeated(rows, self.weighted_count(len(rows)))
         if self.weight != 1:
             log.info("%s: %d rows count as %d.", self.path, len(rows), len(places))
         return places
@@ -205,6 +208,29 @@ class DataConfig(Config):
         if not any(group.strength for group in groups):
             raise UserError(f"{self.sources[0].path}: every pair is a tie")
         return groups
+
+
+def weighted_prompts(data: DataConfig) -> tuple[Sequence[Group], list[int]]:
+    """The distinct prompts of `data.read()`, and an epoch's draws as indices into them.
+
+    A source gets as many draws as its weight times its distinct prompts, however many rows a prompt has. A prompt that
+    is in several sources is drawn as often as the one that draws it most says.
+    """
+    rows = data.load()
+    keys = [group.prompt_key() for group in rows.groups]
+    mixture = data.mixture(rows)
+    first_row: dict[str, int] = {}
+    for row in mixture:
+        first_row.setdefault(keys[row], row)
+    prompt_index = {key: index for index, key in enumerate(first_row)}
+
+    kept_rows = set(mixture)  # A weight below 1 leaves rows out.
+    draws: Counter[int] = Counter()
+    for source, span in zip(data.sources, rows.spans, strict=True):
+        kept_prompts = sorted({prompt_index[keys[row]] for row in span if row in kept_rows})
+        count = source.weighted_count(len({keys[row] for row in span}))
+        draws |= Counter(repeated(kept_prompts, count))  # The union keeps the higher count.
+    return subset(rows.groups, first_row.values()), sorted(draws.elements())
 
 
 def repeated(rows: Sequence[int], count: int) -> list[int]:
