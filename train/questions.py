@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from pydantic import Field
+from tokenizers import Tokenizer
 
 from ..core.config import PaidJobConfig
 from ..core.errors import RunError, UserError
@@ -23,7 +24,7 @@ from ..llm.background import in_order
 from ..llm.judges import Judge, JudgeConfig, Question, filler
 from ..llm.spending import TYPICAL_ANSWER_TOKENS
 from ..llm.verdicts import answer_all, tagged, whole_text
-from ..models.chat.tokens import MULTILINGUAL_MODEL, token_starts
+from ..models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
 from ..models.loading.locations import ModelName
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,8 @@ class Part(NamedTuple):
 
 def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
     config.writer.check("writer")
-    documents = Documents(config.data)
-    read = run.resumable("reading", documents.texts, lambda rest: ([_split(own, config)] for own in rest))
+    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
+    read = run.resumable("reading", documents.texts, lambda rest: ([_split(own, config, tokenizer)] for own in rest))
     if refusal := _refusal(read, config):
         run.forget("reading")
         raise refusal
@@ -119,10 +120,10 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
 
 def forecast(config: QuestionsConfig) -> dict[str, Any]:
     async def rehearse(judge: Judge, document: dict[str, str]) -> None:
-        for text in _split(document, config).get("parts", ()):
+        for text in _split(document, config, tokenizer).get("parts", ()):
             await _write(judge, config, Part("", 0, text, 0))
 
-    documents = Documents(config.data)
+    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
     with progress("reading", len(documents.texts)) as advance:
         refusal = _refusal((advance(1) or own for own in documents.texts), config)
     if refusal:
@@ -147,10 +148,10 @@ def _other_types(documents: Documents) -> str:
     return f"Files with {', '.join(kinds[:10])} are not read: convert reports to text, Markdown or PDF" if kinds else ""
 
 
-def _split(document: dict[str, str], config: QuestionsConfig) -> dict[str, Any]:
+def _split(document: dict[str, str], config: QuestionsConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     if "error" in document:
         return document
-    starts, most = token_starts(config.tokenizer, document["text"]), config.max_document_tokens
+    starts, most = token_starts(tokenizer, document["text"]), config.max_document_tokens
     if len(starts) < config.min_document_tokens:
         return {"name": document["name"], "parts": []}
     # Parts end early, with a sentence. The margin keeps what they leave over from becoming a tiny part of its own.

@@ -1,7 +1,6 @@
 """Measuring documents in a model's tokens."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -14,13 +13,13 @@ from ..loading.locations import locate
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-def token_starts(model: str, text: str) -> Sequence[int]:
-    # Unlike `encode`, this lets other threads run meanwhile.
-    encoding: Any = load_tokenizer(model).encode_batch([text], add_special_tokens=False)[0]
+def token_starts(tokenizer: Tokenizer, text: str) -> Sequence[int]:
+    """The index of the character at which each token starts."""
+    # Unlike `encode`, `encode_batch` lets other threads run meanwhile.
+    encoding: Any = tokenizer.encode_batch([text], add_special_tokens=False)[0]
     return Lazy(lambda token: encoding.token_to_chars(token)[0], range(len(encoding)))
 
 
-@cache
 def load_tokenizer(model: str) -> Tokenizer:
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(

@@ -1,12 +1,12 @@
 """Whether a model's own code may run, and what to do when a model does not load."""
 
-from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
+from ...core.context import changed_context, current_context
 from ...core.errors import UserError, first_line
 
 ADVICE = {
@@ -19,21 +19,14 @@ ADVICE = {
     ),
 }
 
-_trusted = False
 
-
-@contextmanager
-def remote_code(trusted: bool) -> Generator[None]:
-    global _trusted
-    previous, _trusted = _trusted, trusted
-    try:
-        yield
-    finally:
-        _trusted = previous
+def remote_code(trusted: bool) -> AbstractContextManager[None]:
+    """Allow or forbid, for the block, running the code that comes with a model."""
+    return changed_context(trust_remote_code=trusted)
 
 
 def is_trusted() -> bool:
-    return _trusted
+    return current_context().trust_remote_code
 
 
 def not_loaded(name: str, error: Exception) -> UserError:

@@ -1,16 +1,14 @@
 """Which devices a frozen model is put on."""
 
-from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from ...core.context import changed_context, current_context
 from ...core.errors import UserError
 
 WEIGHTS_SHARE = 0.8  # Of a device's free memory. The rest is for activations, and for keys and values.
-
-_devices = 1
 
 
 def default_device() -> torch.device:
@@ -22,25 +20,20 @@ def free_bytes(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
-@contextmanager
-def spread_over(devices: int) -> Generator[None]:
-    """Frozen models that load in this block have their layers dealt to this many GPUs, from the process's own on."""
-    global _devices
+def spread_over(devices: int) -> AbstractContextManager[None]:
+    """Spread the layers of frozen models that load in the block over this many GPUs, from the current one on."""
     if devices > 1 and (default_device().index or 0) + devices > (visible := torch.cuda.device_count()):
         raise UserError(
             f"{devices} for each process is more than the {visible} GPUs that are visible", key="launch.devices"
         )
-    previous, _devices = _devices, devices
-    try:
-        yield
-    finally:
-        _devices = previous
+    return changed_context(devices=devices)
 
 
 def spreading() -> dict[str, Any]:
-    """What `from_pretrained` needs for that, or nothing for one device."""
-    if _devices == 1:
+    """The arguments with which `from_pretrained` spreads a model over the job's GPUs. One device needs none."""
+    devices = current_context().devices
+    if devices == 1:
         return {}
-    own = range(first := torch.cuda.current_device(), first + _devices)
-    room = {device: int(WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]) for device in own}
+    first = torch.cuda.current_device()
+    room = {gpu: int(WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0]) for gpu in range(first, first + devices)}
     return {"device_map": "balanced", "max_memory": room}

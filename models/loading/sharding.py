@@ -9,8 +9,7 @@ import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -21,55 +20,34 @@ from torch import nn
 from transformers.integrations import deepspeed as integration
 
 from ...core import ranks
-from ...core.errors import BudgetError
+from ...core.context import changed_context, current_context
 from .placement import default_device, free_bytes
 
 FINISHED = 2**62
 UNITS_PER_MODEL = 2**20
 
 
-@dataclass
-class _Job:
-    zero: dict[str, Any]
-    gather_share: float
-    numbers: Iterator[int] = field(default_factory=count)
-    models: weakref.WeakValueDictionary[int, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
-    lender: "_Lender | None" = None
-
-
-_job: _Job | None = None
-
-
-@contextmanager
-def zero3(zero: dict[str, Any], gather_share: float) -> Generator[None]:
-    """A job whose models are sharded. `zero` is its DeepSpeed settings' `zero_optimization`."""
-    global _job
-    _job = _Job({key: value for key, value in zero.items() if value != "auto"}, gather_share)
-    try:
-        yield
-    finally:
-        _job = None
+def zero3(zero: dict[str, Any], gather_share: float) -> AbstractContextManager[None]:
+    """Shard the models that load in the block. `zero` is the `zero_optimization` of DeepSpeed's settings."""
+    return changed_context(sharded_models=_ShardedModels(zero, gather_share))
 
 
 def is_active() -> bool:
-    return _job is not None
+    return current_context().sharded_models is not None
 
 
 def is_sharded(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-@contextmanager
-def loading(dtype: torch.dtype) -> Generator[None]:
-    """`from_pretrained` shards each module as it is made. Every rank must load the same model."""
-    assert _job is not None
-    precision = {name: {"enabled": dtype == own} for name, own in {"bf16": torch.bfloat16, "fp16": torch.half}.items()}
-    with _transformers_settings({"zero_optimization": _job.zero, "train_micro_batch_size_per_gpu": 1} | precision):
-        yield
+def loading(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Have `from_pretrained` shard each module as it is made. Every rank must load the same model."""
+    models = current_context().sharded_models
+    return models.loading(dtype) if models else nullcontext()
 
 
 def changing(parameters: list[Any]) -> Any:
-    """In this block the parameters are whole, and what the first rank makes of them is kept."""
+    """Make the parameters whole for the block, and keep the values that the first rank gives them."""
     if not any(map(is_sharded, parameters)):
         return nullcontext()
     from deepspeed.runtime.zero import GatheredParameters
@@ -78,39 +56,65 @@ def changing(parameters: list[Any]) -> Any:
 
 
 def register(model: nn.Module) -> None:
-    """A sharded model, which `weights_on_demand` is to serve for as long as it exists."""
-    assert _job is not None
-    _job.models[number := next(_job.numbers)] = model
-    if _job.lender:
-        _job.lender.add(number, model)
+    """Have `weights_on_demand` gather this sharded model's weights, for as long as the model exists."""
+    models = current_context().sharded_models
+    assert models is not None
+    models.register(model)
 
 
-@contextmanager
-def weights_on_demand() -> Generator[None]:
-    """Every rank enters, and may then run any sharded models as often as it likes, without gradients.
+def weights_on_demand() -> AbstractContextManager[None]:
+    """Let each rank run any sharded model as often as it likes, without gradients. Every rank must enter the block.
 
     Gathered weights stay for as long as they fit. What other libraries load in the block is not sharded.
     """
-    if _job is None or _job.lender:
-        yield
-        return
-    with ExitStack() as stack:
-        stack.enter_context(_transformers_settings(None))
-        _job.lender = lender = _Lender(stack, ranks.least(int(_job.gather_share * _free_bytes())))
-        stack.callback(setattr, _job, "lender", None)
-        for number, model in sorted(_job.models.items()):
-            lender.add(number, model)
-        try:
-            yield
-        except BudgetError:  # The other ranks finish their shares, and need this one's part of the weights.
-            lender.serve_until(FINISHED)
-            raise
-        lender.serve_until(FINISHED)
+    models = current_context().sharded_models
+    return models.weights_on_demand() if models else nullcontext()
 
 
 def bytes_still_to_gather() -> int:
-    """What the present `weights_on_demand` block may yet take of the device."""
-    return _job.lender.bytes_to_come() if _job and _job.lender else 0
+    """How much more of the device's memory the present `weights_on_demand` block may take."""
+    models = current_context().sharded_models
+    return models.bytes_still_to_gather() if models else 0
+
+
+class _ShardedModels:
+    """The state of one job behind the functions above."""
+
+    def __init__(self, zero: dict[str, Any], gather_share: float) -> None:
+        self._zero = {key: value for key, value in zero.items() if value != "auto"}
+        self._gather_share = gather_share
+        self._numbers = count()
+        self._models = weakref.WeakValueDictionary[int, nn.Module]()
+        self._gatherer: _Lender | None = None
+
+    def loading(self, dtype: torch.dtype) -> AbstractContextManager[None]:
+        precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
+        return _transformers_settings(
+            {"zero_optimization": self._zero, "train_micro_batch_size_per_gpu": 1} | precision
+        )
+
+    def register(self, model: nn.Module) -> None:
+        number = next(self._numbers)
+        self._models[number] = model
+        if self._gatherer:
+            self._gatherer.add(number, model)
+
+    @contextmanager
+    def weights_on_demand(self) -> Generator[None]:
+        if self._gatherer:  # An outer block does the gathering.
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(_transformers_settings(None))
+            self._gatherer = gatherer = _Lender(stack, ranks.least(int(self._gather_share * _free_bytes())))
+            stack.callback(setattr, self, "_gatherer", None)
+            for number, model in sorted(self._models.items()):
+                gatherer.add(number, model)
+            yield
+            gatherer.serve_until(FINISHED)
+
+    def bytes_still_to_gather(self) -> int:
+        return self._gatherer.bytes_to_come() if self._gatherer else 0
 
 
 class _Lender:

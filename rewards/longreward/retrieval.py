@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from ...core.cache import ReplyCache, cache_key
+from ...core.context import thread_pool
 from ...core.errors import RunError
 from ...core.store import in_chunks
 from ...data.text.segmentation import chunks
@@ -70,11 +70,11 @@ class Retriever:
 
     def __init__(self, config: RetrieverConfig, key: str = "reward.retriever") -> None:
         self.config, self._key = config, key
-        load_tokenizer(config.ruler())  # Now, and not while requests wait.
+        self.tokenizer = load_tokenizer(config.ruler())  # Now, and not while requests wait.
         self.cache, self.identity = ReplyCache(config.cache), config.identity()
         self.document = lru_cache(DOCUMENTS_KEPT)(lambda text: Document(text, self))
         self._server = Server(config, config.model, key) if config.url else None
-        self._thread, self._device = ThreadPoolExecutor(1), default_device()  # Each thread has its own current GPU.
+        self._thread, self._device = thread_pool(1), default_device()  # Each thread has its own current GPU.
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -158,7 +158,7 @@ class Document:
 
     @cached_property
     def _token_starts(self) -> Sequence[int]:
-        return token_starts(self._retriever.config.ruler(), self._text)
+        return token_starts(self._retriever.tokenizer, self._text)
 
     @cached_property
     def _index(self) -> Bm25:

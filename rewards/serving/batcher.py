@@ -3,8 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from ...core.context import thread_pool
 from ...data.records import Group
 from ..interface import GROUPS_PER_CHUNK, Reward, Score
 
@@ -16,7 +16,7 @@ class Batcher:
 
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
-        self._thread = ThreadPoolExecutor(1, "prefloop scoring")
+        self._thread = thread_pool(1, "prefloop scoring")
         self._waiting: deque[tuple[Sequence[Group], asyncio.Future[Scores]]] = deque()
         self._worker: asyncio.Task[None] | None = None
         self.batches = 0

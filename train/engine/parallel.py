@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from torch import nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ...core.config import Config
+from ...core.context import changed_context, current_context
 from ...core.errors import UserError, first_line
 from ...core.files import read_text
 from ...models.kernels.tiles import mlps_of
@@ -46,8 +47,14 @@ PRESETS = {
     "zero3_offload": {"stage": 3, "offload_optimizer": IN_MAIN_MEMORY, "offload_param": IN_MAIN_MEMORY},
 }
 
-job_end = ExitStack()
-"""What to undo when the present job ends, so that the same ranks can run another."""
+
+class job_end:
+    @staticmethod
+    def callback(function: Callable[..., Any], *arguments: Any) -> None:
+        """Call a function when the present job under DeepSpeed ends."""
+        cleanup = current_context().deepspeed_cleanup
+        assert cleanup is not None
+        cleanup.callback(function, *arguments)
 
 
 class DeepSpeedConfig(Config):
@@ -106,11 +113,12 @@ class DeepSpeedConfig(Config):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # pyright: ignore[reportAttributeAccessIssue]
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # At each of its collectives.
         deepspeed.init_distributed(verbose=False)
-        with job_end:
-            job_end.callback(os.environ.pop, "ACCELERATE_USE_DEEPSPEED", None)
-            job_end.callback(unset_hf_deepspeed_config)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(changed_context(deepspeed_cleanup=cleanup))
+            cleanup.callback(os.environ.pop, "ACCELERATE_USE_DEEPSPEED", None)
+            cleanup.callback(unset_hf_deepspeed_config)
             if self.zero()["stage"] == 3:
-                job_end.enter_context(sharding.zero3(self.zero(), self.gather_share))
+                cleanup.enter_context(sharding.zero3(self.zero(), self.gather_share))
             yield
 
     def _own_settings(self, path: str) -> dict[str, Any]:

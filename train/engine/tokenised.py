@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ...core import ranks
+from ...core.context import thread_pool
 from ...core.errors import UserError
 from ...core.progress import progress
 from ...core.store import Lazy, stored, subset
@@ -106,7 +107,7 @@ def _in_threads(work: Callable[[range], T], spans: Sequence[range], threads: int
     if threads == 1 or len(spans) < 2:
         yield from map(work, spans)
         return
-    pool, pending = ThreadPoolExecutor(threads), deque[Future[T]]()
+    pool, pending = thread_pool(threads), deque[Future[T]]()
     try:
         for span in spans:
             pending.append(pool.submit(work, span))

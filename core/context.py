@@ -1,0 +1,56 @@
+"""The settings that hold throughout a job, for code that is too far from its config to be passed them.
+
+They are scoped to a `with` block and to its thread. Coroutines inherit them, as do the threads of `thread_pool`.
+"""
+
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+
+class ShardedModels(Protocol):
+    """The models of a job under ZeRO-3. `models/loading/sharding.py` implements and explains it."""
+
+    def loading(self, dtype: Any) -> AbstractContextManager[None]: ...
+    def register(self, model: Any) -> None: ...
+    def weights_on_demand(self) -> AbstractContextManager[None]: ...
+    def bytes_still_to_gather(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """The defaults hold outside any job."""
+
+    trust_remote_code: bool = False
+    """Whether the code that comes with a model may run."""
+    devices: int = 1
+    """How many GPUs the layers of a frozen model are spread over."""
+    sharded_models: ShardedModels | None = None
+    """Set under ZeRO-3."""
+    deepspeed_cleanup: ExitStack | None = None
+    """Under DeepSpeed: what to undo when the job ends, so that the same ranks can run another."""
+
+
+_context = ContextVar("job context", default=JobContext())  # noqa: B039 (it is frozen)
+
+
+def current_context() -> JobContext:
+    return _context.get()
+
+
+@contextmanager
+def changed_context(**fields: Any) -> Generator[None]:
+    """Give these fields of the `JobContext` new values for the block."""
+    token = _context.set(replace(_context.get(), **fields))
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def thread_pool(threads: int, name: str = "") -> ThreadPoolExecutor:
+    """Make a pool whose threads have the present context. Those of a plain pool would have the defaults."""
+    return ThreadPoolExecutor(threads, name, initializer=_context.set, initargs=(_context.get(),))
