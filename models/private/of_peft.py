@@ -1,0 +1,45 @@
+"""What we use of the inside of PEFT's layers, which it does not document. Imports only torch and peft."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+ADAPTER = "default"  # PEFT's name for a model's only adapter.
+
+
+class LoraParts(NamedTuple):
+    """A LoRA layer computes frozen(x) + scale · up(down(x))."""
+
+    frozen: nn.Linear
+    down: nn.Linear
+    up: nn.Linear
+    scale: float
+
+
+def lora_parts(layer: Any) -> LoraParts:
+    return LoraParts(layer.base_layer, layer.lora_A[ADAPTER], layer.lora_B[ADAPTER], layer.scaling[ADAPTER])
+
+
+def is_plain_lora(layer: nn.Module) -> bool:
+    """Whether this is LoRA on an `nn.Linear`, and not a variant such as DoRA."""
+    return isinstance(layer, LoraLinear) and type(layer.base_layer) is nn.Linear and not layer.lora_variant
+
+
+def applies_adapter(layer: Any) -> bool:
+    """Whether a LoRA layer now adds its one adapter's product, which is neither disabled nor merged."""
+    return layer.active_adapters == [ADAPTER] and not (layer.disable_adapters or layer.merged)
+
+
+def adapted_layers(model: nn.Module) -> Iterator[tuple[Any, nn.Module]]:
+    """Each layer that has an adapter and can `merge()` it, with the base layer that it would merge it into."""
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            yield layer, layer.get_base_layer()
+
+
+def saved_name(parameter_name: str) -> str:
+    """The name that a parameter of a `PeftModel` has in its adapter's file."""
+    return parameter_name.replace(".modules_to_save", "").replace(f".{ADAPTER}", "")

@@ -1,0 +1,44 @@
+"""The private parts of transformers that we use, apart from those of its `Trainer`. Imports only transformers."""
+
+from collections.abc import Generator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers.integrations import deepspeed as integration
+from transformers.utils import cached_file
+
+
+def attention_implementation(model: Any) -> str:
+    """The name of the attention that a model runs, such as `sdpa`. The model may have adapters."""
+    return model.config._attn_implementation
+
+
+def switch_attention(model: Any, name: str) -> None:
+    """As `set_attn_implementation`, without its checks, which are too slow for a block that is timed."""
+    model.config._attn_implementation = name
+
+
+def forget_weight_conversions(model: Any) -> None:
+    """Have `save_pretrained` write the usual names of the architecture, whatever renamings the load has recorded."""
+    model._weight_conversions = None
+
+
+def model_file(model: str, file: str, required: bool) -> str | None:
+    """The local path of a file in a folder or on the hub, or None for a missing one that is not `required`."""
+    return cached_file(model, file, _raise_exceptions_for_missing_entries=required)
+
+
+@contextmanager
+def deepspeed_settings(settings: dict[str, Any] | None) -> Generator[None]:
+    """Give `from_pretrained` these DeepSpeed settings for the block. transformers keeps one set for the process."""
+    previous = integration._hf_deepspeed_config_weak_ref
+    forget_deepspeed_settings()
+    _alive = settings and integration.HfDeepSpeedConfig(settings)  # transformers holds only a weak reference.
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = previous
+
+
+def forget_deepspeed_settings() -> None:
+    integration._hf_deepspeed_config_weak_ref = None
