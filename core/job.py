@@ -1,6 +1,6 @@
 """The record that declares a job. Each job's module has one, as `JOB`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -21,7 +21,7 @@ class Job:
 
     name: str
     config: type[JobConfig]
-    function: Callable[..., Summary]
+    function: Callable[..., Mapping[str, Any]]
     """Takes the config and the run's folder. A job with the key `benchmarks` also takes their `evaluations`."""
     findings: Callable[[Any], Findings] = lambda summary: ()
     """Picks the headline estimates from a summary."""
@@ -41,6 +41,10 @@ class Job:
     """Whether the duplicates, contradictions and leaks that its summary counts were left out of training."""
     validates_by_loss: bool = False
     """Whether its validation figures are losses, and not shares."""
+    introduction: str = ""
+    """What its section of a report says first: what the job does, and how to read its figures."""
+    caveats: Callable[[Any], Iterable[tuple[int, str]]] = lambda summary: ()
+    """Picks from a summary the counts of its troubles that no other job has, each with the plural that follows it."""
 
 
 # Below the package `prefloop`. A module is imported only when its job is asked for, since most need torch.

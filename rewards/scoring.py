@@ -61,4 +61,4 @@ def findings(summary: Summary) -> Findings:
     yield "mean score", summary["score"]
 
 
-JOB = Job("score", ScoreConfig, score, findings, forecast=forecast)
+JOB = Job("score", ScoreConfig, score, findings, forecast=forecast, introduction="A reward applied to each response.")

@@ -36,4 +36,4 @@ def export(config: ExportConfig, run: RunFolder) -> dict[str, Any]:
     return {"parameters": model.num_parameters(), "merged_adapters": int(bool(adapter_base(config.model)))}
 
 
-JOB = Job("export", ExportConfig, export)
+JOB = Job("export", ExportConfig, export, introduction="The model is in the folder model/, whole.")

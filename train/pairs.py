@@ -241,4 +241,9 @@ def findings(summary: Summary) -> Findings:
     yield "words, chosen less rejected", summary["length_gap"]
 
 
-JOB = Job("pairs", PairsConfig, pairs, findings, forecast=forecast)
+def caveats(summary: Summary) -> Iterator[tuple[int, str]]:
+    yield summary["ties"] + summary.get("identical", 0), "prompts unpaired for equal scores or responses"
+
+
+INTRODUCTION = "Candidates for each prompt are scored, and the best is paired with the worst."
+JOB = Job("pairs", PairsConfig, pairs, findings, forecast=forecast, introduction=INTRODUCTION, caveats=caveats)

@@ -211,4 +211,5 @@ async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dic
     return rows
 
 
-JOB = Job("questions", QuestionsConfig, questions, forecast=forecast)
+INTRODUCTION = "Questions and answers that an LLM wrote on each document."
+JOB = Job("questions", QuestionsConfig, questions, forecast=forecast, introduction=INTRODUCTION)
