@@ -136,6 +136,8 @@ class LaunchConfig(Config):
 class JobConfig(Config):
     has_ranks: ClassVar[bool] = False
     """Whether several processes can share the work."""
+    trains: ClassVar[bool] = False
+    """Whether this is a `TrainConfig`. That class takes seconds to import, which other jobs should not wait for."""
 
     out: Annotated[str | None, OPERATIONAL] = None
     """The run folder; by default runs/RECIPE-HASH, from the run's identity."""

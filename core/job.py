@@ -1,17 +1,23 @@
-"""The record that declares a job. Each job's module has one, as `JOB`."""
+"""The record that declares a job. Each job's module has one, as `JOB`, beside its config class."""
 
-from collections.abc import Callable, Iterable, Mapping
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..stats.intervals import Estimate
-from .config import JobConfig
-from .run_folder import RunFolder
+from .errors import UserError
+
+if TYPE_CHECKING:  # --help reads MODULES, and should not wait for pydantic or numpy.
+    from ..stats.intervals import Estimate
+    from .config import JobConfig
+    from .run_folder import RunFolder
 
 Summary = dict[str, Any]
 """What a run writes to summary.json."""
-Findings = Iterable[tuple[str, Estimate]]
+Findings = Iterable[tuple[str, "Estimate"]]
 """A run's headline estimates, each with the words that name it."""
 
 
@@ -31,8 +37,16 @@ class Job:
     """Another job's dry run: from its config to what it will spend, by the key of each LLM."""
     earlier_jobs: Callable[[Any, RunFolder], Iterable[JobConfig]] = lambda config, run: ()
     """The jobs that must finish, inside its folder, before it starts."""
+    stages: Callable[[Any], Iterable[JobConfig]] | None = None
+    """For a loop: from its config to those of its stages, which have the processes, devices and results."""
     has_folder: bool = True
     """A job without a run folder takes its config alone."""
+    show: Callable[[Summary], None] = lambda summary: None
+    """Prints the summary of a job without a run folder, as the command's last act."""
+    ends: bool = True
+    """Whether it comes to an end by itself."""
+    inherits_policy: bool = True
+    """Whether, as a stage that names no `model`, it takes the loop's."""
     aligns_policy: bool = False
     """Whether it trains a policy that a loop's round can promote."""
     trains_reward_model: bool = False
@@ -73,3 +87,12 @@ MODULES = {
 
 def load_job(name: str) -> Job:
     return import_module(f"prefloop.{MODULES[name]}").JOB
+
+
+def job_of(config: JobConfig) -> Job:
+    """The job that declares this config's class, or else the nearest of its base classes."""
+    for config_type in type(config).__mro__:
+        job = getattr(sys.modules.get(config_type.__module__), "JOB", None)
+        if isinstance(job, Job) and job.config is config_type:
+            return job
+    raise UserError(f"{type(config).__name__} is no job's config, and extends none")

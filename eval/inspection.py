@@ -171,4 +171,4 @@ def _spread(values: list[int]) -> dict[str, int]:
     return {"median": int(np.median(values)), "p95": int(np.percentile(values, 95)), "max": max(values)}
 
 
-JOB = Job("inspect", InspectConfig, inspect)
+JOB = Job("inspect", InspectConfig, inspect, inherits_policy=False)

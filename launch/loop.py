@@ -138,4 +138,4 @@ def _rewards(config: Any) -> Iterator[Any]:
         yield from _rewards(inner)
 
 
-JOB = Job("loop", LoopConfig, loop, forecast=forecast)
+JOB = Job("loop", LoopConfig, loop, forecast=forecast, stages=lambda config: config.stage_configs().values())

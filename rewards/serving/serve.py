@@ -93,4 +93,4 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-JOB = Job("serve", ServeConfig, serve, has_folder=False)
+JOB = Job("serve", ServeConfig, serve, has_folder=False, ends=False)

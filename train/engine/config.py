@@ -53,6 +53,7 @@ OPERATIONAL_PREFIXES = (
 
 class TrainConfig(ChatConfig, JobConfig):
     has_ranks: ClassVar[bool] = True
+    trains: ClassVar[bool] = True
     splits_rows: ClassVar[bool] = False
     trainer_defaults: ClassVar[dict[str, Any]]
     trainer_fields: ClassVar[dict[str, Any]] = FIELDS
