@@ -16,8 +16,10 @@ from ..core.errors import UserError, first_line
 VERBATIM = re.compile(
     r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
     r"|(policies|runs|benchmarks|columns|tasks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup|grader"
-    r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label))$"
+    r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label|column))$"
 )
+# A regular expression is taken whole. Its quotes, brackets and commas make no string, list or sweep.
+REGULAR_EXPRESSION = re.compile(r"(^|\.)(\w*reward|base|parts\.[^.]+)\.pattern$")
 # Keys that a single word or path stands for, and the sub-key that it then fills.
 SHORTHANDS = {
     "data": "path",
@@ -105,6 +107,8 @@ def _choices(argument: str, multirun: bool) -> list[Override]:
         return [(key[1:], DELETE)]
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
         raise UserError(f"{argument}: expected key=value")
+    if REGULAR_EXPRESSION.search(key) and text != "null":
+        return [(key, text.replace(r"\${", r"\\\${"))]  # OmegaConf would drop the backslash of `\${2}`.
     if VERBATIM.search(key) and text != "null" and not re.match(r"""["']|\[.*\]$|\{\s*(\w+\s*:|\})""", text):
         return [(key, value) for value in (text.split(",") if multirun else [text])]
     try:

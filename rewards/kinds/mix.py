@@ -14,6 +14,7 @@ from ...data.records import Group
 from ...data.sources import DataConfig
 from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
 from ..longreward.reward import LongRewardConfig
+from .format import FormatRewardConfig
 from .function import FunctionRewardConfig
 from .generative import GenrmRewardConfig
 from .implicit import ImplicitRewardConfig
@@ -29,6 +30,7 @@ Part = (
     | JudgeRewardConfig
     | GenrmRewardConfig
     | HttpRewardConfig
+    | FormatRewardConfig
 )
 
 
