@@ -45,6 +45,10 @@ class Score:
     def of(cls, value: float, truncated: bool = False) -> "Score":
         return cls(value, truncated=truncated) if isfinite(value) else cls(None, f"the reward is {value}", truncated)
 
+    def parts(self) -> dict[str, float | None]:
+        """The score from each part of a `mix`, before it is normalised and weighted. Other rewards have none."""
+        return {name: part["score"] for name, part in self.detail.get("parts", {}).items()}
+
 
 def scores_row(group: Group, scores: Sequence[Score]) -> dict[str, Any]:
     """A line of scores.jsonl, and a reply of `serve`."""
