@@ -61,6 +61,9 @@ def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
         tidy["prompt" if "chosen" in names else "messages"] = tidy.pop("conversations")
     if later is Arena and "question" in tidy and "prompt" not in tidy:
         tidy["prompt"] = tidy.pop("question")
+    # As in GSM8K. Any unknown column, such as `choices`, may be part of the question, so the user must then say.
+    if "answer" in names and not names & TELLING and names - COLUMNS == {"question"}:
+        tidy = {"prompt" if key.strip().lower() == "question" else key: value for key, value in tidy.items()}
     return tidy
 
 
