@@ -15,7 +15,7 @@ from prefloop.core.files import file_fingerprint
 
 HASH_AND_COUNT_READS = """
 import sys, time
-from prefloop.data import file_hashes, files
+from prefloop.core import file_hashes, files
 
 def slowly(file, stock=file_hashes._read_and_hash):
     print("read")
