@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def cache_key(*parts: Any) -> str:
-    """Part of the format: any change to it would have users pay again."""
+    """Hash the parts. Stored replies are found by this hash, so any change to it would have users pay again."""
     return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
 
 

@@ -42,7 +42,7 @@ class DiskCache:
     """
 
     def __init__(self, name: str, limit: int) -> None:
-        """`name` holds the format's version, and `limit` is in bytes."""
+        """Use the subfolder `name`, which holds the format's version, for at most `limit` bytes."""
         self._folder, self._limit = cache_folder() / name, limit
         self._bytes_until_pruning = 0
         self._has_failed = False

@@ -54,7 +54,7 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A file of the user's."""
+    """Read a text file that the user named, with a message if that fails."""
     try:
         return path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:

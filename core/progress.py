@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Generator[Callable[..., None]]:
-    """Yields `advance(count, note="")`."""
+    """Show progress towards `total` during the block, which reports it by calling `advance(count, note="")`."""
     shown = console.is_terminal and ranks.is_first()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.fields[note]}")
     last_line = time.monotonic()

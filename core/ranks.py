@@ -101,6 +101,7 @@ def gather_unless_paused(value: T | BudgetError) -> list[T]:
 
 
 def least(number: int) -> int:
+    """The smallest of the ranks' numbers, on every rank."""
     if count() == 1:
         return number
     import torch
@@ -111,6 +112,7 @@ def least(number: int) -> int:
 
 
 def wait() -> None:
+    """Return once every rank has come here."""
     least(0)
 
 

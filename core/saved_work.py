@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
@@ -14,11 +14,18 @@ from .progress import progress
 from .store import Lazy, subset
 
 Item = TypeVar("Item")
-Place = tuple[Path, int, int]  # A file, the offset of a line, and an index in that line.
+
+
+class Place(NamedTuple):
+    """Where a result is saved."""
+
+    file: Path
+    line_offset: int
+    index_in_line: int
 
 
 class SavedWork:
-    """Each rank appends lines of `items` and their `results` to a file of its own.
+    """The saved results of one stage of a job. Each rank appends lines of `items` and `results` to its own file.
 
     Version 1 was one file, whose lines are bare lists of results in the items' order.
     """
@@ -43,8 +50,12 @@ class SavedWork:
 
         # A cost takes reading its item, which a process alone can skip.
         ranks.share_out([cost(items[index]) if ranks.count() > 1 else 1 for index in missing], compute)
-        places, line = self._places(), lru_cache(maxsize=1)(_line)
-        return Lazy(lambda place: line(*place[:2])[place[2]], [places[index] for index in range(len(items))])
+        places, read_line = self._places(), lru_cache(maxsize=1)(_results_in_line)
+
+        def result(place: Place) -> Any:
+            return read_line(place.file, place.line_offset)[place.index_in_line]
+
+        return Lazy(result, [places[index] for index in range(len(items))])
 
     def forget(self) -> None:
         ranks.wait()
@@ -68,6 +79,7 @@ class SavedWork:
         return sorted(self._folder.glob(f"{self._name}*.jsonl"))
 
     def _places(self) -> dict[int, Place]:
+        """The place of each saved result, by its item's index."""
         places: dict[int, Place] = {}
         for file in self._files():
             offset, in_order = 0, count()
@@ -75,12 +87,12 @@ class SavedWork:
                 for line in stream:
                     saved = orjson.loads(line) if line.endswith(b"\n") else []
                     indices = saved["items"] if isinstance(saved, dict) else islice(in_order, len(saved))
-                    places |= {index: (file, offset, place) for place, index in enumerate(indices)}
+                    places |= {index: Place(file, offset, place) for place, index in enumerate(indices)}
                     offset += len(line)
         return places
 
 
-def _line(file: Path, offset: int) -> list[Any]:
+def _results_in_line(file: Path, offset: int) -> list[Any]:
     with file.open("rb") as stream:
         stream.seek(offset)
         saved = orjson.loads(stream.readline())

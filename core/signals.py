@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def on_sigterm(action: Callable[[], object]) -> Generator[None]:
-    """Python handles signals in its main thread only. In any other, the program's own handler stays."""
+    """Call `action` if SIGTERM arrives during the block.
+
+    Python handles signals in its main thread only. In any other, the program's own handler stays.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -21,8 +24,10 @@ def on_sigterm(action: Callable[[], object]) -> Generator[None]:
 
 @contextmanager
 def interruptible() -> Generator[None]:
-    """SIGTERM is as Ctrl-C, but once only: schedulers and launchers each send one, and the second must not cut short
-    what the first began."""
+    """Treat the first SIGTERM during the block as Ctrl-C.
+
+    Schedulers and launchers each send one, and the second must not cut short the saving that the first began.
+    """
     errors = [KeyboardInterrupt()]
 
     def interrupt() -> None:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Lazy(Sequence[T]):
-    """`make` of each source, computed anew at each access. A slice is a list."""
+    """A sequence of `make(source)` for each source, computed anew at each access. A slice is a list."""
 
     def __init__(self, make: Callable[[Any], T], sources: Sequence[Any]) -> None:
         self._make, self._sources = make, sources
@@ -46,17 +46,20 @@ def in_chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 
 
 def stored(items: Iterable[tuple[A, B]]) -> Sequence[tuple[A, B]]:
-    """The items, from a memory-mapped temporary file. Equal first halves, such as a document, are written once."""
+    """Write the items to a temporary file, and read them from it by memory mapping.
+
+    Each item has two halves. Equal first halves, such as a document with many questions, are written once.
+    """
     offsets, written = array("q"), {}
     try:
         with tempfile.TemporaryFile() as file:
-            for shared, own in items:
+            for shared, rest in items:
                 pickled = pickle.dumps(shared)
                 if (key := xxhash.xxh3_128_intdigest(pickled)) not in written:
                     written[key] = file.tell()
                     file.write(pickled)
                 offsets.append(file.tell())
-                pickle.dump((written[key], own), file)
+                pickle.dump((written[key], rest), file)
             if not offsets:
                 return []
             file.flush()
@@ -68,7 +71,7 @@ def stored(items: Iterable[tuple[A, B]]) -> Sequence[tuple[A, B]]:
     def item(offset: int) -> tuple[A, B]:
         if next(reads) % READS_BETWEEN_RELEASES == 0:
             pages.madvise(mmap.MADV_DONTNEED)
-        start, own = pickle.loads(memoryview(pages)[offset:])
-        return pickle.loads(memoryview(pages)[start:]), own
+        shared_offset, rest = pickle.loads(memoryview(pages)[offset:])
+        return pickle.loads(memoryview(pages)[shared_offset:]), rest
 
     return Lazy(item, offsets)

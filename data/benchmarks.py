@@ -47,6 +47,7 @@ class BenchmarkConfig(Config):
     @model_validator(mode="before")
     @classmethod
     def _hub_data(cls, keys: Any) -> Any:
+        """Fill in `data` with the benchmark's place on the hub, its split, and for M-RewardBench its languages."""
         if not isinstance(keys, dict) or not (hub := HUB.get(str(keys.get("benchmark")))):
             return keys
         data = keys.get("data") or {}

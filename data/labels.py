@@ -38,7 +38,7 @@ _NUMBERS = TypeAdapter(list[float], config=ConfigDict(allow_inf_nan=False))
 
 
 def value_of(group: Group, column: str) -> Any:
-    """That of a column which travels in `meta`, however its name was typed."""
+    """The value of a column that is kept in `meta`, whatever the case and spacing of its name."""
     return next((value for name, value in group.meta.items() if name.strip().lower() == column), None)
 
 
@@ -47,7 +47,7 @@ def domain_of(group: Group) -> str:
 
 
 def comparisons(group: Group) -> list[Comparison]:
-    """Those of `labelled_comparisons`, and none for a row without a label that can be read."""
+    """The row's `labelled_comparisons`, or none if it has no label that can be read."""
     try:
         return labelled_comparisons(group)
     except UserError:
@@ -65,7 +65,7 @@ def unread_columns(group: Group) -> str:
 
 
 def labelled_comparisons(group: Group) -> list[Comparison]:
-    """One for a pair, and one for any two responses of a ranked list."""
+    """The comparisons that a row's label makes: one for a pair, and one for any two responses of a ranked list."""
     if group.strength is not None:
         return [Comparison(0, 1, group.strength)]
     column = next((name for name in ("ranks", "scores") if isinstance(value_of(group, name), list)), None)
@@ -96,7 +96,7 @@ def as_pairs(groups: Sequence[Group]) -> Sequence[Group]:
 
 
 def annotations(group: Group) -> list[Annotation]:
-    """Those of a row in HelpSteer3's format. In any other, nothing says which response they call the first."""
+    """The annotators' verdicts of a HelpSteer3 row. In other formats, nothing says which response is their first."""
     if "overall_preference" not in group.meta or not value_of(group, "individual_preference"):
         return []
     return _checked(_ANNOTATIONS, group, "individual_preference")

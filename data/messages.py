@@ -78,7 +78,7 @@ def _tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def simplest(messages: list[Message]) -> Response:
-    """Text where the messages are one plain assistant turn."""
+    """The messages as a response: just the text, if they are one plain assistant turn."""
     plain = len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant"
     return messages[0]["content"] if plain else messages
 
@@ -89,7 +89,10 @@ def openai_messages(messages: list[Message]) -> list[Message]:
     def quoted(call: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
 
-    return [m | {"tool_calls": list(map(quoted, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+    return [
+        message | {"tool_calls": list(map(quoted, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
 TextField = Annotated[str, PlainValidator(_text)]

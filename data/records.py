@@ -54,7 +54,7 @@ class Group:
         return digest([self.prompt, self.tools])
 
     def document_key(self) -> str:
-        """The same for all queries on one document."""
+        """A hash of the document, which all queries on it share, or else of the prompt."""
         parts = self.document_and_query()
         return digest(parts[0]) if parts else self.prompt_key()
 
@@ -79,7 +79,7 @@ class Sample:
     finished: bool | None = None
     """False if it was cut off, and None where a file does not say."""
     truncated: bool = False
-    """Whether its prompt was."""
+    """Whether its prompt was shortened."""
     error: str | None = None
 
 
@@ -97,7 +97,7 @@ def as_text(response: Response) -> str:
 
 
 def final_answer(response: Response) -> str:
-    """Its text without the think block that opens it. A template may have written the opening tag."""
+    """The response's text without the think block that opens it. A template may have written the opening tag."""
     text = as_text(response)
     thoughts, closed, answer = text.partition("</think>")
     if thoughts.lstrip().startswith("<think>") or (closed and "<think>" not in thoughts):
@@ -106,11 +106,12 @@ def final_answer(response: Response) -> str:
 
 
 def label_key(label: str) -> str:
+    """The label without differences in Unicode form, letter case, outer spaces or a final full stop."""
     return unicodedata.normalize("NFKC", label).casefold().strip(" .")
 
 
 def one_spelling(labels: Sequence[str], key: Callable[[str], str] = label_key) -> list[str]:
-    """Labels that differ only in how they were typed, such as `Chat` and `chat`, all take their commonest form."""
+    """Give labels that differ only in how they were typed, such as `Chat` and `chat`, their commonest form."""
     commonest: dict[str, str] = {}
     forms = {label: commonest.setdefault(key(label), label) for label, _ in Counter(labels).most_common()}
     return [forms[label] for label in labels]
@@ -132,11 +133,10 @@ def without_ties(groups: Sequence[Group]) -> Sequence[Group]:
 def clusters(groups: Sequence[Group], prompt_key: Callable[[Group], str] = Group.prompt_key) -> list[int]:
     """A number for each group, shared by those that are not independent: the same prompt, or one id's translations."""
     first: dict[tuple[str, str], int] = {}
-    links = [
-        (index, first.setdefault(key, index))
-        for index, group in enumerate(groups)
-        for key in (("prompt", prompt_key(group)), ("id", str(group.id)))
-    ]
+    links = []  # From each group to the first with its prompt, and to the first with its id.
+    for index, group in enumerate(groups):
+        for key in (("prompt", prompt_key(group)), ("id", str(group.id))):
+            links.append((index, first.setdefault(key, index)))
     if not links:
         return []
     graph = coo_array(([1] * len(links), tuple(zip(*links, strict=True))), shape=(len(groups), len(groups)))

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..core import bad_rows
 from ..core.config import STAGE_REFERENCE, Config, nested_identity
-from ..core.errors import UserError
+from ..core.errors import UserError, under_key
 from ..core.files import digest
 from ..core.store import Lazy, stored, subset
 from .labels import as_pairs, domain_of
@@ -57,17 +57,16 @@ class Source(Config):
         if STAGE_REFERENCE.fullmatch(self.path):
             return super().identity()
         content = xxhash.xxh3_128()
-        try:
+        with under_key("path"):
             for row, _, taken in self.parsed():
                 content.update(digest(row.columns).encode() if taken else b"-")
-        except UserError as error:
-            raise UserError(str(error), key="path") from error
         return {"path": f"xxh3:{content.hexdigest()}"} | ({} if self.weight == 1 else {"weight": self.weight})
 
     def weighted_count(self, count: int) -> int:
         return max(1, round(self.weight * count))
 
     def weighted(self, rows: Sequence[int]) -> list[int]:
+        """Repeat or thin out these rows of the source, as its weight says."""
         if not rows:
             log.warning("%s: none of its rows is left.", self.path)
             return []
@@ -77,31 +76,35 @@ class Source(Config):
         return places
 
     def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group, bool]]:
-        """Each row, and whether it passes the filters. Rows that have no id are numbered from `first_id`."""
+        """Each row with its group, and whether it passes the filters. Rows without an id count from `first_id`."""
         domains = set(map(label_key, self.domains))
         seen: Counter[tuple[str, str]] = Counter()
         count = 0
         for row, group in self._groups(first_id):
-            seen[domain := domain_of(group), group.language] += 1
+            domain = domain_of(group)
+            seen[domain, group.language] += 1
             taken = not domains or label_key(domain) in domains
             taken &= not self.languages or any(covers(name, group.language) for name in self.languages)
             yield row, group, taken
-            if (count := count + taken) == self.limit:
+            count += taken
+            if count == self.limit:
                 return
         if not count:
             found = ", ".join(f"{domain} in {language}" for (domain, language), _ in seen.most_common(20))
             raise UserError(f"{self.path}: no row passes `domains` and `languages`. It has {found}")
 
-    def report(self, taken: set[str], count: int, filtered: int, bad: bad_rows.Skipped) -> None:
-        """`taken` is the domains and languages of the `count` rows that passed."""
+    def report(self, labels: set[str], count: int, filtered: int, bad: bad_rows.Skipped) -> None:
+        """Log what was skipped and filtered. `labels` is the domains and languages of the `count` rows that passed."""
         if bad:
             log.warning("Bad rows skipped: %d, such as %s: %s", len(bad), bad[0]["where"], bad[0]["cause"])
         if self.domains or self.languages:
             log.info("%s: %d rows pass the filters, and %d do not.", self.path, count, filtered)
-        if missing := [name for name in self.domains + self.languages if not any(covers(name, own) for own in taken)]:
+        wanted = self.domains + self.languages
+        if missing := [name for name in wanted if not any(covers(name, label) for label in labels)]:
             log.warning("%s: no row was taken for %s.", self.path, ", ".join(missing))
 
     def _groups(self, first_id: int) -> Iterator[tuple[Row, Group]]:
+        """Each row that can be read, with its group. All must have the format of the first."""
         first: tuple[Row, type[Schema]] | None = None
         count, skipped = 0, bad_rows.from_now()
         for row in self.rows():
@@ -130,6 +133,7 @@ class Rows(NamedTuple):
     spans: list[range]
     """Each source's part of the groups."""
     filtered: int
+    """How many rows did not pass `domains` and `languages`."""
 
 
 class DataConfig(Config):
@@ -190,13 +194,19 @@ class DataConfig(Config):
 
         rows = stored(halves())
         spelling = dict(zip(languages, one_spelling(languages, language_key), strict=True))
-        groups = Lazy[Group](lambda row: replace(row[1], prompt=row[0], language=spelling[row[1].language]), rows)
-        return Rows(groups, spans, sum(filtered))
+
+        def whole(row: tuple[list[Message], Group]) -> Group:
+            prompt, group = row
+            return replace(group, prompt=prompt, language=spelling[group.language])
+
+        return Rows(Lazy(whole, rows), spans, sum(filtered))
 
     def mixture(self, rows: Rows, left_out: Container[int] = ()) -> list[int]:
         """The place of each row, as often as its source's weight says."""
-        kept = ([index for index in span if index not in left_out] for span in rows.spans)
-        return [index for source, own in zip(self.sources, kept, strict=True) for index in source.weighted(own)]
+        places: list[int] = []
+        for source, span in zip(self.sources, rows.spans, strict=True):
+            places += source.weighted([index for index in span if index not in left_out])
+        return places
 
     def read_preferences(self) -> Sequence[Group]:
         """Labelled pairs, ties included: one for each row, or for any two responses of a ranked list."""

@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class _Progress:
+    """An item's place among those of `in_order`, and whether any of its calls has been answered."""
+
     place: int = 0
     answered: bool = False
 
@@ -30,12 +32,14 @@ _progress: ContextVar[_Progress] = ContextVar("Of the item of `in_order` that is
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
+    """The event loop, whose thread starts at the first use."""
     loop = uvloop.new_event_loop()
     Thread(target=loop.run_forever, name="prefloop requests", daemon=True).start()
     return loop
 
 
 def result_of(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine, and wait for its result."""
     (result,) = in_order(lambda _: coroutine, [None], 1)
     return result
 
@@ -94,9 +98,10 @@ def in_order(
 
 
 class Workers:
-    """Runs at most `size` calls at once, the opening calls of each item of `in_order`, and then the earliest item's.
+    """Runs at most `size` calls at once.
 
-    Items then start and end one by one and not in waves, which spreads the work between calls and saves progress early.
+    Calls of an item of `in_order` that has had no answer yet come first, and then those of the earliest item. Items
+    thus start and end one by one and not in waves, which spreads the work between calls and saves progress early.
     """
 
     def __init__(self, size: int) -> None:
@@ -106,27 +111,27 @@ class Workers:
 
     def submit(self, call: Callable[[], Awaitable[Result]]) -> asyncio.Future[Result]:
         future, item = asyncio.get_running_loop().create_future(), _progress.get()
-        future.add_done_callback(partial(self._end, item))
+        future.add_done_callback(partial(self._call_ended, item))
         heappush(self._waiting, (item.answered, item.place, next(self._numbers), call, future))
-        self._hire()
+        self._start_worker()
         return future
 
-    def _hire(self) -> None:
+    def _start_worker(self) -> None:
         if self._free and self._waiting:
             self._free -= 1
-            asyncio.ensure_future(self._work()).add_done_callback(self._leave)
+            asyncio.ensure_future(self._work()).add_done_callback(self._worker_ended)
 
-    def _leave(self, _: object) -> None:
+    def _worker_ended(self, _: object) -> None:
         self._free += 1
-        self._hire()
+        self._start_worker()
 
-    def _end(self, item: _Progress, future: asyncio.Future[Any]) -> None:
+    def _call_ended(self, item: _Progress, future: asyncio.Future[Any]) -> None:
         item.answered = True
         if worker := self._running.get(future):  # Its caller has cancelled it.
             worker.cancel()
 
     async def _work(self) -> None:
-        """Goes from one call straight to the next, where a semaphore would wait two turns of the loop."""
+        """Run waiting calls, one straight after the other. A semaphore would wait two turns of the loop."""
         worker: Any = asyncio.current_task()
         while self._waiting:
             *_, call, future = heappop(self._waiting)

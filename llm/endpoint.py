@@ -53,8 +53,9 @@ class Completion:
 
 
 class Endpoint:
+    """One model at a server, with its cache and its meter. `key` is the recipe key of `config`, for messages."""
+
     def __init__(self, config: EndpointConfig, model: str, key: str) -> None:
-        """`key` is the recipe key of `config`, for messages."""
         self._config, self._model, self._key = config, model, key
         self._server = Server(config, model, key)
         self._cache = ReplyCache(config.cache)
@@ -80,7 +81,8 @@ class Endpoint:
 
     async def complete(self, requests: Sequence[dict[str, Any]], attempt: int = 0) -> list[Completion]:
         """A completion for each request's fields, in order. Each `attempt` at a request has a reply of its own."""
-        return await together(self._server.workers.submit(partial(self._complete, own, attempt)) for own in requests)
+        calls = (partial(self._complete, request, attempt) for request in requests)
+        return await together(map(self._server.workers.submit, calls))
 
     async def _complete(self, request: dict[str, Any], attempt: int) -> Completion:
         key = cache_key(self._model, request, self._config.extra, attempt)
@@ -108,6 +110,7 @@ class Endpoint:
             return replace(completion, key=key)
 
     async def _neutral_sampling(self) -> dict[str, Any]:
+        """The fields of NEUTRAL_SAMPLING for this server, which is asked once what it is."""
         if self._neutral is None:
             async with self._listing:
                 if self._neutral is None:
@@ -117,11 +120,12 @@ class Endpoint:
 
 
 def _completion(reply: Any) -> Completion:
-    """Reasoning that a server returns in a field or a part of its own is left out."""
+    """Read a server's reply. Reasoning that comes in a field or a part of its own is left out."""
     try:
         choice = reply["choices"][0]
         content, reason = choice["message"].get("content") or "", choice.get("finish_reason")
-        text = content if isinstance(content, str) else "".join(p["text"] for p in content if p["type"] == "text")
+        parts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+        text = "".join(parts)
     except (LookupError, TypeError, AttributeError) as error:
         raise RequestError("the server's reply holds no message") from error
     if reason in ("abort", "error"):

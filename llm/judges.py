@@ -14,7 +14,7 @@ from ..models.loading.locations import local_or_served
 from .background import result_of
 from .endpoint import Completion, Endpoint, EndpointConfig
 from .server import unless_failing
-from .spending import Meter, Usage, forecast_usage, rough_tokens
+from .spending import Forecast, Meter, Usage, forecast_usage, rough_tokens
 
 VERDICT = re.compile(r"\[\[([^\[\]]*)\]\]")
 
@@ -33,7 +33,7 @@ class JudgeConfig(EndpointConfig):
         return super().identity() | local_or_served(self.model, self.url)
 
     def check(self, key: str) -> None:
-        """`key` is this config's place in the recipe, for messages."""
+        """Stop now if the judge's server cannot be used. `key` is this config's place in the recipe, for messages."""
         if self.url:
             Endpoint(self, self.model, key).check()
 
@@ -42,7 +42,7 @@ class JudgeConfig(EndpointConfig):
 
         return ServedJudge(self, key) if self.url else LocalJudge(self, key)
 
-    def forecast(self, items: Sequence[Any], work: Callable[["Judge", Any], Any]) -> dict[str, Any]:
+    def forecast(self, items: Sequence[Any], work: Callable[["Judge", Any], Any]) -> Forecast:
         """What the coroutine `work(judge, item)` would spend on all the items."""
 
         def usage(item: Any) -> Usage:
@@ -104,7 +104,10 @@ class Judge:
     def while_answering(
         self, results: Generator[Any], errors_of: Callable[[Any], Sequence[str | None]], run: RunFolder
     ) -> Iterator[Any]:
-        """`unless_failing`, with the usage recorded. A judge that was broken is asked anew once it is mended."""
+        """Pass on the results as `unless_failing` does, and record the judge's usage in the run.
+
+        When it stops the run, the unreadable replies leave the cache, so that a mended judge is asked anew.
+        """
 
         def forget() -> None:
             while self.dead_ends:
@@ -142,7 +145,7 @@ class ServedJudge(Judge):
             for question in questions
         ]
         completions = await self._endpoint.complete(requests, attempt)
-        return [Reply(without_reasoning(c.text), c.finished, c.error, c.key) for c in completions]
+        return [Reply(without_reasoning(reply.text), reply.finished, reply.error, reply.key) for reply in completions]
 
 
 class PretendJudge(Judge):

@@ -21,7 +21,7 @@ VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
 
 
 class LocalJudge(Judge):
-    """Its weights load with the first question that the cache cannot answer."""
+    """A judge in this process. Its weights load with the first question that the cache cannot answer."""
 
     def __init__(self, config: JudgeConfig, key: str) -> None:
         super().__init__(config, key)
@@ -36,10 +36,7 @@ class LocalJudge(Judge):
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
         if not self.config.guided:
             questions = [replace(question, verdicts=None, reply_start="") for question in questions]
-        keys = [
-            cache_key(self._identity, q.messages, q.verdicts, q.reply_start, q.room, temperature, *q.draw(attempt))
-            for q in questions
-        ]
+        keys = [self._cache_key(question, temperature, attempt) for question in questions]
         async with self._turn:
             replies = {key: Reply(**saved) for key in keys if (saved := self.cache.get(key))}
             self.meter.cached += len(replies)
@@ -47,7 +44,12 @@ class LocalJudge(Judge):
             replies |= await self._answer(missing, temperature, attempt)
         return [replace(replies[key], text=without_reasoning(replies[key].text), key=key) for key in keys]
 
+    def _cache_key(self, question: Question, temperature: float, attempt: int) -> str:
+        asked = (question.messages, question.verdicts, question.reply_start, question.room)
+        return cache_key(self._identity, *asked, temperature, *question.draw(attempt))
+
     async def _answer(self, questions: dict[str, Question], temperature: float, attempt: int) -> dict[str, Reply]:
+        """Sample a reply to each question, and cache it. Both are by their cache key."""
         if self._device.type == "cuda":  # This is another thread than the one in which the rank chose its GPU.
             torch.cuda.set_device(self._device)
         too_long = Reply(error=f"the request and `max_new_tokens` exceed the model's {self._chat.max_length} tokens")

@@ -31,7 +31,7 @@ from ..models.sampling.sampler import Sampler
 from .background import in_order
 from .endpoint import Endpoint, EndpointConfig
 from .server import unless_failing
-from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Usage, forecast_usage, rough_tokens
+from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Forecast, Usage, forecast_usage, rough_tokens
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,10 @@ class PolicyConfig(EndpointConfig):
 
 
 class Policy:
-    """Weights load when it first samples, which a resumed run may never need."""
+    """A source of responses. `key` is the recipe key of `config`, for messages.
+
+    Weights load when it first samples, which a resumed run may never need.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,6 @@ class Policy:
         max_length: int | None,
         seed: int,
     ) -> None:
-        """`key` is the recipe key of `config`, for messages."""
         self._key, self._config, self._sampling, self._seed = key, config, sampling, seed
         self._chat_config, self._max_length = chat, max_length
         self.past_limit = 0
@@ -96,7 +98,7 @@ class Policy:
             self._chat.for_sampling(prompts[0], self._sampling.max_new_tokens)
 
     def respond(self, prompts: Sequence[Group], run: RunFolder, label: str) -> Sequence[list[Sample]]:
-        """Follows `check`. Stops the run if no response could be had."""
+        """Each prompt's samples, saved in the run as they come. Call `check` first. If all fail, the run stops."""
         if self._config.samples:
             return self._from_file
         written = self._sampling.n * min(self._sampling.max_new_tokens, TYPICAL_ANSWER_TOKENS)
@@ -106,17 +108,18 @@ class Policy:
                 yield [list(map(vars, samples)) for samples in chunk]
 
         saved = run.resumable(label, prompts, chunks_as_json, lambda group: rough_tokens(group.prompt) + written)
-        if errors := Counter(sample["error"] for own in saved for sample in own if sample.get("error")):
-            message = f"{self._key}: {errors.total()} responses failed: {errors.most_common(1)[0][0]}"
+        errors = Counter(sample["error"] for sample in chain.from_iterable(saved) if sample.get("error"))
+        if errors:
+            message = f"{errors.total()} responses failed: {errors.most_common(1)[0][0]}"
             if errors.total() == len(prompts) * self._sampling.n:
                 run.forget(label)
-                raise RunError(message)
-            log.warning(message)
-        return Lazy(lambda own: [Sample(**sample) for sample in own], saved)
+                raise RunError(message, key=self._key)
+            log.warning("%s: %s", self._key, message)
+        return Lazy(lambda samples: [Sample(**sample) for sample in samples], saved)
 
     def rehearse(
         self, prompts: Sequence[Group], limited: bool = False, variant: int = 0
-    ) -> tuple[Sequence[list[Sample]], dict[str, Any]]:
+    ) -> tuple[Sequence[list[Sample]], dict[str, Forecast]]:
         """For a dry run: the file's responses or else stand-ins, and what a server would be paid, by its key."""
         if self._config.samples:
             return read_samples(prompts, self._config.samples, limited)[0], {}
@@ -131,7 +134,10 @@ class Policy:
         return Lazy(partial(self._stand_ins, variant), prompts), paid
 
     def _stand_ins(self, variant: int, group: Group) -> list[Sample]:
-        """Distinct passages of the prompt, of a typical length or that of the row's own answer, if that is longer."""
+        """Make up samples for a dry run.
+
+        They are distinct passages of the prompt, of a typical length, or that of the row's own answer if it is longer.
+        """
         known = max([TYPICAL_ANSWER_TOKENS, *(rough_tokens(as_text(answer)) for answer in group.responses[:1])])
         size, n = BYTES_PER_TOKEN * min(known, self._sampling.max_new_tokens), self._sampling.n
         text = f"{group.prompt[-1]['content']} ".encode()
@@ -142,6 +148,7 @@ class Policy:
 
     @cached_property
     def _chat(self) -> ChatTemplate | None:
+        """The policy's chat template. A served policy needs one only to hold its prompts to `max_length`."""
         name = (self._max_length and self._config.tokenizer) if self._config.url else self._config.model
         return ChatTemplate(name, self._chat_config, self._max_length) if name else None
 
@@ -163,7 +170,7 @@ class Policy:
             yield chunk
 
     def _can_stop_thinking(self) -> bool:
-        """Whether the job's chat_template_kwargs could. A served model's template may be unknown, and then it might."""
+        """Whether the job's chat_template_kwargs could turn thinking off. An unknown template at a server might."""
         if not isinstance(self._chat_config, JobConfig):  # The job's chat keys do not apply to this policy.
             return False
         if self._chat:
@@ -171,6 +178,7 @@ class Policy:
         return bool(self._chat_config.chat_template_kwargs.get("enable_thinking", True))
 
     def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
+        """The prompts' samples in order, a chunk of prompts at a time."""
         if not self._config.url:
             assert self._chat is not None
             sampler = Sampler(load_policy(self._chat.name), self._chat.stop_ids)
@@ -179,9 +187,9 @@ class Policy:
             return
         window = 2 * max(self._config.concurrency, self._sampling.n)
         answers = in_order(self._ask, map(self._shortened, prompts), window, lambda _: self._sampling.n)
-        results = unless_failing(answers, lambda own: [one.error for one in own], self._config.patience, self._key)
+        results = unless_failing(answers, _errors_of, self._config.patience, self._key)
         with self._endpoint.meter.recorded(run):
-            yield from ([own] for own in results)
+            yield from ([samples] for samples in results)
 
     def _sample(self, chat: ChatTemplate, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
         prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]
@@ -190,10 +198,10 @@ class Policy:
             for group, tokens in zip(groups, prompts, strict=True)
         ]
         sampled = sample_in_batches(sampler, requests, self._sampling.cache_tokens)
-        return [
-            [Sample(*chat.decode(response), tokens.truncated) for response in responses]
-            for tokens, responses in zip(prompts, sampled, strict=True)
-        ]
+        samples = []
+        for tokens, responses in zip(prompts, sampled, strict=True):
+            samples.append([Sample(*chat.decode(response), tokens.truncated) for response in responses])
+        return samples
 
     def _shortened(self, group: Group) -> tuple[Group, bool]:
         if self._chat is None:
@@ -216,20 +224,26 @@ class Policy:
         key = group.prompt_key()
         # One request for each sample, since some servers ignore `n`.
         requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
-        return [Sample(c.text, c.finished, truncated, c.error) for c in await self._endpoint.complete(requests)]
+        completions = await self._endpoint.complete(requests)
+        return [Sample(completion.text, completion.finished, truncated, completion.error) for completion in completions]
 
 
-def _prompts_per_chunk(samples_each: int) -> int:
+def _errors_of(samples: list[Sample]) -> list[str | None]:
+    return [sample.error for sample in samples]
+
+
+def _prompts_per_chunk(samples_per_prompt: int) -> int:
     """How many prompts are sampled in this process before their samples are saved."""
     on_gpu = default_device().type == "cuda"
-    return max(PROMPTS_PER_CHUNK, ceil(GPU_SAMPLES_PER_CHUNK / samples_each) if on_gpu else 0)
+    return max(PROMPTS_PER_CHUNK, ceil(GPU_SAMPLES_PER_CHUNK / samples_per_prompt) if on_gpu else 0)
 
 
 def check_distinct(policies: Mapping[str, PolicyConfig]) -> None:
-    """By recipe key. Two servers that use one name would share their cached replies."""
-    first: dict[str | None, tuple[str, str]] = {}
+    """Refuse one model name at two servers, which would share their cached replies. `policies` is by recipe key."""
+    first_key: dict[str | None, str] = {}
     for key, policy in policies.items():
-        if policy.url and (other := first.setdefault(policy.model, (key, policy.url)))[1] != policy.url:
-            raise UserError(
-                f"{other[0]} has this name at another URL. Serve each under its own name", key=f"{key}.model"
-            )
+        if not policy.url:
+            continue
+        other = first_key.setdefault(policy.model, key)
+        if policies[other].url != policy.url:
+            raise UserError(f"{other} has this name at another URL. Serve each under its own name", key=f"{key}.model")

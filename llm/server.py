@@ -58,8 +58,8 @@ class ConnectionConfig(Config):
     @field_validator("extra")
     @classmethod
     def _leaves_the_request_whole(cls, extra: dict[str, Any], info: Any) -> dict[str, Any]:
-        if own := sorted(extra.keys() & {"model", "messages", "input", "stream", "n"}):
-            raise ValueError(f"cannot set `{own[0]}`")
+        if reserved := sorted(extra.keys() & {"model", "messages", "input", "stream", "n"}):
+            raise ValueError(f"cannot set `{reserved[0]}`")
         if extra and not info.data.get("url"):
             raise ValueError("is sent to a server, and needs `url`")
         return extra
@@ -75,8 +75,9 @@ class RequestError(Exception):
 
 
 class Server:
+    """An HTTP client for one model at a server. `key` is the recipe key of `config`, for messages."""
+
     def __init__(self, config: ConnectionConfig, model: str, key: str) -> None:
-        """`key` is the recipe key of `config`, for messages."""
         self._config, self._model, self._key = config, model, key
         self._url = str(config.url).rstrip("/")
         self._secret = os.environ.get(config.api_key_env, "").strip()
@@ -120,7 +121,10 @@ class Server:
             raise UserError(f"{self._url} does not answer", key=f"{self._key}.url") from error
 
     async def post(self, route: str, fields: dict[str, Any]) -> Any:
-        """The reply's JSON. Call it from one of `workers`, whose waiting in a back-off then eases a rate limit."""
+        """Send a request, with retries, and return the reply's JSON.
+
+        Call it from one of `workers`: a worker that waits in a back-off sends nothing else, which eases a rate limit.
+        """
         fields = {name: value for name, value in (fields | self._config.extra).items() if value is not None}
         tries = 0
         while True:
@@ -172,7 +176,7 @@ class Server:
         return response.status, await response.text(), response
 
     def _stop_if_lasting(self, status: int, body: str, request: dict[str, Any]) -> None:
-        """Faults that every further request would meet too."""
+        """Stop the run at a fault that every further request would meet too."""
         key, variable, said = self._key, self._config.api_key_env, self._quoted(body)
         if status == 402 or (status == 429 and "insufficient_quota" in body):
             raise RunError(f"the account is out of credit. Add some, and run the command again: {said}", key=key)
@@ -202,12 +206,14 @@ class Server:
         raise UserError(f"cannot connect to {self._url}: {cause}", key=f"{self._key}.url") from error
 
     def _give_up(self, cause: str) -> NoReturn:
+        """Fail this request, or the run if too many in a row have failed."""
         self._given_up += 1
         if self._given_up >= GIVEN_UP_IN_A_ROW:
             raise RunError(f"{self._url} fails every request. Run the command again to go on. The last: {cause}")
         raise RequestError(cause)
 
     def _quoted(self, body: str) -> str:
+        """The start of a reply's body on one line, without the API key."""
         return " ".join((body.replace(self._secret, "[key]") if self._secret else body).split())[:300]
 
 

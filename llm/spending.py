@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict, dataclass
 from random import Random
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 
@@ -25,6 +25,8 @@ TYPICAL_ANSWER_TOKENS = 300
 FORECAST_SAMPLE = 100
 
 Item = TypeVar("Item")
+Forecast = dict[str, Estimate]
+"""The `calls`, `prompt_tokens`, `completion_tokens` and, where prices are set, the `price` to expect of one LLM."""
 
 
 class SpendingConfig(Config):
@@ -57,18 +59,20 @@ class Usage:
 
 
 def rough_tokens(text: str | Sequence[Message]) -> int:
-    """Without the model's tokenizer. Bytes follow tokens across scripts far better than characters do."""
+    """Estimate tokens without the model's tokenizer. Bytes follow tokens across scripts far better than characters."""
     if isinstance(text, str):
         return -(-len(text.encode()) // BYTES_PER_TOKEN)
     return rough_tokens("".join([message["content"] for message in text])) + TOKENS_PER_MESSAGE * len(text)
 
 
 def tokens_of(group: Group) -> int:
-    """Roughly, of a prompt and all its responses."""
+    """Estimate the tokens of a prompt and all its responses."""
     return rough_tokens(group.prompt) + sum(rough_tokens(as_text(response)) for response in group.responses)
 
 
 class Meter:
+    """Counts what one LLM is asked, and holds it to its `token_budget`."""
+
     def __init__(self, config: SpendingConfig, key: str) -> None:
         self._config, self._key = config, key
         self.usage, self.cached = Usage(), 0
@@ -77,7 +81,7 @@ class Meter:
 
     @asynccontextmanager
     async def reserving(self, tokens: int) -> AsyncGenerator[None]:
-        """Room in the budget for the most that a call can take. The run pauses only once no call is in flight."""
+        """Hold room in the budget for the most that a call can take. The run pauses only once no call is in flight."""
         budget = self._config.token_budget and ranks.share_of(self._config.token_budget)
         if budget and tokens > budget and not self._reserved and not self.usage.calls:
             raise UserError(
@@ -87,8 +91,9 @@ class Meter:
             if not self._reserved:
                 self._paused = True
                 raise BudgetError(
-                    f"{self._key}.token_budget: paused at {self.usage.tokens:,} of {budget:,} tokens, as the next call "
-                    f"may take {tokens:,}. The same command goes on from here, with the whole budget again."
+                    f"paused at {self.usage.tokens:,} of {budget:,} tokens, as the next call may take {tokens:,}. "
+                    "The same command goes on from here, with the whole budget again.",
+                    key=f"{self._key}.token_budget",
                 )
             self._settled.clear()
             await self._settled.wait()
@@ -113,11 +118,8 @@ class Meter:
             run.append("usage.jsonl", [{"key": self._key} | row])
 
 
-def forecast_usage(items: Sequence[Item], usage_of: Callable[[Item], Usage], config: SpendingConfig) -> dict[str, Any]:
-    """Totals over all items, from a random sample of them."""
+def forecast_usage(items: Sequence[Item], usage_of: Callable[[Item], Usage], config: SpendingConfig) -> Forecast:
+    """Estimate the totals over all items from a random sample of them."""
     sample = Random(0).sample(range(len(items)), min(len(items), FORECAST_SAMPLE))
     rows = [config.priced(usage_of(items[index])) for index in sorted(sample)]
-    totals: dict[str, Estimate] = {}
-    for name in config.priced(Usage()):
-        totals[name] = total([row[name] for row in rows], len(items))
-    return totals
+    return {name: total([row[name] for row in rows], len(items)) for name in config.priced(Usage())}

@@ -32,7 +32,7 @@ class Answer:
 
 
 def inert(text: str, chat: bool = False) -> str:
-    """Text that can neither close one of our tags nor offer the judge a verdict to quote."""
+    """Escape a text, so that it can neither close one of our tags nor offer the judge a verdict to quote."""
     if chat:  # A response's own \boxed{3} is its answer to a sum, and stays readable.
         text = LIKE_A_RANKING.sub(r"\1", LIKE_A_CHOICE.sub("[ ", CHAT_TAG.sub("&lt;", text)))
     return LIKE_A_VERDICT.sub("[ ", OUR_TAG.sub("&lt;", text))
@@ -52,9 +52,10 @@ async def answer_all(
     read: Callable[[Question, Reply], Any],
     temperatures: Sequence[float] = TEMPERATURES,
 ) -> list[Answer]:
-    """`read` turns a reply into a value, or raises ValueError, and the question is then asked again.
+    """Ask each question until its reply can be read, with one try for each of the `temperatures`.
 
-    Where the request failed, the next try repeats it, so that no value depends on how well the server was.
+    `read` turns a reply into a value, or raises ValueError. Where the request itself failed, the next try repeats it,
+    so that no value depends on how well the server was.
     """
     answers = [Answer()] * len(questions)
     unreadable: dict[int, list[Reply]] = {index: [] for index in range(len(questions))}  # For each open question.
@@ -89,7 +90,10 @@ def answer(question: Question, reply: Reply, read: Callable[[Question, Reply], A
 
 
 def last_verdict(question: Question, reply: Reply) -> float:
-    """A label must match whole, in any letter case. On a scale of numbers, those between the labels count too."""
+    """The value of the reply's last [[verdict]].
+
+    A label must match whole, in any letter case. On a scale of numbers, those between the labels count too.
+    """
     if not (found := VERDICT.findall(reply.text)):
         raise ValueError("the reply holds no [[verdict]]")
     allowed = {label.lower(): value for label, value in (question.verdicts or {}).items()}

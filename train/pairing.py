@@ -33,7 +33,7 @@ class PairingRules(Config):
 
 
 class Choice(NamedTuple):
-    """Places among the candidates."""
+    """The places of a pair's two responses among the candidates."""
 
     chosen: int
     rejected: int
@@ -54,7 +54,7 @@ def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: Pai
         return "ties"
     if ratio := rules.max_length_ratio:
         length = {index: len(words(text)) for index, text in texts.items()}
-        pairs = [pair for pair in pairs if max(length[i] for i in pair) <= ratio * min(length[i] for i in pair)]
+        pairs = [Choice(a, b) for a, b in pairs if max(length[a], length[b]) <= ratio * min(length[a], length[b])]
         if not pairs:
             return "no_length_match"
     best = max(pairs, key=gaps.__getitem__)
@@ -77,7 +77,7 @@ def check_longreward_format(prompts: Sequence[Group]) -> None:
 
 
 def _for_trl(pair: Group) -> dict[str, Any]:
-    """TRL cannot join a prompt in messages to a response in text, as pairs.jsonl has them."""
+    """A row with both responses as messages. TRL cannot join a prompt in messages to a response in text."""
     chosen, rejected = map(as_messages, pair.responses)
     return {"prompt": pair.prompt, "chosen": chosen, "rejected": rejected} | (
         {"tools": pair.tools} if pair.tools else {}

@@ -22,6 +22,7 @@ Found = dict[int, int]
 
 
 def duplicate_key(group: Group) -> str:
+    """A hash that rows share if they have the same prompt, responses and preferences."""
     responses, label = [digest(response) for response in group.responses], comparisons(group)
     # The order of a tie means nothing. The reverse of a preference is a contradiction, and no duplicate.
     preferences = sorted((responses[better], responses[worse]) for better, worse, strength in label if strength)
@@ -29,7 +30,7 @@ def duplicate_key(group: Group) -> str:
 
 
 def leak_key(group: Group) -> str:
-    """The same for prompts that differ only in letter case, spacing or the tools on offer."""
+    """A hash that prompts share if they differ only in letter case, spacing or the tools on offer."""
     return digest(folded(_prompt_text(group)))
 
 
@@ -47,7 +48,10 @@ def near_duplicates(groups: Sequence[Group], exact: Found) -> Found:
 
 
 def leaks(groups: Sequence[Group], held_out: Sequence[Group]) -> Found:
-    """A system prompt counts only where both rows have one: it may be a team's greeting, or the task itself."""
+    """Rows whose prompt is a held-out one.
+
+    A system prompt counts only where both rows have one: it may be a team's greeting, or the task itself.
+    """
     whole: dict[str, int] = {}
     bare: dict[str, int] = {}
     for index, group in enumerate(held_out):
@@ -64,19 +68,20 @@ def leaks(groups: Sequence[Group], held_out: Sequence[Group]) -> Found:
 
 def near_leaks(groups: Sequence[Group], held_out: Sequence[Group], exact: Found) -> Found:
     """Rows, beyond the `exact` leaks, whose prompt is nearly a held-out one."""
-    own, others = (signatures(map(_prompt_end, rows)) for rows in (groups, held_out))
-    return _confirmed(groups, held_out, candidates(own, others), exact, _near_prompts)
+    proposed = candidates(signatures(map(_prompt_end, groups)), signatures(map(_prompt_end, held_out)))
+    return _confirmed(groups, held_out, proposed, exact, _near_prompts)
 
 
 def contradictions(groups: Sequence[Group]) -> Found:
     """Rows that no ranking of a prompt's responses can satisfy together: A over B and B over A, or a longer circle."""
     nodes: dict[str, int] = {}
-    edges = array("q")
+    edges = array("q")  # Three numbers for each preference: the winner's node, the loser's, and the row.
     for index, group in enumerate(groups):
         prompt = group.prompt_key()
-        own = [nodes.setdefault(digest([prompt, response]), len(nodes)) for response in group.responses]
+        responses = [nodes.setdefault(digest([prompt, response]), len(nodes)) for response in group.responses]
         for better, worse, strength in comparisons(group):
-            edges.extend((own[better], own[worse], index) if strength and own[better] != own[worse] else ())
+            if strength and responses[better] != responses[worse]:
+                edges.extend((responses[better], responses[worse], index))
     if not edges:
         return {}
     table = np.array(edges).reshape(-1, 3)
@@ -95,6 +100,7 @@ def _confirmed(
     known: Found,
     alike: Callable[[Group, Group], bool],
 ) -> Found:
+    """For each group that is not `known`, the first of its `proposed` others that really is alike."""
     found = {}
     for index, places in enumerate(proposed):
         if places and index not in known:
@@ -109,7 +115,7 @@ def _near_rows(a: Group, b: Group) -> bool:
 
 
 def _near_prompts(a: Group, b: Group) -> bool:
-    """Two questions on one document, or after one conversation, are two prompts."""
+    """Whether two prompts are nearly the same. Two questions on one document, or after one conversation, are not."""
     if _without_system(a) is a or _without_system(b) is b:
         a, b = _without_system(a), _without_system(b)
     questions = [(group.document_and_query() or [group.prompt[-1]["content"]])[-1] for group in (a, b)]
@@ -117,7 +123,7 @@ def _near_prompts(a: Group, b: Group) -> bool:
 
 
 def _without_system(group: Group) -> Group:
-    """The group itself if it has no system prompt."""
+    """The group without its system prompt, or the very same object if it has none."""
     prompt = [message for message in group.prompt if message["role"] not in ("system", "developer")]
     return group if len(prompt) == len(group.prompt) else replace(group, prompt=prompt)
 

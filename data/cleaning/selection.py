@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
 from ...core.config import Config
-from ...core.errors import UserError
+from ...core.errors import UserError, under_key
 from ...core.store import Lazy, subset
 from ..labels import labelled_comparisons, support
 from ..records import Group, clusters
@@ -51,12 +51,17 @@ class SelectionConfig(Config):
         return self
 
 
+class LeftOutRow(TypedDict):
+    id: int | str
+    reason: str
+
+
 @dataclass(frozen=True)
 class Selection:
     train: Sequence[Group]
     """Pairs, ties and ranked lists, each as often as its source's weight says."""
     held_out: Sequence[Group] | None
-    left_out: list[dict[str, Any]]
+    left_out: list[LeftOutRow]
     """The `id` and the first `reason` of each row that passed the filters and is not trained on."""
     counts: dict[str, int]
     """The number of rows for each reason."""
@@ -67,6 +72,7 @@ class Selection:
 
 
 def select(config: SelectionConfig) -> Selection:
+    """Read the data, and leave out the rows that the config asks to."""
     rows, note = config.data.load(), None
     groups = rows.groups
     _check_labels("data", groups)
@@ -114,7 +120,7 @@ def select(config: SelectionConfig) -> Selection:
     if note:
         log.warning(note)
     train = subset(groups, config.data.mixture(rows, reasons))
-    left_out = [{"id": groups[index].id, "reason": reason} for index, reason in sorted(reasons.items())]
+    left_out = [LeftOutRow(id=groups[index].id, reason=reason) for index, reason in sorted(reasons.items())]
     balanced = config.style_features if config.rebalance else ()
     return Selection(train, held_out, left_out, counts, config.language_temperature, note, balanced)
 
@@ -127,11 +133,12 @@ def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:
     for index, language in enumerate(languages):
         places.setdefault(language, []).append(index)
     largest = max(map(len, places.values()))
-    powers = {language: (len(own) / largest) ** (1 / temperature) for language, own in places.items()}
+    powers = {language: (len(rows) / largest) ** (1 / temperature) for language, rows in places.items()}
     quotas = {language: len(languages) * power / sum(powers.values()) for language, power in powers.items()}
     sizes = Counter({language: int(quota) for language, quota in quotas.items()})
-    sizes.update(sorted(quotas, key=lambda language: -(quotas[language] % 1))[: len(languages) - sizes.total()])
-    return sorted(index for language, own in places.items() for index in repeated(own, sizes[language]))
+    by_remainder = sorted(quotas, key=lambda language: -(quotas[language] % 1))
+    sizes.update(by_remainder[: len(languages) - sizes.total()])
+    return sorted(index for language, rows in places.items() for index in repeated(rows, sizes[language]))
 
 
 def describe(counts: dict[str, int]) -> str:
@@ -139,21 +146,25 @@ def describe(counts: dict[str, int]) -> str:
 
 
 def _check_labels(key: str, groups: Iterable[Group]) -> None:
-    try:
+    with under_key(key):
         for group in groups:
             labelled_comparisons(group)
-    except UserError as error:
-        raise UserError(str(error), key=key) from error
 
 
 def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
-    """Within and across sources. A source that is listed again, or has another weight, repeats rows on purpose."""
+    """Duplicate rows, within and across sources.
+
+    A source that is listed again, or has another weight, repeats rows on purpose.
+    """
     names = [(source.path, source.config, source.split) for source in data.sources]
-    found = hygiene.repeats(
-        f"{names[:place].count(names[place])} {source.weight} {hygiene.duplicate_key(rows.groups[index])}"
-        for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True))
-        for index in span
-    )
+
+    def keys() -> Iterator[str]:
+        for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True)):
+            times_listed_before = names[:place].count(names[place])
+            for index in span:
+                yield f"{times_listed_before} {source.weight} {hygiene.duplicate_key(rows.groups[index])}"
+
+    found = hygiene.repeats(keys())
     # Where a row is one person's vote, a single copy of four would be cancelled by the one vote against.
     if votes := found and found.keys() & hygiene.contradictions(rows.groups).keys():
         log.warning("%d duplicates are kept as votes, since other rows contradict them.", len(votes))
@@ -169,11 +180,11 @@ def _split(groups: Sequence[Group], share: float) -> list[int]:
         group = groups[index]
         return group if ids[str(group.id)] > 1 else replace(group, id=f"row {index}")
 
-    cluster = clusters(Lazy(linked, range(len(groups))), hygiene.leak_key)
-    lots: dict[int, str] = {}
-    for own, key in zip(cluster, map(hygiene.leak_key, groups), strict=True):
-        lots[own] = min(lots.get(own, key), key)
+    cluster_of = clusters(Lazy(linked, range(len(groups))), hygiene.leak_key)
+    lots: dict[int, str] = {}  # A cluster's lot is the least hash of its prompts.
+    for cluster, key in zip(cluster_of, map(hygiene.leak_key, groups), strict=True):
+        lots[cluster] = min(lots.get(cluster, key), key)
     drawn = set(sorted(lots, key=lots.__getitem__)[: round(share * len(lots))])
     if not 0 < len(drawn) < len(lots):
         raise UserError(f"{share} of {len(lots)} prompts leaves one side empty", key="validation_share")
-    return [index for index, own in enumerate(cluster) if own in drawn]
+    return [index for index, cluster in enumerate(cluster_of) if cluster in drawn]

@@ -19,7 +19,7 @@ _MULTIPLIERS = np.random.RandomState(0).randint(2**63, size=(BANDS * BAND_SIZE +
 
 
 def folded(text: str) -> str:
-    """Without differences in letter case, spacing or Unicode form."""
+    """The text without differences in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
@@ -28,25 +28,25 @@ def near(a: str, b: str) -> bool:
 
 
 def signatures(texts: Iterable[str]) -> NDArray:
-    """[texts, hashes]. Two texts agree in about the share of hashes that they have of their shingles in common."""
+    """The MinHash signatures, [texts, hashes]. Two texts share about as much of their hashes as of their shingles."""
     return np.fromiter(map(_signature, texts), np.dtype((np.uint16, BANDS * BAND_SIZE)))
 
 
-def candidates(own: NDArray[np.uint16], others: NDArray[np.uint16]) -> Iterator[list[int]]:
-    """For each of `own`, the few of `others` that are most like it. Within one table, only earlier ones."""
-    best = np.full((CANDIDATES, len(own)), -1, np.int32)
+def candidates(queries: NDArray[np.uint16], others: NDArray[np.uint16]) -> Iterator[list[int]]:
+    """For each of `queries`, the few of `others` that are most like it. Within one table, only earlier ones."""
+    best = np.full((CANDIDATES, len(queries)), -1, np.int32)
     agreement = np.zeros(best.shape, np.int8)
     for band in range(BANDS):
         order = np.argsort(keys := _band(others, band), kind="stable")
         keys, slot = keys[order], band % CANDIDATES
-        for start in range(0, len(own), CHUNK):
-            wanted = _band(own[start : start + CHUNK], band)
+        for start in range(0, len(queries), CHUNK):
+            wanted = _band(queries[start : start + CHUNK], band)
             first, end = np.searchsorted(keys, wanted), np.searchsorted(keys, wanted, "right")
             for offset in range(TRIED_IN_A_BUCKET):
                 inside = np.flatnonzero(first + offset < end)
                 rows, found = start + inside, order[first[inside] + offset]
-                agreed = (own[rows] == others[found]).sum(1)
-                better = (agreed > agreement[slot, rows]) & ((own is not others) | (found < rows))
+                agreed = (queries[rows] == others[found]).sum(1)
+                better = (agreed > agreement[slot, rows]) & ((queries is not others) | (found < rows))
                 best[slot, rows[better]], agreement[slot, rows[better]] = found[better], agreed[better]
     return (sorted(set(found.tolist()) - {-1}) for found in best.T)
 

@@ -17,6 +17,7 @@ RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_fil
 
 
 def completed(rows: Iterator[Row]) -> Iterator[Row]:
+    """The rows, with the columns that their data set keeps elsewhere."""
     documents: dict[Path, _Documents] = {}
     for row in rows:
         try:
@@ -40,7 +41,7 @@ class _Documents:
 
 
 def _with_domain(row: Row) -> Row:
-    """RM-Bench's files of one domain give it in their names alone."""
+    """Fill in the `domain` of a row of RM-Bench, whose files of one domain give it in their names alone."""
     found = row.file and "chosen" in row.columns and "domain" not in row.columns and RM_BENCH_FILE.match(row.file.name)
     if not found or recognise(row.columns) is not ResponseLists:
         return row

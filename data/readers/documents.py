@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, final
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from ...core import bad_rows
 from ...core.config import Config
-from ...core.errors import UserError, explain, first_line
+from ...core.errors import UserError, explain, first_line, under_key
 from ...core.files import digest, file_fingerprint
 from ...core.store import Lazy, stored
 from ..messages import TextField
@@ -22,6 +22,7 @@ from .rows import SUFFIXES, Row, read_rows
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
 _TEXT = TypeAdapter(TextField)
 LARGEST_FILE = 200 * 2**20
+NOT_UTF8 = "is not UTF-8 text. Save it as UTF-8"
 
 
 class DocumentsConfig(Config):
@@ -40,25 +41,32 @@ class DocumentsConfig(Config):
         return {"path": str(value)} if isinstance(value, str | Path) else value
 
     def identity(self) -> dict[str, Any]:
-        try:
+        with under_key("path"):
             contents = {name: file_fingerprint(file) for name, file in Documents(self).files.items()}
-        except UserError as error:
-            raise UserError(str(error), key="path") from error
         return super().identity() | {"path": f"xxh3:{digest(contents)}"}
 
 
+@final
+class Document(TypedDict):
+    name: str
+    text: str
+
+
+@final
+class Unreadable(TypedDict):
+    name: str
+    error: str
+
+
 class Documents:
+    """The files that a `DocumentsConfig` names, and their texts."""
+
     def __init__(self, config: DocumentsConfig) -> None:
         self._config, root = config, Path(config.path).expanduser()
         if not root.exists():
             raise UserError(f"{root}: no such file or folder")
         self._is_table = root.is_file() and root.name.lower().endswith(SUFFIXES)
-        found = {root.name: root} if root.is_file() else {
-            name: file
-            for file in sorted(root.rglob("*"))
-            if file.is_file() and "/." not in "/" + (name := file.relative_to(root).as_posix())
-        }  # fmt: skip
-        found = {os.fsencode(name).decode(errors="backslashreplace"): file for name, file in found.items()}
+        found = _files_by_name(root)
         readable = [name for name in found if self._is_table or name.lower().endswith(DOCUMENT_SUFFIXES)]
         if not readable:
             raise UserError(f"{root}: has no {', '.join(DOCUMENT_SUFFIXES)} file")
@@ -66,18 +74,27 @@ class Documents:
         self.other_files = sorted(found.keys() - readable)
 
     @cached_property
-    def texts(self) -> Sequence[dict[str, str]]:
-        """Each document's `name` with its `text`, or with the `error` that kept it from being read."""
+    def texts(self) -> Sequence[Document | Unreadable]:
         if not self._is_table:
-            return Lazy(lambda name: {"name": name} | _read(self.files[name]), list(self.files))
+            return Lazy(lambda name: _read(name, self.files[name]), list(self.files))
         ((name, file),) = self.files.items()
         rows = enumerate(islice(read_rows(str(file), columns=self._config.columns), self._config.limit), 1)
         texts = stored((text, f"{name}, row {number}") for number, row in rows if (text := _text_of(row)) is not None)
-        return Lazy(lambda item: {"name": item[1], "text": item[0]}, texts)
+        return Lazy(lambda item: Document(name=item[1], text=item[0]), texts)
+
+
+def _files_by_name(root: Path) -> dict[str, Path]:
+    """The one file, or all below a folder that are not hidden. Bytes of a name that are not UTF-8 are escaped."""
+    if root.is_file():
+        files = {root.name: root}
+    else:
+        below = {file.relative_to(root).as_posix(): file for file in sorted(root.rglob("*")) if file.is_file()}
+        files = {name: file for name, file in below.items() if "/." not in f"/{name}"}
+    return {os.fsencode(name).decode(errors="backslashreplace"): file for name, file in files.items()}
 
 
 def _text_of(row: Row) -> str | None:
-    """None for a bad row that is skipped."""
+    """The document in a data file's row, or None for a bad row that is skipped."""
     columns = {label_key(name): value for name, value in row.columns.items()}
     try:
         return _TEXT.validate_python(columns.get("context", columns.get("text"))).strip()
@@ -88,16 +105,16 @@ def _text_of(row: Row) -> str | None:
         bad_rows.reject(row.where, fault, row.columns)
 
 
-def _read(file: Path) -> dict[str, str]:
+def _read(name: str, file: Path) -> Document | Unreadable:
     try:
         if file.stat().st_size > LARGEST_FILE:
-            return {"error": f"is larger than {LARGEST_FILE // 2**20} MiB. Split it"}
+            return Unreadable(name=name, error=f"is larger than {LARGEST_FILE // 2**20} MiB. Split it")
         text = _pdf_text(file) if file.suffix.lower() == ".pdf" else file.read_text(encoding="utf-8-sig")
     except UnicodeError:
-        return {"error": "is not UTF-8 text. Save it as UTF-8"}
+        return Unreadable(name=name, error=NOT_UTF8)
     except (OSError, ValueError) as error:
-        return {"error": first_line(error)}
-    return {"error": "is not UTF-8 text. Save it as UTF-8"} if "\0" in text else {"text": text.strip()}
+        return Unreadable(name=name, error=first_line(error))
+    return Unreadable(name=name, error=NOT_UTF8) if "\0" in text else Document(name=name, text=text.strip())
 
 
 def _pdf_text(file: Path) -> str:

@@ -39,9 +39,9 @@ FORMATS: list[tuple[type[Schema], set[str]]] = [
 ]
 COLUMNS = {name for schema, _ in FORMATS for name in schema.model_fields} | {"category", "source", "subset", "domain"}
 TELLING = {name for _, telling in FORMATS for name in telling}
-# Formats whose columns count only in a row that has the telling one. In any other they are the owner's own.
 WINNERS = {"winner", "winner_model_a"}
-LATER_COLUMNS: dict[type[Schema], set[str]] = {
+# Columns that count only in a row of their format. In any other row they are the user's own, and go to `meta`.
+CONDITIONAL_COLUMNS: dict[type[Schema], set[str]] = {
     Arena: {*Arena.model_fields, "conversation_a", "conversation_b", "question"},
     UltraFeedback: {"instruction", "completions"},
     Conversation: {"conversations"},
@@ -50,16 +50,16 @@ LATER_COLUMNS: dict[type[Schema], set[str]] = {
 
 
 def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
-    """Known columns in lower case without stray spaces. The others keep the names that their owner gave them."""
+    """Put known columns in lower case without stray spaces. The others keep the names that their owner gave them."""
     names = {key.strip().lower() for key in row}
-    later = _later_format(names)
-    known = COLUMNS | (LATER_COLUMNS[later] if later else set())
+    conditional = _conditional_format(names)
+    known = COLUMNS | (CONDITIONAL_COLUMNS[conditional] if conditional else set())
     tidy = {(name if (name := key.strip().lower()) in known else key): value for key, value in row.items()}
     if len(tidy) < len(row):
         raise ValueError("has two columns whose names differ only in letter case or spaces")
-    if later is Conversation:  # ShareGPT, whose conversation is the prompt where the row has a pair.
+    if conditional is Conversation:  # ShareGPT, whose conversation is the prompt where the row has a pair.
         tidy["prompt" if "chosen" in names else "messages"] = tidy.pop("conversations")
-    if later is Arena and "question" in tidy and "prompt" not in tidy:
+    if conditional is Arena and "question" in tidy and "prompt" not in tidy:
         tidy["prompt"] = tidy.pop("question")
     # As in GSM8K. Any unknown column, such as `choices`, may be part of the question, so the user must then say.
     if "answer" in names and not names & TELLING and names - COLUMNS == {"question"}:
@@ -67,7 +67,8 @@ def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
     return tidy
 
 
-def _later_format(names: Set[str]) -> type[Schema] | None:
+def _conditional_format(names: Set[str]) -> type[Schema] | None:
+    """The format of CONDITIONAL_COLUMNS that a row with these columns has, if any."""
     telling = TELLING & names
     if names & WINNERS and names & {"response_a", "conversation_a"} and telling <= {"prompt"}:
         return Arena
@@ -79,8 +80,8 @@ def _later_format(names: Set[str]) -> type[Schema] | None:
 
 
 def recognise(row: dict[str, Any]) -> type[Schema]:
-    if later := _later_format(row.keys()):
-        return later
+    if conditional := _conditional_format(row.keys()):
+        return conditional
     for schema, telling in FORMATS:
         if telling & row.keys():
             has_texts = schema is Preference and any(is_texts(row.get(name)) for name in telling)
@@ -92,7 +93,7 @@ def recognise(row: dict[str, Any]) -> type[Schema]:
 
 
 def to_group(row: dict[str, Any], default_id: int) -> Group:
-    """Raises ValueError, with the column and the cause."""
+    """Check a row and make its group. Raises ValueError, with the column and the cause."""
     try:
         record = recognise(row).model_validate(row)
         prompt, responses, strength = record.content()
@@ -111,10 +112,9 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
         raise ValueError("`context` would not reach the model. Name the question `query`, or rename `context`")
     if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
         raise ValueError("a response must start with an assistant message")
+    ids = (record.id, record.idx, getattr(record, "own_id", None), default_id)
     group = Group(
-        id=next(
-            value for value in (record.id, record.idx, getattr(record, "own_id", None), default_id) if value is not None
-        ),
+        id=next(value for value in ids if value is not None),
         prompt=prompt,
         responses=tuple(responses),
         strength=strength,

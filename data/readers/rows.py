@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +13,14 @@ from ...core import bad_rows
 from ...core.bad_rows import ColumnsError
 from ...core.errors import UserError, first_line
 from ..records import label_key
-from .recognition import COLUMNS, LATER_COLUMNS, tidy_columns
+from .recognition import COLUMNS, CONDITIONAL_COLUMNS, tidy_columns
 from .tables import table_rows, typed
 
 SUFFIXES = (*(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz")), ".parquet")
 SHEETS = (".xlsx", ".xls", ".ods")
 # Files that a folder of data may hold, and that must not be passed over in silence.
 OTHER_DATA_SUFFIXES = (*SHEETS, ".arrow")
-HEADINGS = COLUMNS | {name for names in LATER_COLUMNS.values() for name in names} | {"text"}
+HEADINGS = COLUMNS | {name for names in CONDITIONAL_COLUMNS.values() for name in names} | {"text"}
 LARGEST_ROW, DEEPEST = 64 * 10**6, 64
 TOO_LARGE, TOO_DEEP = f"has more than {LARGEST_ROW:,} characters", f"is nested more than {DEEPEST} levels deep"
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
@@ -48,7 +47,7 @@ def read_rows(
     path: str, config: str | None = None, split: str | None = None, revision: str | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Iterator[Row]:  # fmt: skip
-    """`columns` gives, for each of our names, the one that the rows have."""
+    """Read the rows at a path or hub id. `columns` gives, for each of our names, the one that the rows have."""
     local, columns = Path(path).expanduser(), columns or {}
     if _has_dataset_card(local):
         return _rows(_hub_values(str(local), config, split, revision), columns)
@@ -138,7 +137,7 @@ def _file_values(file: Path, known: set[str]) -> Iterator[_Value]:
 
 
 def _lines(stream: Any) -> Iterator[str]:
-    """One that is too long is refused before the rest of it is read."""
+    """The stream's lines. One that is too long is refused before the rest of it is read."""
     for number, line in enumerate(iter(partial(stream.readline, LARGEST_ROW + 1), ""), 1):
         if len(line) > LARGEST_ROW:
             raise ValueError(f"line {number} {TOO_LARGE}")
@@ -146,6 +145,7 @@ def _lines(stream: Any) -> Iterator[str]:
 
 
 def _json_values(stream: Any) -> Iterator[tuple[str, Any]]:
+    """Each row of a JSON array or of JSON Lines, with its place. A line that is not JSON yields a ValueError."""
     start = next((text for text in iter(partial(stream.read, 4096), "") if text.strip()), "").lstrip()
     stream.seek(0)
     if start.startswith("{\n"):
@@ -198,25 +198,33 @@ def _split_values(path: str, splits: dict[Any, Any], split: str | None) -> Itera
 
 
 def _rows(values: Iterator[_Value], columns: Mapping[str, str]) -> Iterator[Row]:
+    """Check each value and tidy its columns. One that is no row is handed to `bad_rows`."""
     for value, where, file, is_cells in values:
         try:
             if isinstance(value, ValueError):
                 raise value
             if not isinstance(value, dict):
                 raise ValueError("is not a JSON object")
-            if value and all(isinstance(own, dict) and next(iter(own), "").isdigit() for own in value.values()):
+            if value and all(isinstance(cell, dict) and next(iter(cell), "").isdigit() for cell in value.values()):
                 raise ColumnsError("holds whole columns, by row number. In pandas, save it with orient='records'")
             row = tidy_columns(_renamed(value, columns))
-            _check_limits(row := typed(row) if is_cells else row)
+            row = typed(row) if is_cells else row
+            _check_limits(row)
         except ValueError as error:
-            kept = error.args[1:] or ([] if error is value or error.args[0] in (TOO_DEEP, TOO_LARGE) else [value])
-            bad_rows.reject(where, error, *kept)
+            bad_rows.reject(where, error, _to_show(value, error))
         else:
             yield Row(row, where, file)
 
 
+def _to_show(value: Any, error: ValueError) -> Any:
+    """What bad_rows.jsonl shows of a row: its text if it could not be parsed, and nothing if it is past a limit."""
+    if len(error.args) > 1:
+        return error.args[1]
+    return None if error is value or error.args[0] in (TOO_DEEP, TOO_LARGE) else value
+
+
 def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    """A column that already has one of the new names keeps its values, as `original NAME`."""
+    """Rename the columns. One that already has one of the new names keeps its values, as `original NAME`."""
     if not columns:
         return row
     theirs, ours = {label_key(name): name for name in row}, set(map(label_key, columns))
@@ -232,14 +240,18 @@ def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _check_limits(row: dict[str, Any]) -> None:
+    """Refuse a row that is too large or too deeply nested. It is walked level by level, without recursion."""
     level: list[Any] = [row]
     size = 0
     for _ in range(DEEPEST + 1):
-        if (size := size + sum(len(own) if isinstance(own, str | bytes) else 1 for own in level)) > LARGEST_ROW:
+        below: list[Any] = []
+        for value in level:
+            size += len(value) if isinstance(value, str | bytes) else 1
+            if isinstance(value, dict | list | tuple):
+                below += value.values() if isinstance(value, dict) else value
+        if size > LARGEST_ROW:
             raise ValueError(TOO_LARGE)
-        nested = (
-            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
-        )
-        if not (level := list(chain.from_iterable(nested))):
+        if not below:
             return
+        level = below
     raise ValueError(TOO_DEEP)

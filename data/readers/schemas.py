@@ -55,6 +55,7 @@ class Schema(BaseModel):
         raise NotImplementedError
 
     def kept_columns(self) -> dict[str, Any]:
+        """What the format adds to `meta` from the columns that it names."""
         return {}
 
 
@@ -70,7 +71,7 @@ class HelpSteer3(Schema):
         return Content(self.context, pair[::-1] if self.overall_preference > 0 else pair, abs(self.overall_preference))
 
     def kept_columns(self) -> dict[str, Any]:
-        """Its sign tells which response was the first, where other columns speak of that."""
+        """Keep the preference where other columns refer to response 1 and 2: its sign tells which was chosen."""
         filled = {name.strip().lower() for name, value in (self.model_extra or {}).items() if value}
         numbered = filled & {"individual_preference", "helpfulness1"}
         return {"overall_preference": self.overall_preference} if numbered else {}
@@ -127,11 +128,12 @@ class Preference(Schema):
     @model_validator(mode="before")
     @classmethod
     def _find_prompt(cls, row: dict[str, Any]) -> dict[str, Any]:
-        """Where another column holds the prompt, a start that the responses share must not be taken for it."""
+        """Take the prompt from a column such as `question`, before a start that the responses share is taken for it."""
         if row.get("prompt") is not None or not isinstance(chosen := row.get("chosen"), str):
             return row
         named = [name for name, value in row.items() if label_key(name) in ASKING and value]
-        if all(all(str(row[name]).strip() in str(text) for text in (chosen, row.get("rejected"))) for name in named):
+        questions, rejected = [str(row[name]).strip() for name in named], str(row.get("rejected"))
+        if all(question in chosen and question in rejected for question in questions):
             return row
         if len(named) > 1 or row.get("context"):
             raise ValueError(f"has no `prompt`. Say which column it is, as in data.columns.prompt={named[0]}")
@@ -141,18 +143,7 @@ class Preference(Schema):
         strength = 1 if self.strength is None else self.strength
         if self.prompt is None and isinstance(self.chosen, str) and isinstance(self.rejected, str):
             return _after_common_start(self.chosen, self.rejected)._replace(strength=strength)
-        chosen, rejected = as_messages(self.chosen), as_messages(self.rejected)
-        prompt, start = self.prompt, _start_of_last_answer(chosen)
-        if start:  # Whole conversations, which repeat the prompt or stand in for it.
-            if chosen[:start] != rejected[: _start_of_last_answer(rejected)]:
-                raise ValueError("`chosen` and `rejected` are conversations that differ before the last answer")
-            if prompt and any(message not in chosen[:start] for message in prompt):
-                raise ValueError("`prompt` is not part of the conversation in `chosen`")
-            prompt = chosen[:start]
-        if prompt is None:
-            raise ValueError("has `chosen` and `rejected` but no `prompt`")
-        pair = (simplest(chosen[start:]), simplest(rejected[start:]))
-        return Content(prompt, pair, strength)
+        return _pair(self.prompt, self.chosen, self.rejected, strength, sides="`chosen` and `rejected`")
 
 
 Texts = Annotated[
@@ -203,31 +194,22 @@ class Arena(Schema):
     @model_validator(mode="before")
     @classmethod
     def _from_turns(cls, row: dict[str, Any]) -> dict[str, Any]:
-        """The arena's Kaggle files have a list of texts in each of the three columns, one for each turn."""
+        """Make conversations of the arena's Kaggle files, whose three columns each list a text for every turn."""
         questions, *sides = (_listed(row.get(name)) for name in ("prompt", "response_a", "response_b"))
         if not is_texts(questions) or any(len(answers) != len(questions) for answers in sides):
             return row
-        a, b = (
-            [
-                {"role": role, "content": text}
-                for turn in zip(questions, answers, strict=True)
-                for role, text in zip(("user", "assistant"), turn, strict=True)
-            ]
-            for answers in sides
-        )
+        a, b = (_conversation(questions, answers) for answers in sides)
         return row | {"prompt": None, "response_a": a, "response_b": b}
 
     def content(self) -> Content:
         side = self._side()
-        pair = (self.response_b, self.response_a) if side == "b" else (self.response_a, self.response_b)
-        try:
-            if self.prompt is None and isinstance(pair[0], str):
-                raise ValueError("has two responses but no `prompt`")
-            return Preference(prompt=self.prompt, chosen=pair[0], rejected=pair[1], strength=side != "tie").content()
-        except ValueError as error:
-            raise ValueError(str(error).replace("`chosen` and `rejected`", "the two sides")) from error
+        chosen, rejected = (self.response_b, self.response_a) if side == "b" else (self.response_a, self.response_b)
+        if self.prompt is None and isinstance(chosen, str):
+            raise ValueError("has two responses but no `prompt`")
+        return _pair(self.prompt, chosen, rejected, float(side != "tie"), sides="the two sides")
 
     def _side(self) -> str:
+        """The winner: "a", "b" or "tie"."""
         if self.winner is None:
             marked = {"a": self.winner_model_a, "b": self.winner_model_b, "tie": self.winner_tie}
             if sum(marked.values()) != 1:
@@ -254,10 +236,10 @@ class UltraFeedback(Schema):
     completions: list[_Completion] = Field(min_length=1)
 
     def content(self) -> Content:
-        return Content(self.instruction, [own.response for own in self.completions])
+        return Content(self.instruction, [completion.response for completion in self.completions])
 
     def kept_columns(self) -> dict[str, Any]:
-        return {"scores": [own.score for own in self.completions]}
+        return {"scores": [completion.score for completion in self.completions]}
 
 
 class Conversation(Schema):
@@ -285,8 +267,29 @@ class Prompt(Schema):
         return Content(self.prompt, [_RESPONSE.validate_python(extra["completion"])])
 
 
+def _pair(prompt: list[Message] | None, better: Response, worse: Response, strength: float, sides: str) -> Content:
+    """Make a pair of two responses, which may be whole conversations. `sides` names the two in messages."""
+    chosen, rejected = as_messages(better), as_messages(worse)
+    if start := _start_of_last_answer(chosen):  # Whole conversations, which repeat the prompt or stand in for it.
+        if chosen[:start] != rejected[: _start_of_last_answer(rejected)]:
+            raise ValueError(f"{sides} are conversations that differ before the last answer")
+        if prompt and any(message not in chosen[:start] for message in prompt):
+            raise ValueError("`prompt` is not part of the conversation in `chosen`")
+        prompt = chosen[:start]
+    if prompt is None:
+        raise ValueError(f"has {sides} but no `prompt`")
+    return Content(prompt, (simplest(chosen[start:]), simplest(rejected[start:])), strength)
+
+
+def _conversation(questions: list[Any], answers: list[Any]) -> list[Message]:
+    messages = []
+    for question, answer in zip(questions, answers, strict=True):
+        messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return messages
+
+
 def _after_common_start(chosen: str, rejected: str) -> Content:
-    """Two texts that each hold the prompt: transcripts as in Anthropic's HH, or TRL's implicit prompts."""
+    """Split two texts that each hold the prompt: transcripts as in Anthropic's HH, or TRL's implicit prompts."""
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     if turns := TURN.match(common) and list(TURN.finditer(common)):
         parts, last = TURN.split(common[: turns[-1].start()])[1:], turns[-1]
@@ -303,7 +306,7 @@ def _after_common_start(chosen: str, rejected: str) -> Content:
 
 
 def _listed(value: Any) -> list[Any]:
-    """The list that it is or holds as JSON, or else an empty one."""
+    """The value as a list, which it may hold as JSON. Anything else gives an empty one."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
     return value if isinstance(value, list) else []

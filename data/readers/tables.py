@@ -35,13 +35,14 @@ def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest:
     top = list(islice(lines, LINES_ABOVE_HEADER))
     order = sorted(SEPARATORS, key=lambda separator: separator != "\t" if ".tsv" in name.lower() else False)
     csv.field_size_limit(max(largest, csv.field_size_limit()))
-    candidates = [(above, own, _cells(line, own)) for above, line in enumerate(top) for own in order]
+    candidates = [(above, mark, _cells(line, mark)) for above, line in enumerate(top) for mark in order]
     if not any(cells for *_, cells in candidates):
         return
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
-        names = sum(cell.lower() in known for cell in candidate[2])
-        return min(names, 2), -candidate[0], names, len(candidate[2])
+        lines_above, _, cells = candidate
+        names = sum(cell.lower() in known for cell in cells)
+        return min(names, 2), -lines_above, names, len(cells)
 
     above, separator, header = max(candidates, key=merit)
     if not any(cell.lower() in known for cell in header):
@@ -82,7 +83,10 @@ def _by_heading(header: list[str], cells: list[str], separator: str) -> dict[str
 
 
 def typed(row: dict[str, str]) -> dict[str, Any]:
-    """`NA` and `null` stay text. Outside the columns of text, an empty cell is no value. Raises ValueError."""
+    """Give cells the values that they would have in JSON, or raise ValueError.
+
+    `NA` and `null` stay text. Outside the columns of text, an empty cell is no value.
+    """
     for pair in RESPONSES:
         if all(name in row and not row[name].strip() for name in pair):
             raise ValueError(f"{' and '.join(pair)} are both empty")

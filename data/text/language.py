@@ -15,15 +15,21 @@ NEAR_THE_LIKELIEST = 0.25
 
 
 def in_prompts_language(group: Group, response: str) -> bool | None:
-    """By the query, or else the user's last message. None where either has too little prose to tell."""
+    """Whether the response is in the language of the query, or else of the user's last message.
+
+    None where either has too little prose to tell.
+    """
     asked = next((message["content"] for message in reversed(group.prompt) if message["role"] == "user"), "")
     parts = group.document_and_query()
-    theirs, ours = _plausible(parts[1] if parts else asked), _plausible(final_answer(response))
-    return bool(theirs & ours) if theirs and ours else None
+    of_prompt, of_response = _plausible(parts[1] if parts else asked), _plausible(final_answer(response))
+    return bool(of_prompt & of_response) if of_prompt and of_response else None
 
 
 def _plausible(text: str) -> set[str]:
-    """Code is no prose. Of a long text the end is read, where a pasted document's question usually is."""
+    """The languages that a text's prose may be in, leaving out its code.
+
+    Of a long text the end is read, where a pasted document's question usually is.
+    """
     spans = (token for block in MARKDOWN.parse(text) for token in block.children or ())
     prose = " ".join(token.content for token in spans if token.type == "text")[-CHARACTERS_READ:]
     if len(words(prose)) < FEWEST_WORDS:

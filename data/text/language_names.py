@@ -10,7 +10,10 @@ from ..records import UNKNOWN_LANGUAGE, label_key
 
 @lru_cache(maxsize=4096)
 def language_key(label: str, with_region: bool = True) -> str:
-    """`Chinese`, `zh` and `zho_Hans` have one key, and `zho_Hant` another. A label such as `python` is its own."""
+    """A key that all labels of one language share.
+
+    `Chinese`, `zh` and `zho_Hans` have one, and `zho_Hant` another. A label such as `python` is its own key.
+    """
     key = label_key(label)
     if not (language := _language(key)):
         return key
@@ -22,7 +25,7 @@ def language_key(label: str, with_region: bool = True) -> str:
 
 @lru_cache(maxsize=4096)
 def covers(name: str, label: str) -> bool:
-    """`English` covers `en-GB`, and `en-US` does not."""
+    """Whether a filter's `name` takes in a row's `label`: `English` covers `en-GB`, and `en-US` does not."""
     names_region = (language := _language(label_key(name))) and language.territory
     return language_key(name) in (language_key(label), language_key(label, with_region=bool(names_region)))
 
@@ -33,12 +36,12 @@ def _language(key: str) -> langcodes.Language | None:
 
 
 def _named(name: str) -> langcodes.Language | None:
-    """By its whole name, in English or in itself. The library would take `javascript` for Javanese."""
+    """The language with this whole name, in English or in itself. langcodes would take `javascript` for Javanese."""
     try:
         found = langcodes.find(name)
     except LookupError:
         return None
-    ours, *theirs = (
-        set(regex.findall(r"\w+", own.casefold())) for own in (name, found.display_name(), found.autonym())
+    given, *known = (
+        set(regex.findall(r"\w+", text.casefold())) for text in (name, found.display_name(), found.autonym())
     )
-    return found if ours in theirs else None
+    return found if given in known else None

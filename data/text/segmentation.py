@@ -17,7 +17,7 @@ CONTEXT_CHARACTERS = 200
 
 
 def words(text: str) -> list[str]:
-    """By ICU's rules, which also find them in scripts that are written without spaces."""
+    """Split into words by ICU's rules, which also find them in scripts that are written without spaces."""
     return [piece for piece in WordBreaker(text, "und") if piece.isalnum() or any(map(str.isalnum, piece))]
 
 
@@ -33,7 +33,7 @@ def sentences(text: str) -> list[str]:
 
 
 def chunks(text: str, token_starts: Sequence[int], tokens: int) -> list[str]:
-    """Of at most `tokens` tokens each. One ends with a sentence if its last quarter allows, and else with a word."""
+    """Split into chunks of at most `tokens`. Each ends with a sentence if its last quarter allows, or else a word."""
     sentence_ends = list(accumulate(map(len, sentences(text)), initial=0))
     cuts, first = [0], 0
     while first + tokens < len(token_starts):

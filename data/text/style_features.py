@@ -22,7 +22,7 @@ EMOJI = regex.compile(r"(?=\p{Emoji_Presentation}|\p{Emoji}\uFE0F)\X")
 
 
 def _emphasis_without_spaces(state: StateInline, silent: bool) -> bool:
-    """CommonMark wants a space after `**Note:**`, which Chinese, Japanese and Korean do not write."""
+    """Parse emphasis also in Chinese, Japanese and Korean, which lack the space that CommonMark wants after it."""
     start, first = state.pos, len(state.delimiters)
     if not emphasis.tokenize(state, silent):
         return False
@@ -48,7 +48,7 @@ def style_features(text: str) -> dict[str, int]:
 
 
 def style_counts(responses: Iterable[Response]) -> NDArray[np.float64]:
-    """[responses, FEATURES]."""
+    """Count each feature in each response: [responses, FEATURES]."""
     return np.array([_counts(as_text(response)) for response in responses], dtype=float).reshape(-1, len(FEATURES))
 
 

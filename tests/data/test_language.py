@@ -19,7 +19,7 @@ def asked(text, **meta):
 
 @pytest.mark.parametrize("language", TEXTS)
 def test_only_an_answer_in_the_prompts_language_counts_whatever_its_code_says(language):
-    found = {other: in_prompts_language(asked(TEXTS[language][0]), own[1] + CODE) for other, own in TEXTS.items()}
+    found = {other: in_prompts_language(asked(TEXTS[language][0]), texts[1] + CODE) for other, texts in TEXTS.items()}
     assert found == {other: other == language for other in TEXTS}
 
 

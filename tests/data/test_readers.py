@@ -44,7 +44,7 @@ def test_helpsteer3_prefers_response_1_when_negative(preference, responses):
 
 def test_only_longbench_takes_its_id_from_the_column_with_an_underscore():
     rows = [{"_id": "a1", "context": "Doc", "input": "Why?"}], [{"_id": {"$oid": "a1"}, "prompt": "Why?"}]
-    assert [read_rows(*own)[0].id for own in rows] == ["a1", 0]
+    assert [read_rows(*file_rows)[0].id for file_rows in rows] == ["a1", 0]
 
 
 def test_longrewards_three_files():

@@ -111,7 +111,7 @@ def test_any_text_survives_a_table(cells, separator, quoted):
         {"prompt": f"{prompt}?", "chosen": f"{chosen}.", "rejected": rejected} for prompt, chosen, rejected in cells
     ]
     Path("any.csv").write_text(table(rows, delimiter=separator, quoting=int(quoted)), encoding="utf-8")
-    assert [(own["prompt"][0]["content"], own["chosen"], own["rejected"]) for own in records("any.csv")] == [
+    assert [(row["prompt"][0]["content"], row["chosen"], row["rejected"]) for row in records("any.csv")] == [
         tuple(row.values()) for row in rows
     ]
 
@@ -328,7 +328,7 @@ def test_samples_and_documents_skip_their_bad_rows_too(run, function_reward):
     Path("reports.csv").write_text("Title,Body\nA,Some text\nB\n")
     with bad_rows.handled("skip"):
         texts = Documents(DocumentsConfig(path="reports.csv", columns={"text": "body"})).texts
-        assert ([own["text"] for own in texts], len(bad_rows.so_far())) == (["Some text"], 1)
+        assert ([document["text"] for document in texts], len(bad_rows.so_far())) == (["Some text"], 1)
 
 
 def test_rows_past_the_limits_are_refused_before_they_are_read(monkeypatch):
@@ -358,8 +358,10 @@ def test_names_and_codes_of_a_language_meet():
         *([label] for label in ("und", "java", "JavaScript", "python", "c", "English to German", "en-GB")),
     ]
     keys = [set(map(language_key, labels)) for labels in alike]
-    assert list(map(len, keys)) == [1] * len(alike) == [keys.count(own) for own in keys]
-    data = tiny.write_rows(Path("a.jsonl"), [PAIR | {"language": own} for own in ("zh", "Chinese", "zh", "zho_Hant")])
+    assert list(map(len, keys)) == [1] * len(alike) == [keys.count(key) for key in keys]
+    data = tiny.write_rows(
+        Path("a.jsonl"), [PAIR | {"language": label} for label in ("zh", "Chinese", "zh", "zho_Hant")]
+    )
     assert [row["language"] for row in records(data)] == ["zh", "zh", "zh", "zho_Hant"]
     assert len(records({"path": data, "languages": "zho_Hans"})) == 3
 
@@ -369,6 +371,6 @@ def test_names_and_codes_of_a_language_meet():
     [("English", ["en-GB", "en-US"]), ("en-US", ["en-US"]), ("Spanish", ["es-MX"]), ("zh", ["zh-SG"]), ("go", ["Go"])],
 )
 def test_a_language_covers_its_regions(name, taken):
-    rows = [PAIR | {"language": own} for own in ("en-GB", "en-US", "es-MX", "zh-SG", "zh-HK", "Go")]
+    rows = [PAIR | {"language": label} for label in ("en-GB", "en-US", "es-MX", "zh-SG", "zh-HK", "Go")]
     data = {"path": tiny.write_rows(Path("a.jsonl"), rows), "languages": name}
     assert [row["language"] for row in records(data)] == taken

@@ -2,6 +2,7 @@
 
 import json
 import time
+from itertools import chain
 from pathlib import Path
 
 import documents
@@ -56,7 +57,7 @@ def test_two_ranks_share_the_tokens_and_give_one_processs_output(run, on_two_ran
         one = run(job, *jobs[job], out="one")
     two = on_two_ranks(job, *jobs[job], out="two", probe="tokens")
     assert_same_output(two.folder, one.folder)
-    assert all(0.35 < sum(own) / sum(passes) < 0.65 for own in two.summary["seen"])
+    assert all(0.35 < sum(rank_tokens) / sum(passes) < 0.65 for rank_tokens in two.summary["seen"])
     assert (two.folder / "report.html").is_file()
 
 
@@ -64,7 +65,7 @@ def test_a_long_document_is_one_ranks_whole_share(on_two_ranks, scorer):
     rows = [{"prompt": "with a class " * 100, "chosen": "yes", "rejected": "no"}, *tiny.preference_rows(5)]
     data = tiny.write_rows(Path("rows.jsonl"), [row | {"prompt": str(row["prompt"])} for row in rows])
     seen = on_two_ranks("score", "reward=model", f"reward.path={scorer}", data=data, probe="tokens").summary["seen"]
-    assert all(0.3 < sum(own) / sum(map(sum, seen)) < 0.7 for own in seen)
+    assert all(0.3 < sum(rank_tokens) / sum(map(sum, seen)) < 0.7 for rank_tokens in seen)
 
 
 def test_work_that_ranks_saved_is_taken_up_by_one_process_and_the_budget_is_the_jobs(run, on_two_ranks, monkeypatch):
@@ -136,20 +137,24 @@ def groups_of(lengths):
     return [TokenGroup(torch.empty(length - 1), [torch.empty(1)]) for length in lengths]
 
 
+def tokens_by_rank(one_pass, lengths):
+    return [sum(lengths[index] for index in share) for share in one_pass]
+
+
 def test_no_rank_waits_for_a_long_document():
     lengths = [4000] * 16 + [64_000, 30_000, 29_000]
     passes = deal_passes(groups_of(lengths), 3, 4096, shared=True)
-    assert sum(max(sum(lengths[i] for i in own) for own in each) for each in passes) == 64_000
+    assert sum(max(tokens_by_rank(one_pass, lengths)) for one_pass in passes) == 64_000
 
 
 @given(st.lists(st.integers(2, 9000), min_size=1, max_size=40), st.integers(1, 8), st.booleans())
 def test_each_group_is_dealt_once_to_a_pass_that_is_no_larger_than_it_must_be(lengths, count, shared):
     passes = deal_passes(groups_of(lengths), count, 4096, shared)
-    assert sorted(index for each in passes for own in each for index in own) == list(range(len(lengths)))
-    for each in passes:
-        largest = max(lengths[index] for own in each for index in own)
-        assert len(each) == count and all(sum(lengths[i] for i in own) <= max(4096, largest) for own in each)
-    assert all(all(each) for each in passes[:-1])
+    assert sorted(chain.from_iterable(chain.from_iterable(passes))) == list(range(len(lengths)))
+    for one_pass in passes:
+        largest = max(lengths[index] for index in chain.from_iterable(one_pass))
+        assert len(one_pass) == count and max(tokens_by_rank(one_pass, lengths)) <= max(4096, largest)
+    assert all(all(one_pass) for one_pass in passes[:-1])
 
 
 @given(st.lists(st.integers(0, 9000), max_size=40), st.integers(1, 8))

@@ -31,7 +31,7 @@ def test_a_reply_is_cached_by_model_request_and_attempt_and_not_by_url():
     with chat_server(lambda _: str(next(numbers))) as (url, _):
         changes = [{}, {}, {"model": "n"}, {"attempt": 1}, {"extra": {"top_k": 3}}, {"cache": False}, {}]
         assert [complete(url, "a", **change)[0].text for change in changes] == list("0012340")
-        assert [own.text for own in complete(url, "b", "a", "b")] == ["5", "0", "5"]
+        assert [reply.text for reply in complete(url, "b", "a", "b")] == ["5", "0", "5"]
     with chat_server(lambda _: 500) as (url, _):
         assert complete(url, "a")[0].text == "0"
 
@@ -78,7 +78,7 @@ def test_exactly_as_many_requests_are_in_flight_as_allowed():
         return "Hi"
 
     with chat_server(script) as (url, _):
-        assert {own.text for own in complete(url, *map(str, range(20)), concurrency=5)} == {"Hi"}
+        assert {reply.text for reply in complete(url, *map(str, range(20)), concurrency=5)} == {"Hi"}
     assert max(most) == 5
 
 

@@ -18,7 +18,9 @@ def prompts():
 
 def test_best_is_paired_with_worst_and_every_other_prompt_is_counted(run, prompts, function_reward):
     answers = {0: ["5", "fail", "9", "-1"], 1: ["3", "3.0"], 2: ["4", "fail"]}
-    rows = [{"idx": f"{n}-{i}", "query": "Why?", "answer": a} for n, own in answers.items() for i, a in enumerate(own)]
+    rows = [
+        {"idx": f"{n}-{i}", "query": "Why?", "answer": a} for n, texts in answers.items() for i, a in enumerate(texts)
+    ]
     samples = tiny.write_rows(Path("samples.jsonl"), rows)
     result = run("pairs", *function_reward("None if r == 'fail' else float(r)"), data=prompts, samples=samples)
     (pair,) = tiny.read_rows(result.folder / "pairs.jsonl")
@@ -89,7 +91,7 @@ def test_each_rule_leaves_out_its_prompt_and_is_counted(run, function_reward):
         ["0.7 a", "0.3 a", "0.2 a"],  # A gap of exactly `min_gap`, which floats put just below it.
     ]
     data = tiny.write_rows(Path("p.jsonl"), [{"idx": n, "context": f"Doc {n}", "query": "Q"} for n in range(9)])
-    rows = [{"id": n, "response": a, "finished": "!" not in a} for n, own in enumerate(answers) for a in own]
+    rows = [{"id": n, "response": a, "finished": "!" not in a} for n, texts in enumerate(answers) for a in texts]
     keys = {"data": data, "samples": tiny.write_rows(Path("samples.jsonl"), rows), "longreward_format": True}
     keys |= {"min_scored": 3, "min_gap": 0.5, "max_length_ratio": 1.5}
     reward = function_reward("None if r[0] == 'x' else float(r.split()[0])")

@@ -173,7 +173,9 @@ def test_the_format_of_version_1():
     groups = [TokenGroup(prompt, [torch.tensor([5]), torch.tensor([6, 4])]), TokenGroup(prompt, [], truncated=True)]
     chunk = struct.pack("<13i", *[0, 2, 2, 1, 2, 7, 8, 5, 6, 4], *[1, 0, -1])
     assert token_cache.pack(groups) == chunk
-    found = [(ids.tolist(), [each.tolist() for each in rest], cut) for ids, rest, cut in token_cache.unpacked(chunk)]
+    found = [
+        (ids.tolist(), [response.tolist() for response in rest], cut) for ids, rest, cut in token_cache.unpacked(chunk)
+    ]
     assert found == [([7, 8], [[5], [6, 4]], False), ([7, 8], [], True)]
 
 

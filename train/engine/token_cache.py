@@ -51,8 +51,11 @@ class TokenCache:
 
 
 def pack(groups: Iterable[TokenGroup]) -> bytes:
-    """32-bit integers. For each group: whether it is truncated, its number of responses, the lengths of its prompt
-    and responses, and their ids. A prompt that equals the one before has the length SAME_PROMPT, and no ids."""
+    """Write the groups as 32-bit integers.
+
+    For each group: whether it is truncated, its number of responses, the lengths of its prompt and responses, and their
+    ids. A prompt that equals the one before has the length SAME_PROMPT, and no ids.
+    """
     parts, previous = [], None
     for group in groups:
         repeats = previous is not None and torch.equal(group.prompt, previous)
