@@ -21,6 +21,7 @@ from transformers.integrations import deepspeed as integration
 
 from ...core import ranks
 from ...core.context import changed_context, current_context
+from ...core.errors import BudgetError
 from .placement import default_device, free_bytes
 
 FINISHED = 2**62
@@ -110,7 +111,11 @@ class _ShardedModels:
             stack.callback(setattr, self, "_gatherer", None)
             for number, model in sorted(self._models.items()):
                 gatherer.add(number, model)
-            yield
+            try:
+                yield
+            except BudgetError:  # The other ranks finish their shares, and need this one's part of the weights.
+                gatherer.serve_until(FINISHED)
+                raise
             gatherer.serve_until(FINISHED)
 
     def bytes_still_to_gather(self) -> int:
