@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, Protocol
 
 
@@ -28,6 +29,8 @@ class JobContext:
     """Whether the code that comes with a model may run."""
     devices: int = 1
     """How many GPUs the layers of a frozen model are spread over."""
+    started: datetime | None = None
+    """When the run first started. Chat templates write this date, so a run resumed later has the same prompts."""
     sharded_models: ShardedModels | None = None
     """Set under ZeRO-3."""
     deepspeed_cleanup: ExitStack | None = None

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..core import bad_rows, disk_cache, ranks
 from ..core.config import JobConfig
+from ..core.context import changed_context
 from ..core.errors import BudgetError, RunError, UserError, first_line
 from ..core.files import digest, write_json, write_text
 from ..core.run_folder import BAD_ROWS_FILE, RunFolder
@@ -156,7 +157,7 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
     if (benchmarks := getattr(config, "benchmarks", None)) is not None:
         function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
     deepspeed: Any = getattr(config, "deepspeed", None) if hasattr(config, "trainer") else None
-    with deepspeed.in_force() if deepspeed else nullcontext():
+    with changed_context(started=run.started()), deepspeed.in_force() if deepspeed else nullcontext():
         if not ranks.is_first():
             function(config, run)
             return

@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from ...core.config import Config, Fingerprint
+from ...core.context import current_context
 from ...core.errors import UserError, first_line
 from ...core.files import digest, file_fingerprint, read_json, write_json
 from ...data.records import Group, Message, Response, as_messages
@@ -107,8 +108,8 @@ class ChatTemplate:
         scorer: bool = False,
         now: datetime | None = None,
     ) -> None:
-        """`now` is the date for templates that write one, so that a run resumed on another day has the same prompts."""
-        self._now = now or datetime.now()
+        """`now` is the date for templates that write one. Within a run it is by default that of its first start."""
+        self._now = now or current_context().started or datetime.now()
         config, notes, base = config or ChatConfig(), read_metadata(name), adapter_base(name)
         self.name = name
         self._base = base or name
@@ -164,7 +165,7 @@ class ChatTemplate:
     def fingerprint(self) -> str | None:
         """A hash of the tokenizer, the template as it is applied, and the limit.
 
-        None for a tokenizer with code of its own, or a template whose use of the clock cannot be fixed to `now`.
+        None for a tokenizer with code of its own, or a template whose text does not show the format of its date.
         """
         template = self.tokenizer.chat_template
         named = template if isinstance(template, dict) else {"default": template}
@@ -335,10 +336,8 @@ class ChatTemplate:
 
         def render(messages: list[Message], tools: Any) -> str:
             settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            template = self._dated(self.tokenizer.get_chat_template(tools=tools))
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, **self.template_kwargs | settings
-            )
+            settings["strftime_now"] = self._now.strftime  # In place of transformers' own, which reads the clock.
+            return self.tokenizer.apply_chat_template(messages, **self.template_kwargs | settings)
 
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
         without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
