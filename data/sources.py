@@ -168,6 +168,20 @@ class DataConfig(Config):
             keys |= nested_identity(f"sources.{index}", source)
         return keys
 
+    def refuse_repeats(self, key: str) -> None:
+        """Refuse a weight above 1, where each distinct prompt is taken once. `key` is this config's, for messages.
+
+        A job calls this when it reads the data, and no validator does, so that a finished run is still recognised.
+        """
+        for index, source in enumerate(self.sources):
+            if source.weight > 1:
+                place = f".sources.{index}" if len(self.sources) > 1 else ""
+                raise UserError(
+                    f"{source.weight:g} would have no effect, since each prompt is taken once here. For a mixture, "
+                    "give the other sources less than 1: weights 1 and 0.2 mix as 5 and 1 do",
+                    key=f"{key}{place}.weight",
+                )
+
     def read(self) -> Sequence[Group]:
         """One group for each row, as often as its weight says."""
         rows = self.load()

@@ -1,6 +1,7 @@
 """The `style` job: how length and markdown weigh in the data, in a reward, and in what policies write."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from heapq import nsmallest
@@ -16,8 +17,8 @@ from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
-from ..data.records import Group, Sample, as_text, clusters, distinct_prompts
-from ..data.sources import DataConfig
+from ..data.records import Group, Sample, as_text, clusters
+from ..data.sources import DataConfig, weighted_prompts
 from ..data.text.style_features import FEATURES, style_counts, style_features
 from ..llm.policies import Policy, PolicyConfig
 from ..models.chat.template import ChatConfig
@@ -65,14 +66,17 @@ def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
         name: Policy(name, PolicyConfig(model=model), config.sampling, config, config.max_length, config.seed)
         for name, model in names.items()
     }
-    prompts = _draw_prompts(config, groups) if policies else []
+    prompts = _draw_prompts(config) if policies else []
     for policy in policies.values():
         policy.check(prompts)
     if config.reward:
         config.reward.check(groups)
         config.reward.check(prompts)
+    # Samples are saved by their prompt's place, and those saved as "sampling" are of prompts drawn without weights.
+    weighted = any(source.weight != 1 for source in (config.eval_data or config.data).sources)
+    label = "weighted sampling" if weighted else "sampling"
     # Sampling comes first, so that a policy and the reward are never in memory together.
-    samples = {name: policy.respond(prompts, run, f"sampling {name}") for name, policy in policies.items()}
+    samples = {name: policy.respond(prompts, run, f"{label} {name}") for name, policy in policies.items()}
 
     probes = None
     if scorer:
@@ -139,9 +143,16 @@ def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: S
     return Probes(pairs.language[rows], pairs.cluster[rows], names, effects / (typical or 1))
 
 
-def _draw_prompts(config: StyleConfig, groups: Sequence[Group]) -> list[Group]:
-    prompts = distinct_prompts(config.eval_data.read() if config.eval_data else groups)
-    return nsmallest(config.prompts, prompts, key=lambda group: derived_seed(config.seed, "draw", group.prompt_key()))
+def _draw_prompts(config: StyleConfig) -> list[Group]:
+    """Draw distinct prompts by lot. A prompt has as many lots as its source's weight gives it."""
+    prompts, draws = weighted_prompts(config.eval_data or config.data)
+    lots = Counter(draws)
+
+    def best_lot(index: int) -> int:
+        parts = (config.seed, "draw", prompts[index].prompt_key())
+        return min([derived_seed(*parts), *(derived_seed(*parts, lot) for lot in range(1, lots[index]))])
+
+    return [prompts[index] for index in nsmallest(config.prompts, lots, key=best_lot)]
 
 
 def _measure_policies(

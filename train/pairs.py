@@ -90,6 +90,7 @@ class _Plan:
     """The prompts, and who responds to them."""
 
     def __init__(self, config: PairsConfig) -> None:
+        config.data.refuse_repeats("data")
         rows = config.data.read()
         self.rows, self.limited = len(rows), any(source.limit for source in config.data.sources)
         self.prompts = rows if config.samples else distinct_prompts(rows)

@@ -98,6 +98,7 @@ class Monitor(TrainerCallback):
         self._rows: Rows = []
         if not config.data:
             return
+        config.data.refuse_repeats("monitor.data")
         prompts = distinct_prompts(config.data.read())
         leaked = hygiene.leaks(prompts, trained_on)
         self._counts = {"trained_on": len(leaked)}
