@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention.bias import CausalBias, causal_lower_right
+from torch.nn.attention.bias import CausalBias
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from .kernels.chosen import CUDNN, FLASH, PLAIN, Kernels
 from .kernels.fused_attention import RowPlan
+from .private import of_torch
 
 SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512
@@ -102,9 +103,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         if queries == keys:
             return _sdpa(q, k, v, rule, None)
         if q.is_cuda or queries <= QUERY_BLOCK:  # The CPU's kernel builds the mask in full.
-            bias = causal_lower_right(1, 1)  # Its constructor would reserve memory for all queries × keys.
-            bias.seq_len_q, bias.seq_len_kv = queries, keys
-            return _sdpa(q, k, v, rule, bias)
+            return _sdpa(q, k, v, rule, of_torch.lower_right_bias(queries, keys))
     outputs = []
     end = keys - queries
     for block in q.split(QUERY_BLOCK, 2):

@@ -22,6 +22,7 @@ from .attention import SHARED_ATTENTION, Layout, SharedRow
 from .kernels.checks import kernels_of
 from .kernels.chosen import FLASH
 from .logits import chunked_logprobs, logprobs_of
+from .private import of_transformers
 from .uploads import upload
 from .verification import is_causal, why_not_shared
 
@@ -70,7 +71,7 @@ def why_plain(model: nn.Module) -> str | None:
 
 
 def shares_prompts(model: nn.Module) -> bool:
-    return unwrapped(model).config._attn_implementation == SHARED_ATTENTION
+    return of_transformers.attention_implementation(unwrapped(model)) == SHARED_ATTENTION
 
 
 def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0) -> list[Tensor]:

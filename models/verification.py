@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from .attention import SHARED_ATTENTION, Rule, causal_attention
+from .private import of_transformers
 
 # The tests hold each of these to a plain forward. Any other is checked when it loads.
 SHARING_ARCHITECTURES = frozenset(
@@ -63,7 +63,8 @@ def _is_bidirectional(config: Any) -> bool:
 
 def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:
     """How the shared pass differs from a plain forward on a few tokens. The model is left as it was."""
-    stock, modes, calls = core.config._attn_implementation, {m: m.training for m in core.modules()}, _Calls()
+    stock, calls = of_transformers.attention_implementation(core), _Calls()
+    modes = {module: module.training for module in core.modules()}
     try:
         with torch.no_grad(), InFloat32():
             core.eval()
@@ -106,12 +107,19 @@ class InFloat32(TorchFunctionMode):
     """Widens each operation's inputs as it runs. The rounding of bf16 would hide a real difference."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            if value is torch.bfloat16 or value is torch.float16:
-                return torch.float32
-            narrow = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
-            return value.float() if narrow else value
-
+        kwargs = kwargs or {}
         if func.__name__ != "__get__":  # Reading a weight's shape or device needs no copy of it.
-            args, kwargs = tree_map(widened, (args, kwargs))
-        return func(*args, **kwargs or {})
+            args, kwargs = _widened(args), _widened(kwargs)
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    """The value with fp32 in place of half precision, also inside lists, tuples and dictionaries."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    if type(value) is dict:
+        return {name: _widened(item) for name, item in value.items()}
+    if value is torch.bfloat16 or value is torch.float16:
+        return torch.float32
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+    return value.float() if is_half else value

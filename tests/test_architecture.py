@@ -11,6 +11,7 @@ LEVELS |= {"recipes": -1}
 EMBEDDABLE = ["attention", "logits", "verification", "passes", "batching", "uploads"]
 EMBEDDABLE += [f"kernels/{name}" for name in ("chosen", "checks", "flash", "fused_attention", "norms", "lora", "tiles")]
 EMBEDDABLE += [f"sampling/{name}" for name in ("sampler", "branch_cache", "prefill", "decoding", "graphs", "plain")]
+EMBEDDABLE += [f"private/of_{name}" for name in ("torch", "transformers", "peft", "accelerate", "deepspeed")]
 
 
 def imports(file):

@@ -14,6 +14,7 @@ from ...models.attention import SHARED_ATTENTION
 from ...models.chat.template import ChatTemplate
 from ...models.loading.weights import is_scorer, load_policy, load_scorer
 from ...models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped, why_plain
+from ...models.private import of_transformers
 from ...models.sampling.sampler import Sampler, SampleRequest, graph_problem
 from ...models.verification import InFloat32
 from .check import Check
@@ -61,7 +62,7 @@ class _Paths:
     def __init__(self, model: nn.Module, scorer: bool) -> None:
         self._model, self._scorer = model, scorer
         self._core: Any = unwrapped(model)
-        self._stock = self._core.config._attn_implementation
+        self._stock = of_transformers.attention_implementation(self._core)
         self._generator = torch.Generator().manual_seed(0)
         self._groups = [self._group(length, RESPONSES) for length in (40, 9)]
         with self._attention("eager"):  # transformers' SDPA leaves out soft-capping.
@@ -118,11 +119,11 @@ class _Paths:
 
     @contextmanager
     def _attention(self, name: str) -> Generator[None]:
-        self._core.config._attn_implementation = name  # The model's own method is too slow for a timed block.
+        of_transformers.switch_attention(self._core, name)
         try:
             yield
         finally:
-            self._core.config._attn_implementation = self._stock
+            of_transformers.switch_attention(self._core, self._stock)
 
     def _group(self, prompt: int, responses: int) -> TokenGroup:
         return TokenGroup(self._ids(prompt), [self._ids(RESPONSE_TOKENS) for _ in range(responses)])

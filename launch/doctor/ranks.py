@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from ...models.kernels.chosen import failure
+from ...models.private import of_deepspeed
 from .check import Check
 
 SECONDS = 90
@@ -102,8 +103,7 @@ def _sum_over_ranks(backend: str, device: torch.device) -> str:
 def _zero3_step(device: torch.device) -> str:
     import deepspeed
 
-    # On a CPU it would compile an operator that only its inference engine uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # pyright: ignore[reportAttributeAccessIssue]
+    of_deepspeed.skip_inference_operator(deepspeed)
     layer = torch.nn.Linear(8, 1, bias=False, device=device)
     torch.nn.init.zeros_(layer.weight)
     settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}, "gradient_clipping": 0}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..attention import Rule, SharedRow
+from ..private import of_torch
 from ..sampling.branch_cache import BranchCache, PromptCache
 from ..sampling.decoding import PART_TOKENS, DecodingRow
 from ..sampling.prefill import PrefillRow, prefill_rows
@@ -81,7 +82,7 @@ def _outcome(check: Callable[[], str | None]) -> str | None:
     """The check's problem, if any. It runs the same whatever modes the caller is in."""
     try:
         with (
-            torch._C.DisableTorchFunction(),
+            of_torch.without_function_modes(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cuda", enabled=False),

@@ -1,16 +1,18 @@
 """Cheaper ways to run LoRA's layers, in training and in decoding. Imports only torch and peft."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
+from ..private import of_deepspeed, of_peft
+from ..private.of_peft import LoraLinear
 
-class ReorderedLinear(Linear):
+
+class ReorderedLinear(LoraLinear):
     """PEFT's LoRA layer, with the same arithmetic in a cheaper order.
 
     The scale is applied at the adapter's rank, and not at the layer's width. The frozen product is added in place, and
@@ -18,15 +20,14 @@ class ReorderedLinear(Linear):
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged:
+        if not of_peft.applies_adapter(self):
             return super().forward(x, *args, **kwargs)
-        down: Any = self.lora_A["default"]
-        frozen: Any = self.base_layer
+        frozen, down, up, scale = of_peft.lora_parts(self)
         autocast = torch.is_autocast_enabled(x.device.type)
         rows = x.flatten(0, -2).to(torch.get_autocast_dtype(x.device.type) if autocast else frozen.weight.dtype)
         # Autocast would only round an fp32 copy back, and keep the result for each adapter that reads these rows.
-        low_rank = down(rows if autocast else rows.to(down.weight.dtype)) * self.scaling["default"]
-        output = self.lora_B["default"](low_rank).to(rows.dtype)
+        low_rank = down(rows if autocast else rows.to(down.weight.dtype)) * scale
+        output = up(low_rank).to(rows.dtype)
         if frozen.bias is not None:
             output.add_(frozen.bias)
         return output.addmm_(rows, frozen.weight.to(rows.dtype).T).unflatten(0, x.shape[:-1])
@@ -35,7 +36,7 @@ class ReorderedLinear(Linear):
 def reorder_adapters(model: nn.Module) -> None:
     """For a model without dropout. Variants such as DoRA, and other kinds of layer, keep PEFT's own forward."""
     for module in model.modules():
-        if type(module) is Linear and type(module.base_layer) is nn.Linear and not module.lora_variant:
+        if type(module) is LoraLinear and of_peft.is_plain_lora(module):
             module.__class__ = ReorderedLinear
 
 
@@ -53,21 +54,22 @@ def adapters_for_decoding(model: nn.Module) -> Generator[None]:
         yield
 
 
-def _is_simple(layer: Any) -> bool:
-    if type(layer) not in (Linear, ReorderedLinear) or type(layer.base_layer) is not nn.Linear:
+def _is_simple(layer: nn.Module) -> bool:
+    """Whether a layer computes LoRA's two products and nothing else, from weights that are whole."""
+    if type(layer) not in (LoraLinear, ReorderedLinear):
         return False
-    is_wrapped = "forward" in vars(layer) or hasattr(layer.base_layer.weight, "ds_id")  # By accelerate or ZeRO-3.
-    is_active = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged)
-    return is_active and not is_wrapped and not layer.lora_variant and layer.lora_B["default"].bias is None
+    if not (of_peft.is_plain_lora(layer) and of_peft.applies_adapter(layer)):
+        return False
+    frozen, _, up, _ = of_peft.lora_parts(layer)
+    is_wrapped = "forward" in vars(layer)  # As accelerate does for a model on several GPUs.
+    return up.bias is None and not is_wrapped and not of_deepspeed.is_sharded(frozen.weight)
 
 
-def _decoding_forward(layer: Any) -> Any:
-    frozen = layer.base_layer
+def _decoding_forward(layer: nn.Module) -> Callable[[Tensor], Tensor]:
+    frozen, down, up, scale = of_peft.lora_parts(layer)
     device = frozen.weight.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else frozen.weight.dtype
-    down = layer.lora_A["default"].weight.to(dtype)
-    up = (layer.lora_B["default"].weight * layer.scaling["default"]).to(dtype)
-    return functools.partial(_with_low_rank, frozen, down.T, up.T)
+    return functools.partial(_with_low_rank, frozen, down.weight.to(dtype).T, (up.weight * scale).to(dtype).T)
 
 
 def _with_low_rank(frozen: nn.Module, down: Tensor, up: Tensor, x: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..private import of_accelerate
+
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):  # Autocast would widen the input and the result.
@@ -34,9 +36,7 @@ def fuse_norms(model: nn.Module) -> None:
             if type(norm) not in forms:
                 forms[type(norm)] = _form_of(norm)
             if form := forms[type(norm)]:
-                # For a model on several GPUs, accelerate has wrapped the forward to move its inputs.
-                name = "_old_forward" if hasattr(norm, "_old_forward") else "forward"
-                setattr(norm, name, functools.partial(_forward, norm, form))
+                of_accelerate.replace_forward(norm, functools.partial(_forward, norm, form))
 
 
 def _forward(norm: Any, form: Form, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -49,15 +49,17 @@ def _forward(norm: Any, form: Form, x: Tensor, *args: Any, **kwargs: Any) -> Ten
 
 def _form_of(norm: nn.Module) -> Form | None:
     """The form that gives what this norm's own forward does. Its weights may be sharded, so it gets random ones."""
+    if [name for name, _ in norm.named_parameters()] != ["weight"]:
+        return None
     x, weight = torch.randn(4, 16, generator=torch.Generator().manual_seed(0)).split([3, 1])
     x = x * torch.tensor([[1e-3], [1], [10]])  # The first row shows what is done with epsilon.
     stand_in = copy.copy(norm)
-    stand_in._parameters = {"weight": nn.Parameter(weight[0])}
+    vars(stand_in)["weight"] = weight[0]  # Assigning it would change the parameters, which the copy shares with `norm`.
     try:
         expected = type(norm).forward(stand_in, x)
         forms = (_scaled, _scaled_around_one)
         return next((form for form in forms if torch.allclose(form(stand_in, x), expected, atol=1e-5)), None)
-    except Exception:  # It has other parameters or arguments, and keeps its own forward.
+    except Exception:  # It takes other arguments, and keeps its own forward.
         return None
 
 

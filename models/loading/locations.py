@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel
-from transformers.utils import cached_file
 
 from ...core import ranks
 from ...core.config import STAGE_REFERENCE, Fingerprint
 from ...core.errors import UserError
 from ...core.files import digest, file_fingerprint, read_json
 from ...core.run_folder import RunFolder
+from ..private import of_transformers
 from .hub import not_loaded
 
 NOTES_FILE = "prefloop.json"
@@ -58,7 +58,7 @@ def locate(name: str) -> str:
 
 def model_file(name: str, file: str, required: bool = False) -> Path | None:
     try:
-        found = cached_file(locate(name), file, _raise_exceptions_for_missing_entries=required)
+        found = of_transformers.model_file(locate(name), file, required)
     except (OSError, ValueError) as error:
         raise not_loaded(name, error) from error
     return Path(found) if found else None

@@ -7,7 +7,6 @@ have finished, help to gather it.
 
 import os
 import weakref
-from collections import OrderedDict
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,11 +16,12 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from transformers.integrations import deepspeed as integration
 
 from ...core import ranks
 from ...core.context import changed_context, current_context
 from ...core.errors import BudgetError
+from ..private import of_deepspeed, of_torch, of_transformers
+from ..private.of_deepspeed import is_sharded
 from .placement import default_device, free_bytes
 
 FINISHED = 2**62
@@ -35,10 +35,6 @@ def zero3(zero: dict[str, Any], gather_share: float) -> AbstractContextManager[N
 
 def is_active() -> bool:
     return current_context().sharded_models is not None
-
-
-def is_sharded(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, "ds_id")
 
 
 def loading(dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -90,7 +86,7 @@ class _ShardedModels:
 
     def loading(self, dtype: torch.dtype) -> AbstractContextManager[None]:
         precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
-        return _transformers_settings(
+        return of_transformers.deepspeed_settings(
             {"zero_optimization": self._zero, "train_micro_batch_size_per_gpu": 1} | precision
         )
 
@@ -106,7 +102,7 @@ class _ShardedModels:
             yield
             return
         with ExitStack() as stack:
-            stack.enter_context(_transformers_settings(None))
+            stack.enter_context(of_transformers.deepspeed_settings(None))
             self._gatherer = gatherer = _Lender(stack, ranks.least(int(self._gather_share * _free_bytes())))
             stack.callback(setattr, self, "_gatherer", None)
             for number, model in sorted(self._models.items()):
@@ -130,15 +126,13 @@ class _Lender:
         self._units: dict[int, list[Any]] = {}
         self._kept: set[Any] = set()
         self._hooked: set[nn.Module] = set()
-        stack.callback(lambda: _release(list(self._kept)))
+        stack.callback(lambda: of_deepspeed.release(list(self._kept)))
 
     def add(self, number: int, model: nn.Module) -> None:
         new = {module for module in model.modules() if module not in self._hooked}
         self._hooked |= new
         for module in new:
-            for hooks in ("_forward_pre_hooks", "_forward_hooks"):  # DeepSpeed's own are among them.
-                self._stack.callback(setattr, module, hooks, getattr(module, hooks))
-                setattr(module, hooks, OrderedDict())
+            self._stack.enter_context(of_torch.without_forward_hooks(module))  # DeepSpeed's are among them.
         for key, unit in enumerate(_units(model), number * UNITS_PER_MODEL):
             if unit in new and (parameters := list(filter(is_sharded, unit.parameters()))):
                 self._units[key] = parameters
@@ -147,7 +141,8 @@ class _Lender:
 
     def bytes_to_come(self) -> int:
         missing = {parameter for unit in self._units.values() for parameter in unit} - self._kept
-        return min(self._room, sum(parameter.ds_numel * parameter.element_size() for parameter in missing))
+        size = sum(of_deepspeed.full_size(parameter) * parameter.element_size() for parameter in missing)
+        return min(self._room, size)
 
     def serve_until(self, wanted: int) -> None:
         """The earliest layer that any rank asks for comes first, so ranks that are in different places catch up."""
@@ -155,7 +150,7 @@ class _Lender:
             if (key := ranks.least(wanted)) == FINISHED:
                 return
             missing = [parameter for parameter in self._units[key] if parameter not in self._kept]
-            missing[0].all_gather_coalesced(missing).wait()
+            of_deepspeed.gather(missing)
             if (size := sum(parameter.nbytes for parameter in missing)) <= self._room:
                 self._room -= size
                 self._kept.update(missing)
@@ -164,12 +159,12 @@ class _Lender:
             self._after(key)
 
     def _before(self, key: int, *_: Any) -> None:
-        with torch._C.DisableTorchFunction():  # The check of the shared pass would widen the buffers.
+        with of_torch.without_function_modes():  # The check of the shared pass would widen the buffers.
             self.serve_until(key)
 
     def _after(self, key: int, *_: Any) -> None:
-        with torch._C.DisableTorchFunction():
-            _release([parameter for parameter in self._units[key] if parameter not in self._kept])
+        with of_torch.without_function_modes():
+            of_deepspeed.release([parameter for parameter in self._units[key] if parameter not in self._kept])
 
 
 def _units(module: nn.Module) -> Iterator[nn.Module]:
@@ -179,24 +174,7 @@ def _units(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_layer or next(child.parameters(recurse=False), None) is not None else _units(child)
 
 
-def _release(parameters: list[Any]) -> None:
-    if parameters:
-        parameters[0].partition(param_list=parameters)
-
-
 def _free_bytes() -> int:
     if not torch.cuda.is_available():
         return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", ranks.count()))
     return free_bytes(default_device())
-
-
-@contextmanager
-def _transformers_settings(settings: dict[str, Any] | None) -> Generator[None]:
-    """transformers keeps one DeepSpeed config for the whole process, by a weak reference."""
-    previous = integration._hf_deepspeed_config_weak_ref
-    integration.unset_hf_deepspeed_config()
-    _alive = settings and integration.HfDeepSpeedConfig(settings)
-    try:
-        yield
-    finally:
-        integration._hf_deepspeed_config_weak_ref = previous

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -22,6 +21,7 @@ from ..kernels.lora import reorder_adapters
 from ..kernels.norms import fuse_norms
 from ..logits import chunk_inside
 from ..passes import share_prompts, unwrapped
+from ..private import of_peft, of_transformers
 from . import sharding
 from .adapters import LoraConfig, with_adapters
 from .hub import is_trusted, not_loaded
@@ -110,10 +110,9 @@ def _use_kernels(model: nn.Module, bf16: bool) -> None:
 
 
 def _merged(model: Any) -> Any:
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer):
-            with sharding.changing(list(layer.get_base_layer().parameters(recurse=False))):
-                layer.merge()
+    for layer, base_layer in of_peft.adapted_layers(model):
+        with sharding.changing(list(base_layer.parameters(recurse=False))):
+            layer.merge()
     return model.unload()
 
 
@@ -176,7 +175,7 @@ def _load(
         raise UserError(f"{name} is not {role}: it has no weights for {', '.join(new_modules[:3])}")
     if sharded:
         # A sharded load notes every renaming that it knows as one that it made, and saving would undo them all.
-        unwrapped(model)._weight_conversions = None
+        of_transformers.forget_weight_conversions(unwrapped(model))
         sharding.register(unwrapped(model).to(default_device()))
     if shared:
         with sharding.weights_on_demand() if sharded else nullcontext():

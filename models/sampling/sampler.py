@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..kernels.checks import kernels_of
 from ..kernels.lora import adapters_for_decoding
 from ..passes import TokenGroup, forward, shares_prompts, token_logprobs, unwrapped
+from ..private import of_deepspeed
 from ..uploads import upload
 from .branch_cache import BranchCache, PromptCache
 from .decoding import DecodingRow
@@ -164,7 +165,7 @@ class _Batch:
 
     def __init__(self, core: Any, cache: BranchCache, limits: Tensor, graphs: bool) -> None:
         self._core, self._cache, self._device = core, cache, core.device
-        sharded = any(hasattr(parameter, "ds_id") for parameter in core.parameters())  # Each call then gathers weights.
+        sharded = any(map(of_deepspeed.is_sharded, core.parameters()))  # Each call then gathers weights.
         self._graphs = graphs and self._device.type == "cuda" and not sharded and not _is_spread(core)
         self.branches = torch.arange(len(limits), device=self._device)
         self.limits = upload(limits, self._device)

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 from torch import nn
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ...core.config import Config
 from ...core.context import changed_context, current_context
@@ -20,6 +19,7 @@ from ...core.files import read_text
 from ...models.kernels.tiles import mlps_of
 from ...models.loading import sharding
 from ...models.passes import unwrapped
+from ...models.private import of_deepspeed, of_transformers
 
 DEFAULTS = {
     # `auto` takes the value of the matching `trainer` key.
@@ -109,14 +109,13 @@ class DeepSpeedConfig(Config):
             return
         import deepspeed
 
-        # On a CPU it would compile an operator that only its inference engine uses.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # pyright: ignore[reportAttributeAccessIssue]
+        of_deepspeed.skip_inference_operator(deepspeed)
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # At each of its collectives.
         deepspeed.init_distributed(verbose=False)
         with ExitStack() as cleanup:
             cleanup.enter_context(changed_context(deepspeed_cleanup=cleanup))
             cleanup.callback(os.environ.pop, "ACCELERATE_USE_DEEPSPEED", None)
-            cleanup.callback(unset_hf_deepspeed_config)
+            cleanup.callback(of_transformers.forget_deepspeed_settings)
             if self.zero()["stage"] == 3:
                 cleanup.enter_context(sharding.zero3(self.zero(), self.gather_share))
             yield

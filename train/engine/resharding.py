@@ -4,10 +4,10 @@ DeepSpeed's own converter needs Adam, writes a second copy, and cannot go to or 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -18,18 +18,12 @@ from ...core import ranks
 from ...core.errors import UserError
 from ...models.loading import sharding
 from ...models.passes import unwrapped
+from ...models.private import of_deepspeed, of_peft
+from ...models.private.of_deepspeed import Piece
 
 Parameters = Mapping[str, Any]
 # By a parameter's name: tensors with a number for each of its elements, and single numbers such as `step`.
 State = Callable[[str], dict[str, Any]]
-
-
-class _Piece(NamedTuple):
-    """Where one rank has its part of a parameter."""
-
-    state: dict[str, Any]
-    start: int
-    length: int
 
 
 def saved_weights(checkpoint: Path, model: nn.Module) -> dict[str, Tensor]:
@@ -38,7 +32,7 @@ def saved_weights(checkpoint: Path, model: nn.Module) -> dict[str, Tensor]:
         with sharding.weights_on_demand():  # So that it is not sharded. Its tensors are maps of the files.
             return type(unwrapped(model)).from_pretrained(checkpoint, dtype=torch.float32).state_dict()
     saved = load_file(checkpoint / "adapter_model.safetensors")
-    keys = {name: name.replace(".modules_to_save", "").replace(".default", "") for name, _ in model.named_parameters()}
+    keys = {name: of_peft.saved_name(name) for name, _ in model.named_parameters()}
     return {name: saved[key] for name, key in keys.items() if key in saved}
 
 
@@ -52,82 +46,62 @@ def set_weights(parameters: Parameters, weights: Mapping[str, Tensor], has_maste
 
 
 def saved_state(checkpoint: Path, order: Sequence[str]) -> State:
-    """`order` is the parameters' names in the optimiser's groups."""
+    """Read a checkpoint's optimiser state, whatever its layout. `order` names the parameters of the optimiser."""
     if (file := checkpoint / "optimizer.pt").is_file():
         states = torch.load(file, "cpu", mmap=True)["state"]
         by_name = {name: states.get(index, {}) for index, name in enumerate(order)}
         return by_name.__getitem__
-    pieces: dict[str, list[_Piece]] = defaultdict(list)
-    for name, piece in _pieces(checkpoint):
-        pieces[name].append(piece)
+    all_pieces = of_deepspeed.saved_pieces(checkpoint)
+    if all_pieces is None:
+        raise UserError(
+            f"{checkpoint} resumes only with the DeepSpeed settings and processes that saved it", key="deepspeed"
+        )
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for piece in all_pieces:
+        pieces[piece.parameter_name].append(piece)
+    return lambda name: _joined(pieces[name])
 
-    def state(name: str) -> dict[str, Any]:
-        return {
-            key: torch.cat([own.state[key].narrow(0, *own[1:]) for own in pieces[name]]) if _is_array(value) else value
-            for key, value in pieces[name][0].state.items()
-        }
 
+def _joined(pieces: list[Piece]) -> dict[str, Any]:
+    """One parameter's state, from the pieces that the ranks had of it."""
+    state = dict(pieces[0].state)
+    for key, value in state.items():
+        if _is_array(value):
+            state[key] = torch.cat([piece.state[key].narrow(0, piece.start, piece.length) for piece in pieces])
     return state
 
 
 def set_state(optimizer: Any, parameters: Parameters, state_of: State, sharded: bool) -> None:
-    """`optimizer` is torch's, or with `sharded` DeepSpeed's."""
-    if not sharded:
-        by_parameter = {parameter: name for name, parameter in parameters.items()}
-        order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        states = {index: _shaped(state_of(by_parameter[own]), own.shape) for index, own in enumerate(order)}
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": {i: own for i, own in states.items() if own}})
+    """Put a saved state into a new optimiser, which is torch's, or with `sharded` DeepSpeed's."""
+    if sharded:
+        _set_sharded_state(optimizer, parameters, state_of)
         return
-    own = vars(optimizer)
-    flats = own.get("fp32_partitioned_groups_flat") or own.get("single_partition_of_fp32_groups")
-    if not flats or getattr(optimizer, "swap_optimizer", False):
+    names = {parameter: name for name, parameter in parameters.items()}
+    order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    states = {}
+    for index, parameter in enumerate(order):
+        if state := _shaped(state_of(names[parameter]), parameter.shape):
+            states[index] = state
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
+
+
+def _set_sharded_state(optimizer: Any, parameters: Parameters, state_of: State) -> None:
+    masters = of_deepspeed.flat_masters(optimizer)
+    if not masters:
         raise UserError("with stage 0 or NVMe, a run resumes only with the processes that saved it", key="deepspeed")
-    # DeepSpeed makes its optimiser's state at the first step.
     example = next(filter(None, map(state_of, parameters)), {})
-    for flat in flats:
-        optimizer.optimizer.state[flat] = {key: _blank(value, flat) for key, value in example.items()}
-    if link := getattr(optimizer, "_lazy_init_hp_params_optimizer_state", None):
-        link()
+    of_deepspeed.start_state(optimizer, {flat: _blank(example, flat) for flat in masters})
     for name, parameter in parameters.items():
-        for key, value in _shaped(state_of(name), getattr(parameter, "ds_shape", parameter.shape)).items():
+        for key, value in _shaped(state_of(name), of_deepspeed.full_shape(parameter)).items():
             if _is_array(value):
                 _set_in_shards(parameter, value, key)
 
 
-def _pieces(checkpoint: Path) -> Iterator[tuple[str, _Piece]]:
-    """Rank after rank."""
-    files = sorted(
-        checkpoint.glob("global_step*/*_optim_states.pt"), key=lambda f: int(f.name.partition("rank_")[2].split("_")[0])
-    )
-    shards = [_load(file)["optimizer_state_dict"] for file in files]
-    if not shards or not all(shard.get("zero_stage") for shard in shards):
-        raise UserError(
-            f"{checkpoint} resumes only with the DeepSpeed settings and processes that saved it", key="deepspeed"
-        )
-    shapes = _load(min(checkpoint.glob("global_step*/*_model_states.pt")))["param_shapes"]
-    for shard in shards:
-        if shard["zero_stage"] == 3:
-            for group, own in enumerate(shapes):
-                start, state = 0, shard["optimizer_state_dict"]["state"].get(group, {})
-                for name, shape in own.items():
-                    yield name, _Piece(state, start, length := -(-prod(shape) // len(shards)))
-                    start += length
-        else:
-            for group, own in enumerate(shard["param_slice_mappings"]):
-                state = shard["base_optimizer_state"]["state"].get(group, {})
-                yield from ((name, _Piece(state, place.start, place.numel)) for name, place in own.items())
-
-
 def schedule_steps(checkpoint: Path) -> int:
-    """How often the learning rate's schedule had moved on."""
+    """How many steps the learning rate's schedule had taken."""
     if (file := checkpoint / "scheduler.pt").is_file():
         return torch.load(file)["last_epoch"]
-    saved = _load(min(checkpoint.glob("global_step*/*_model_states.pt")))
-    return saved["global_steps"] - saved["skipped_steps"]
-
-
-def _load(file: Path) -> Any:
-    return torch.load(file, "cpu", mmap=True, weights_only=False)  # As DeepSpeed reads them.
+    return of_deepspeed.saved_steps(checkpoint)
 
 
 def _is_array(value: Any) -> bool:
@@ -145,22 +119,28 @@ def _shaped(state: dict[str, Any], shape: Sequence[int]) -> dict[str, Any]:
     return numbers | {key: value.flatten()[: prod(shape)].view(*shape).clone() for key, value in arrays.items()}
 
 
-def _blank(value: Any, flat: Tensor) -> Any:
-    if _is_array(value):
-        return torch.zeros_like(flat)
-    return value.to(flat.device, copy=True) if isinstance(value, Tensor) else value
+def _blank(example: dict[str, Any], flat: Tensor) -> dict[str, Any]:
+    """A state for flat weights: zeros for each of the example's arrays, and its single numbers as they are."""
+    state = dict(example)
+    for key, value in example.items():
+        if _is_array(value):
+            state[key] = torch.zeros_like(flat)
+        elif isinstance(value, Tensor):
+            state[key] = value.to(flat.device, copy=True)
+    return state
 
 
 def _set_in_shards(parameter: Any, value: Tensor, key: str | None = None) -> None:
-    """The fp32 master, or the optimiser's state of this `key`."""
-    from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+    """Set this rank's part of a parameter's fp32 master, or of its optimiser state of this `key`."""
+    from deepspeed import utils
 
-    # Under ZeRO-3 those functions refuse a parameter whose size does not divide among the ranks.
-    if sharding.is_sharded(parameter):
-        shard, _ = parameter._z3_optimizer._get_fp32_opt_state_partition(parameter, False, key)
-        own = value.flatten()[ranks.index() * len(shard) :][: len(shard)]
-        shard.data[: len(own)] = own
-    elif key:
-        safe_set_full_optimizer_state(parameter, value, key)
+    set_master, set_state_of = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+    if sharding.is_sharded(parameter):  # Those two would refuse a size that does not divide among the ranks.
+        set_master, set_state_of = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        length = len(utils.safe_get_local_fp32_param(parameter))
+        shard = value.flatten()[ranks.index() * length :][:length]
+        value = nn.functional.pad(shard, (0, length - len(shard)))
+    if key:
+        set_state_of(parameter, value, key)
     else:
-        safe_set_full_fp32_param(parameter, value)
+        set_master(parameter, value)
