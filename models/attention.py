@@ -37,14 +37,17 @@ class Rule:
 
     @property
     def is_fusable(self) -> bool:
-        """torch's flash kernel has no soft-capping."""
+        """Whether the fused kernels can compute this rule. We call them without soft-capping and dropout."""
         return self.softcap is None and not self.dropout
 
     def cap(self, logits: Tensor) -> Tensor:
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
     def softmax(self, logits: Tensor) -> Tensor:
-        """[key heads, query heads for each, queries, keys]. A sink takes its share of the weight and gives nothing."""
+        """The attention weights for logits [key heads, query heads for each, queries, keys].
+
+        A sink takes its share of the weight, and adds nothing to the output.
+        """
         if self.sinks is None:
             return logits.softmax(-1, dtype=torch.float32)
         sinks = self.sinks.view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
@@ -55,13 +58,13 @@ class Layout(Protocol):
     """Says which tokens of a row see which. It reaches each layer as the forward's `layout` argument."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        """Tensors are [1, heads, tokens, head size]."""
+        """Compute one layer's attention. Tensors are [1, heads, tokens, head size]."""
         ...
 
 
 @dataclass(frozen=True)
 class SharedRow:
-    """Groups one after another. Each is given by its prompt's length, followed by its responses' lengths."""
+    """The layout of groups that follow each other. Each is given by its prompt's length, and then its responses'."""
 
     groups: Sequence[Sequence[int]]
     kernels: Kernels = PLAIN
@@ -84,15 +87,17 @@ class SharedRow:
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """The plain computation: each prompt, and each response with a copy of its prompt's keys."""
         lengths = [length for group in self.groups for length in group]
-        pieces = zip(q.split(lengths, 2), *(own.contiguous().split(lengths, 2) for own in (k, v)), strict=True)
+        pieces = zip(
+            q.split(lengths, 2), k.contiguous().split(lengths, 2), v.contiguous().split(lengths, 2), strict=True
+        )
         outputs = []
         for group in self.groups:
             q_prompt, k_prompt, v_prompt = next(pieces)
             outputs.append(causal_attention(q_prompt, k_prompt, v_prompt, rule))
             for _ in group[1:]:
-                q_own, k_own, v_own = next(pieces)
-                keys, values = torch.cat([k_prompt, k_own], 2), torch.cat([v_prompt, v_own], 2)
-                outputs.append(causal_attention(q_own, keys, values, rule))
+                q_response, k_response, v_response = next(pieces)
+                keys, values = torch.cat([k_prompt, k_response], 2), torch.cat([v_prompt, v_response], 2)
+                outputs.append(causal_attention(q_response, keys, values, rule))
         return torch.cat(outputs, 2)
 
 
@@ -115,6 +120,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+    """Attention of one block of queries, with an explicit mask."""
     queries, keys = q.shape[2], k.shape[2]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     if rule.window:
@@ -128,7 +134,7 @@ def _block(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> Tensor:
-    """Causal where there is no mask. Grouped query heads read their keys and values in place."""
+    """Call SDPA, causally if there is no mask, such that grouped query heads read keys and values in place."""
     settings = {"attn_mask": mask, "dropout_p": rule.dropout, "is_causal": mask is None, "scale": rule.scale}
     causal = mask is None or isinstance(mask, CausalBias)
     if causal and q.is_cuda and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True)):
@@ -136,7 +142,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, rule: Rule, mask: Tensor | None) -> T
     # CUDA's other fused kernel takes no grouped heads, and the CPU's spreads them unevenly over its cores. So each key
     # head becomes an item of the batch, whose heads are all views of it.
     q = q[0].unflatten(0, (k.shape[1], -1))
-    k, v = (own[0, :, None].expand(-1, q.shape[1], -1, -1) for own in (k, v))
+    k, v = (tensor[0, :, None].expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
     return scaled_dot_product_attention(q, k, v, **settings).flatten(0, 1)[None]
 
 

@@ -29,9 +29,10 @@ def pack(groups: Sequence[TokenGroup], budget: int, shared: bool) -> list[list[i
 
 
 def deal_passes(groups: Sequence[TokenGroup], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
-    """For each pass, the groups' indices for each rank. Under ZeRO a pass ends only when it has on all ranks.
+    """Deal the groups to passes and ranks. Returns the groups' indices for each pass, and within it for each rank.
 
-    So long groups run side by side, and beside one that is over the budget the other ranks take as many tokens.
+    With ZeRO, every rank waits for the slowest one in each pass. So long groups go into the same pass, and when one
+    is over the budget, the other ranks may take as many tokens as it has.
     """
     if ranks == 1:
         return [[batch] for batch in pack(groups, budget, shared)]
@@ -65,42 +66,53 @@ def infer(
 
     Groups that have the same prompt compute it once, and equal responses to it get exactly equal results.
     """
-    keys = [(_key(group.prompt), [_key(response) for response in group.responses]) for group in groups]
-    prompts: dict[bytes, tuple[Tensor, dict[bytes, Tensor]]] = {}
-    for group, (prompt, responses) in zip(groups, keys, strict=True):
-        prompts.setdefault(prompt, (group.prompt, {}))[1].update(zip(responses, group.responses, strict=True))
     shared = shares_prompts(model)
-    work = [
-        TokenGroup(prompt, part)
-        for prompt, responses in prompts.values()
-        for part in _parts(list(responses.values()), len(prompt), budget, shared)
-    ]
+    work = []
+    for group in _one_group_per_prompt(groups):
+        parts = _parts(group.responses, len(group.prompt), budget, shared)
+        work += [TokenGroup(group.prompt, part) for part in parts]
     results: dict[tuple[bytes, bytes], Tensor] = {}
     for indices in pack(work, budget, shared):
         batch = [work[index] for index in indices]
         values = iter(_on_the_cpu(compute(model, batch)))
         for group in batch:
-            prompt = _key(group.prompt)
-            results |= {(prompt, _key(response)): next(values) for response in group.responses}
-    return [[results[prompt, response] for response in responses] for prompt, responses in keys]
+            results |= {key: next(values) for key in _response_keys(group)}
+    return [[results[key] for key in _response_keys(group)] for group in groups]
+
+
+def _one_group_per_prompt(groups: Sequence[TokenGroup]) -> list[TokenGroup]:
+    """Merge the groups that have the same prompt, and keep each of its different responses once."""
+    merged: dict[bytes, tuple[Tensor, dict[bytes, Tensor]]] = {}
+    for group in groups:
+        _, responses = merged.setdefault(_key(group.prompt), (group.prompt, {}))
+        responses |= {_key(response): response for response in group.responses}
+    return [TokenGroup(prompt, list(responses.values())) for prompt, responses in merged.values()]
+
+
+def _response_keys(group: TokenGroup) -> list[tuple[bytes, bytes]]:
+    prompt = _key(group.prompt)
+    return [(prompt, _key(response)) for response in group.responses]
 
 
 def _on_the_cpu(values: Sequence[Tensor] | Tensor) -> list[Tensor]:
-    """In one copy, since each would wait for the device."""
+    """Move the values to the CPU in one copy, since every copy waits for the device."""
     flat = torch.cat([value.flatten() for value in values]).cpu()
     parts = flat.split([value.numel() for value in values])
     return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
 
-def _parts(responses: list[Tensor], prompt: int, budget: int, shared: bool) -> list[list[Tensor]]:
-    """One prompt's responses in parts of bounded memory. A shared prompt is repeated only for as many tokens again."""
+def _parts(responses: Sequence[Tensor], prompt_tokens: int, budget: int, shared: bool) -> list[list[Tensor]]:
+    """Split one prompt's responses into parts that bound a pass's memory.
+
+    Each part computes the prompt again, so a shared prompt's part may hold as many tokens as the prompt has.
+    """
     parts: list[list[Tensor]] = []
     room = 0
     for response in responses:
-        cost = len(response) if shared else prompt + len(response)
+        cost = len(response) if shared else prompt_tokens + len(response)
         if cost > room:
             parts.append([])
-            room = max(budget, prompt) if shared else budget
+            room = max(budget, prompt_tokens) if shared else budget
         parts[-1].append(response)
         room -= cost
     return parts

@@ -15,15 +15,17 @@ def chunked_logprobs(core: Any, states: Tensor, targets: Tensor, temperature: fl
     """[tokens]: the log-probability of each target, from the states [tokens, size] that predict them."""
     size, head = max(1, CHUNK_LOGITS // core.config.get_text_config().vocab_size), core.get_output_embeddings()
 
-    def of_all(project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+    def in_chunks(project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        def chunk_logprobs(states: Tensor, targets: Tensor) -> Tensor:
             return logprobs_of(_adjusted(core, project(states)), targets, temperature)
 
         *earlier, last = zip(states.split(size), targets.split(size), strict=True)
         # The backward pass starts with the last chunk, and computes the others' logits again in their turn.
-        return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])
+        return torch.cat(
+            [*(checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in earlier), chunk_logprobs(*last)]
+        )
 
-    return head(states, chunks=of_all) if hasattr(head, "takes_chunks") else of_all(head, states)
+    return head(states, chunks=in_chunks) if hasattr(head, "takes_chunks") else in_chunks(head, states)
 
 
 def chunk_inside(head: Any) -> None:
@@ -38,7 +40,7 @@ def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
 
 
 def _adjusted(core: Any, logits: Tensor) -> Tensor:
-    """What architectures do to their head's output. One that does anything else fails the start-up check."""
+    """Scale and cap the head's output as the architecture does. One that does more fails the check at loading."""
     if scale := _setting(core, "logit_scale"):
         logits = logits * scale
     if divisor := _setting(core, "logits_scaling"):
@@ -49,6 +51,6 @@ def _adjusted(core: Any, logits: Tensor) -> Tensor:
 
 
 def _setting(core: Any, name: str) -> float | None:
-    """A converted checkpoint's config may keep keys that its architecture does not read."""
+    """A value of the config, if the architecture declares it. A converted checkpoint may have keys that it ignores."""
     config = core.config.get_text_config()
     return getattr(config, name) if hasattr(type(config), name) else None

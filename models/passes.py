@@ -50,7 +50,7 @@ def unwrapped(model: nn.Module) -> Any:
 
 
 def forward(core: Any, **inputs: Any) -> Any:
-    """The class's own forward. A trainer has already entered the model, whose hooks and autocast must not run twice."""
+    """Run a model's forward without its hooks and wrappers, which have already run if a trainer called the model."""
     return type(core).forward(core, **inputs)
 
 
@@ -80,7 +80,7 @@ def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: 
 
 
 def response_logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
-    """[responses]: the sum over each one's tokens."""
+    """[responses]: the log-probability of each whole response, which is the sum over its tokens."""
     return torch.stack([tokens.sum() for tokens in token_logprobs(model, groups)])
 
 
@@ -105,7 +105,9 @@ def response_states(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     core = unwrapped(model)
     if shares_prompts(model):
         # The prompt's last token comes before the first of each response.
-        kept = [i for last, start, length in _response_spans(groups) for i in (last, *range(start, start + length - 1))]
+        kept = []
+        for prompt_end, start, length in _response_spans(groups):
+            kept += [prompt_end, *range(start, start + length - 1)]
         return _shared_states(core, groups, kept)
     rows = core.base_model(**_padded_rows(core, groups), use_cache=False).last_hidden_state
     spans = [(len(group.prompt) - 1, len(response)) for group in groups for response in group.responses]
@@ -118,7 +120,10 @@ def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
 
 
 def sequence_logits(model: nn.Module, groups: Sequence[TokenGroup], segments: bool = False) -> Tensor:
-    """[responses, labels]. With `segments`, a response's tokens are of the second type, as in BERT's pairs."""
+    """[responses, labels]: a sequence classifier's logits.
+
+    With `segments`, a response's tokens are of the second token type, as in BERT's pairs.
+    """
     core = unwrapped(model)
     if not shares_prompts(model):
         inputs = _padded_rows(core, groups, always_masked=segments)
@@ -142,17 +147,20 @@ def _probe(core: Any) -> Tensor:
 
 
 def _plain_logits_and_states(core: Any, groups: Sequence[TokenGroup]) -> tuple[Tensor, Tensor]:
-    """At the response tokens, from the model's own forward on one padded row for each response."""
-    inputs, seen = _padded_rows(core, groups), []
+    """The logits and hidden states that predict the response tokens, from one padded row for each response."""
+    inputs, head_inputs = _padded_rows(core, groups), []
     width = inputs["input_ids"].shape[1]
     if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
         inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
-    with core.get_output_embeddings().register_forward_pre_hook(lambda _, states: seen.append(states[0])):
+    with core.get_output_embeddings().register_forward_pre_hook(lambda _, states: head_inputs.append(states[0])):
         logits = forward(core, **inputs, use_cache=False).logits
-    ends = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
-    firsts = [(row + 1) * logits.shape[1] - width + prompt - 1 for row, (prompt, _) in enumerate(ends)]
-    rows = torch.cat([torch.arange(first, first + n) for first, (_, n) in zip(firsts, ends, strict=True)])
-    return logits.flatten(0, 1)[rows], seen[0].flatten(0, 1)[rows]
+    lengths = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
+    kept_width, spans = logits.shape[1], []  # There are logits for the last `kept_width` columns.
+    for row, (prompt_tokens, response_tokens) in enumerate(lengths):
+        first = row * kept_width + prompt_tokens - 1 - (width - kept_width)
+        spans.append(torch.arange(first, first + response_tokens))
+    places = torch.cat(spans)
+    return logits.flatten(0, 1)[places], head_inputs[0].flatten(0, 1)[places]
 
 
 def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
@@ -165,7 +173,10 @@ def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
 
 
 def _shared_states(core: Any, groups: Sequence[TokenGroup], kept: list[int]) -> Tensor:
-    """[kept, size]: last hidden states of one row that holds all the groups. A model may bring its own `row_states`."""
+    """[kept, size]: last hidden states of one row that holds all the groups.
+
+    Sequence parallelism gives the model a `row_states` to use in place of this module's.
+    """
     ids, positions = [], []
     for group in groups:
         start = len(group.prompt)
@@ -187,9 +198,10 @@ def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: 
 
 
 def _needs_mask(core: Any) -> bool:
-    """A causal model never sees padding on the right, and a mask for it would be expanded to [rows, tokens, tokens].
+    """Whether padded rows need an attention mask, which is expanded to [rows, tokens, tokens].
 
-    But on a GPU without the flash kernel, unmasked grouped heads would take SDPA's unfused one, which needs far more.
+    A causal model never sees padding on the right. But on a GPU without the flash kernel, unmasked grouped heads would
+    take SDPA's unfused kernel, which needs far more memory than the mask.
     """
     return not is_causal(core) or (core.device.type == "cuda" and FLASH not in kernels_of(core).passed)
 

@@ -29,7 +29,7 @@ def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
 
 
 def why_never_shared(core: Any) -> str | None:
-    """The reasons that can be told without a model's weights."""
+    """The reason for which a model takes the plain path, if that can be told without its weights."""
     config = core.config.get_text_config()
     if _is_bidirectional(config):
         return "its attention is not causal"
@@ -80,7 +80,7 @@ def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:
             module.training = training
     if not (gap := (actual - expected).abs().max()) <= TOLERANCE * expected.abs().max():
         return f"on a few tokens the shared pass differs from a plain forward by {gap:.2g}"
-    # A few tokens never reach the edge of a window, so each layer has to state its own.
+    # A few tokens never reach the edge of a window, so each layer has to state its window.
     if calls.windows != list(enumerate(_windows(core.config.get_text_config()))):
         return "its layers do not each attend once, within the window that its config gives"
     return None

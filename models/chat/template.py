@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
-from importlib import metadata
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +25,7 @@ from ...core.errors import UserError, first_line
 from ...core.files import digest, file_fingerprint, read_json, write_json
 from ...data.records import Group, Message, Response, as_messages
 from ..loading.hub import is_trusted, not_loaded
-from ..loading.locations import NOTES_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
+from ..loading.locations import METADATA_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
 from ..passes import TokenGroup
 from ..sampling.branch_cache import common_prefix
 from .text_encoder import SEAM, TextEncoder
@@ -52,6 +52,10 @@ def _template_fingerprint(template: str) -> str:
     return digest(template) if template == "plain" or _is_jinja(template) else file_fingerprint(template)
 
 
+def _without_tool_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
 class ChatConfig(Config):
     chat_template: Annotated[str | None, Fingerprint(_template_fingerprint)] = None
     """In place of the model's own template: a Jinja file, Jinja text, or `plain`. Saved with the model."""
@@ -76,7 +80,7 @@ class Encoder:
         return self.encode(group)
 
     def quietly(self, group: Group) -> TokenGroup:
-        """Leaves the warning about a shortened group to the caller, whose threads meet the groups out of order."""
+        """Encode a group without warning that it was shortened. A caller with threads warns in the rows' order."""
         previous = _is_quiet.set(True)
         try:
             return self.encode(group)
@@ -92,7 +96,7 @@ class Encoder:
             ]
         except OSError:
             return None
-        versions = [found.version for name in LIBRARIES for found in metadata.distributions(name=name)]
+        versions = [found.version for name in LIBRARIES for found in distributions(name=name)]
         chat = self.chat.fingerprint()
         return chat and digest(repr((chat, self.settings, versions, sources)))
 
@@ -110,7 +114,7 @@ class ChatTemplate:
     ) -> None:
         """`now` is the date for templates that write one. Within a run it is by default that of its first start."""
         self._now = now or current_context().started or datetime.now()
-        config, notes, base = config or ChatConfig(), read_metadata(name), adapter_base(name)
+        config, metadata, base = config or ChatConfig(), read_metadata(name), adapter_base(name)
         self.name = name
         self._base = base or name
         try:
@@ -127,12 +131,12 @@ class ChatTemplate:
         self._text = TextEncoder(self.tokenizer)
         self.has_template = bool(self.tokenizer.chat_template)
         self._set_template(config.chat_template, scorer)
-        self.template_kwargs = notes.chat_template_kwargs | config.chat_template_kwargs
-        self.stop_tokens = list(dict.fromkeys([*notes.stop_tokens, *config.stop_tokens]))
+        self.template_kwargs = metadata.chat_template_kwargs | config.chat_template_kwargs
+        self.stop_tokens = list(dict.fromkeys([*metadata.stop_tokens, *config.stop_tokens]))
         if unknown := [token for token in self.stop_tokens if token not in self.tokenizer.get_vocab()]:
             raise UserError(f"{unknown[0]!r} is not one token of {name}", key="stop_tokens")
         self._window = self._window_of(model_config)
-        self.max_length: int = max_length or notes.max_length or self._window
+        self.max_length: int = max_length or metadata.max_length or self._window
         if self.max_length > self._window:
             raise UserError(
                 f"{self.max_length} is more than the {self._window} tokens that {name} can read", key="max_length"
@@ -185,7 +189,7 @@ class ChatTemplate:
         return self.shortened(group, new_tokens)[1]
 
     def shortened(self, group: Group, new_tokens: int) -> tuple[Group, TokenGroup]:
-        """The same as text too, for a server to sample from."""
+        """As `for_sampling`, with the shortened group as well, whose text a server can sample from."""
         if new_tokens >= self.max_length:
             raise UserError(
                 f"{new_tokens} leaves no room for a prompt in {self.max_length} tokens", key="max_new_tokens"
@@ -202,7 +206,7 @@ class ChatTemplate:
         return shorter, tokens
 
     def warn_of_shortening(self, row_id: int | str) -> None:
-        """Only the first call warns."""
+        """Warn that a row was shortened, unless this template has warned before."""
         if not self._has_shortened:
             self._has_shortened = True
             advice = "split them, or use a model with a longer window"
@@ -212,11 +216,11 @@ class ChatTemplate:
             log.warning(message, row_id, self.max_length, self.name, advice)
 
     def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
-        """A prompt, never truncated, whose reply has already begun with `reply_start`."""
+        """The ids of a prompt, never truncated, whose reply has already begun with `reply_start`."""
         return self.encode(self._render(replace(PROBE, prompt=messages), None) + self._as_text(reply_start))
 
     def prompt_text(self, group: Group) -> str:
-        """As other programs template it, with special tokens in messages left as they are."""
+        """The prompt's text as other programs template it, with special tokens in messages left as they are."""
         return self._render(group, None).replace(SEAM, "")
 
     def encode(self, text: str) -> Tensor:
@@ -259,7 +263,8 @@ class ChatTemplate:
                 return candidate
         raise UserError(f"{self.name} has no special token to pad with but the last. Try `plain`", key="chat_template")
 
-    def save(self, folder: Path, notes: ModelMetadata) -> None:
+    def save(self, folder: Path, metadata: ModelMetadata) -> None:
+        """Write the tokenizer, its template and the model's metadata into a model's folder."""
         # The variables become the template's own defaults, so that other programs build the same ids.
         defaults = "".join(
             f"{{% set {key} = {key} | default({value!r}) %}}" for key, value in self.template_kwargs.items()
@@ -270,8 +275,8 @@ class ChatTemplate:
             {name: defaults + text for name, text in template.items()} if named else defaults + template
         )
         tokenizer.save_pretrained(folder)
-        own = {"chat_template_kwargs": self.template_kwargs, "stop_tokens": self.stop_tokens}
-        write_json(folder / NOTES_FILE, notes.model_dump() | own)
+        chat_settings = {"chat_template_kwargs": self.template_kwargs, "stop_tokens": self.stop_tokens}
+        write_json(folder / METADATA_FILE, metadata.model_dump() | chat_settings)
 
     def _set_template(self, template: str | None, scorer: bool) -> None:
         if template is None and not self.tokenizer.chat_template:
@@ -340,7 +345,7 @@ class ChatTemplate:
             return self.tokenizer.apply_chat_template(messages, **self.template_kwargs | settings)
 
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
-        without_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
+        without_calls = list(map(_without_tool_calls, messages))
         tools = self._as_text(group.tools)
         try:
             text = render(messages, tools)

@@ -21,7 +21,7 @@ REMEMBERED_PROMPTS = 32  # At least one for each thread.
 
 
 class TextEncoder:
-    """Gives exactly the tokenizer's ids for each whole text. It adds no special tokens: templates write them."""
+    """Encodes texts to exactly the ids that the tokenizer gives each one whole. Templates write the special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -121,7 +121,7 @@ def _encode(tokenizer: Any, text: str) -> Tensor:
 
 
 def _encode_all(tokenizer: Any, texts: Sequence[str]) -> list[Tensor]:
-    """In one call of the tokenizer, during which other threads can run."""
+    """Encode the texts in one call of the tokenizer, during which other threads can run."""
     split = [text.split(SEAM) for text in texts]
     pieces = list(chain.from_iterable(split))
     ids = iter(tokenizer(pieces, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])

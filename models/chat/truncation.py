@@ -24,29 +24,29 @@ def fit(
     scorer: bool = False,
     together: int = 1,
 ) -> tuple[Group, TokenGroup]:
-    """The group and its tokens, such that its prompt with any one response has at most `limit` of them.
+    """Shorten and encode a group, so that its prompt with any one response has at most `limit` tokens.
 
-    What goes, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
+    What is cut, in order: the middle of the document; the oldest turns; the middle of the last user message (or a tool
     result), down to a quarter of the limit; the ends of the responses, down to a quarter; the middle of the system
     prompt. For a `scorer`, the document and the tool results go below a quarter if that leaves all else whole, and a
     long start that the responses share goes before their ends, where they differ. `encode` puts `together`
     responses into one row.
     """
 
-    def after(group: Group, tokens: TokenGroup, *cuts: Cut) -> tuple[Group, TokenGroup]:
+    def apply_cuts(group: Group, tokens: TokenGroup, *cuts: Cut) -> tuple[Group, TokenGroup]:
         for cut in cuts:
             while (excess := tokens.longest() - limit) > 0 and (shorter := cut(group, excess)) != group:
                 group, tokens = shorter, replace(encode(shorter), truncated=True)
         return group, tokens
 
     cutter, squeezer = _Cutter(tokenizer, limit // (4 * together), together), _Cutter(tokenizer, floor=0)
-    group, tokens = after(group, encode(group), cutter.document, cutter.old_turn)
+    group, tokens = apply_cuts(group, encode(group), cutter.document, cutter.old_turn)
     if scorer:
-        squeezed = after(group, tokens, cutter.tool_results, squeezer.tool_results, squeezer.document)
+        squeezed = apply_cuts(group, tokens, cutter.tool_results, squeezer.tool_results, squeezer.document)
         if squeezed[1].longest() <= limit:
             return squeezed
     shared = [cutter.common_start] if scorer else []
-    group, tokens = after(group, tokens, cutter.last_turn, *shared, cutter.responses, cutter.system_prompt)
+    group, tokens = apply_cuts(group, tokens, cutter.last_turn, *shared, cutter.responses, cutter.system_prompt)
     if tokens.longest() > limit:
         raise UserError(
             f"row {group.id}: the template, tools and what is left of the text take {tokens.longest()} tokens, "
@@ -102,9 +102,9 @@ class _Cutter:
     def responses(self, group: Group, excess: int) -> Group:
         starts = [self._starts(text) if isinstance(text, str) else [] for text in group.responses]
         keep = max(self._floor, max(map(len, starts), default=0) - ceil(excess / self._together))
-        cut = [
-            text[: own[keep]] if len(own) > keep else text for text, own in zip(group.responses, starts, strict=True)
-        ]
+        cut = []
+        for text, token_starts in zip(group.responses, starts, strict=True):
+            cut.append(text[: token_starts[keep]] if len(token_starts) > keep else text)
         return group if cut == list(group.responses) else replace(group, responses=cut)
 
     def _longest_of(self, group: Group, indices: list[int], excess: int) -> Group:

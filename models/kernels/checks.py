@@ -31,7 +31,7 @@ WINDOW = 5  # So short that a key too many would show.
 
 
 def kernels_of(core: Any) -> Kernels:
-    """For a transformers model as it would run now, under any autocast."""
+    """The kernels that a transformers model would use now, under any autocast."""
     device = core.device
     autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
     return proven_kernels(device, torch.get_autocast_dtype("cuda") if autocast else core.dtype, head_size(core.config))
@@ -39,7 +39,7 @@ def kernels_of(core: Any) -> Kernels:
 
 @contextmanager
 def sdpa_without_cudnn() -> Generator[None]:
-    """For a job. On Hopper, SDPA would prefer cuDNN and build a plan for each new length of a plain forward."""
+    """Keep SDPA from choosing cuDNN, which on Hopper would build a plan for each new length of a plain forward."""
     previous = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -57,7 +57,7 @@ def head_size(config: Any) -> int | None:
 
 @cache
 def proven_kernels(device: torch.device, dtype: torch.dtype, head_size: int | None) -> Kernels:
-    """Runs the checks, and logs their outcome. There are fused kernels only for half precision on a GPU."""
+    """Check each kernel once, and log the outcome. There are fused kernels only for half precision on a GPU."""
     if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16) or head_size is None:
         return PLAIN
     checks = _Checks(device, dtype, head_size)
@@ -79,7 +79,7 @@ def proven_kernels(device: torch.device, dtype: torch.dtype, head_size: int | No
 
 
 def _outcome(check: Callable[[], str | None]) -> str | None:
-    """The check's problem, if any. It runs the same whatever modes the caller is in."""
+    """Run a check, outside any modes that the caller is in, and return its problem if it has one."""
     try:
         with (
             of_torch.without_function_modes(),
@@ -95,6 +95,8 @@ def _outcome(check: Callable[[], str | None]) -> str | None:
 
 
 class _Checks:
+    """Each public method compares one kernel with the plain computation, and returns its problem if it has one."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int) -> None:
         self._device, self._dtype, self._size = device, dtype, head_size
         self._generator = torch.Generator().manual_seed(0)

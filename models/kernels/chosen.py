@@ -21,7 +21,7 @@ class Kernels:
     head_size: int | None = None
     passed: tuple[str, ...] = ()
     failed: Mapping[str, str] = field(default_factory=dict)
-    """The reason, by the kernel's name."""
+    """Why each of the other kernels failed, by its name."""
 
     def can_attend(self, kernel: str, q: Tensor, v: Tensor) -> bool:
         """Whether `kernel` has passed its check for queries and values like these."""

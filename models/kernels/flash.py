@@ -42,16 +42,16 @@ class FlashCall:
     most_queries: int
     most_keys: int
     causal: bool = False
-    """A sequence's queries are then its last tokens."""
+    """Whether attention is causal, with a sequence's queries as its last tokens."""
     window: int | None = None
     key_counts: Tensor | None = None
-    """For keys that lie anywhere in a cache. There is no backward pass with it."""
+    """The number of each sequence's keys, where they lie apart in a cache. There is no backward pass with it."""
 
     @classmethod
     def of(
         cls, queries: Sequence[int], keys: Sequence[int], device: torch.device, causal: bool, window: int | None = None
     ) -> "FlashCall":
-        """For sequences that follow each other, given by their numbers of queries and of keys."""
+        """The call for sequences that follow each other, given by their numbers of queries and of keys."""
         return cls(starts_of(queries, device), starts_of(keys, device), max(queries), max(keys), causal, window)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attended:

@@ -65,7 +65,7 @@ class RowPlan:
         return cls(causal, key_places=upload(torch.cat(keys), device))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-        """Tensors are [1, heads, tokens, head size], and `sinks` is [heads]."""
+        """Make the calls. Tensors are [1, heads, tokens, head size], and `sinks` is [heads]."""
         by_token = (tensor[0].transpose(0, 1).contiguous() for tensor in (q, k, v))
         output: Any = _Attention.apply(*by_token, sinks, self, scale)
         return output.transpose(0, 1)[None]
@@ -86,7 +86,10 @@ def _places(groups: Groups) -> list[tuple[Tensor, list[Tensor]]]:
 
 
 class _Attention(torch.autograd.Function):
-    """Given the merged output and log-sum-exp, each kernel's backward pass yields its part of the exact gradient."""
+    """Merges the results of a plan's calls.
+
+    Given the merged output and log-sum-exp, each kernel's backward pass yields its part of the exact gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: RowPlan, scale: float) -> Tensor:
@@ -100,11 +103,11 @@ class _Attention(torch.autograd.Function):
             ctx.cudnn_state = start.state
         if part := plan.to_prompts:
             prompts = part.call.forward(q[part.responses], k[part.prompts], v[part.prompts], scale)
-            own_lse = lse[:, part.responses]
-            share = torch.sigmoid(prompts.lse - own_lse).T[..., None]
+            responses_lse = lse[:, part.responses]
+            share = torch.sigmoid(prompts.lse - responses_lse).T[..., None]
             merged = torch.lerp(output[part.responses].float(), prompts.output.float(), share)
             output.index_copy_(0, part.responses, merged.to(output.dtype))
-            lse.index_copy_(1, part.responses, torch.logaddexp(own_lse, prompts.lse))
+            lse.index_copy_(1, part.responses, torch.logaddexp(responses_lse, prompts.lse))
             ctx.prompts_state = prompts.state
         if sinks is not None:
             output.mul_(torch.sigmoid(lse - sinks[:, None]).T[..., None])

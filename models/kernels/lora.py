@@ -34,7 +34,7 @@ class ReorderedLinear(LoraLinear):
 
 
 def reorder_adapters(model: nn.Module) -> None:
-    """For a model without dropout. Variants such as DoRA, and other kinds of layer, keep PEFT's own forward."""
+    """Make the LoRA layers of a model without dropout `ReorderedLinear`. Variants such as DoRA stay as they are."""
     for module in model.modules():
         if type(module) is LoraLinear and of_peft.is_plain_lora(module):
             module.__class__ = ReorderedLinear
@@ -42,7 +42,7 @@ def reorder_adapters(model: nn.Module) -> None:
 
 @contextmanager
 def adapters_for_decoding(model: nn.Module) -> Generator[None]:
-    """In this block an adapter costs two small products, with its matrices cast and scaled beforehand.
+    """Cast and scale each adapter's matrices once, so that in the block it costs only two small products.
 
     Merging would be free, but in bf16 it rounds most of a small update away, and samples would be the base model's.
     """

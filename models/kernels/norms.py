@@ -21,7 +21,7 @@ def _scaled(norm: Any, x: Tensor) -> Tensor:
 
 
 def _scaled_around_one(norm: Any, x: Tensor) -> Tensor:
-    """Gemma's form. In bf16, adding the one would round the weight away."""
+    """Gemma's form, which scales by 1 + weight. It is fp32, since in bf16 that sum would round the weight away."""
     return rms_norm(x.float(), 1 + norm.weight.float(), _epsilon(norm)).to(x.dtype)
 
 

@@ -18,7 +18,10 @@ def mlps_of(model: nn.Module) -> list[nn.Module]:
 
 
 def tile_mlps(model: nn.Module, tokens: int, always: bool = False) -> int:
-    """For a model without dropout. Returns how many MLPs it tiled. With `always`, a short row is one tile."""
+    """Have the MLPs of a model without dropout run on `tokens` at a time, and return how many there are.
+
+    With `always`, a shorter row with gradients runs as one tile too, and not by the MLP's usual forward.
+    """
     for mlp in (mlps := mlps_of(model)):
         mlp.forward = functools.partial(_in_tiles, mlp, mlp.forward, tokens, always)
     return len(mlps)
@@ -38,7 +41,7 @@ def _in_tiles(mlp: nn.Module, forward: Callable[[Tensor], Any], tokens: int, alw
 
 
 def _states(result: Any) -> Tensor:
-    """Some mixtures of experts also return their router's scores, which no loss here reads."""
+    """An MLP's hidden states, without the router's scores that some mixtures of experts also return."""
     return result[0] if isinstance(result, tuple) else result
 
 
@@ -61,8 +64,10 @@ class _TileByTile(torch.autograd.Function):
             tile = tile.contiguous().requires_grad_()
             with torch.enable_grad(), torch.autocast(*ctx.autocast, cache_enabled=False):
                 output = _states(ctx.run(tile))
-            of_tile, *own = torch.autograd.grad(output, [tile, *ctx.weights], gradient, materialize_grads=True)
+            of_tile, *tile_of_weights = torch.autograd.grad(
+                output, [tile, *ctx.weights], gradient, materialize_grads=True
+            )
             of_tiles.append(of_tile)
-            for total, part in zip(of_weights, own, strict=True):
+            for total, part in zip(of_weights, tile_of_weights, strict=True):
                 total += part
         return None, None, torch.cat(of_tiles, -2), *of_weights

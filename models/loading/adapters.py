@@ -21,7 +21,10 @@ class LoraConfig(Config):
 
 
 def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: bool) -> Any:
-    """`new_modules` have fresh random weights, such as a score head or a pooler, and are trained and saved whole."""
+    """Put new LoRA adapters on a model.
+
+    `new_modules` have fresh random weights, such as a score head or a pooler, and are trained and saved whole.
+    """
     settings = PeftLoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,  # pyright: ignore[reportArgumentType]
@@ -33,4 +36,4 @@ def with_adapters(model: Any, lora: LoraConfig, new_modules: list[str], scorer: 
     try:
         return get_peft_model(model, settings)
     except ValueError as error:
-        raise UserError(f"{first_line(error)}", key="lora.target_modules") from error
+        raise UserError(first_line(error), key="lora.target_modules") from error

@@ -30,11 +30,15 @@ def is_trusted() -> bool:
 
 
 def not_loaded(name: str, error: Exception) -> UserError:
-    """transformers wraps the hub's errors in its own."""
+    """Turn the error of a model that did not load into advice for the user."""
     if "trust_remote_code" in str(error):
         return UserError(f"{name} needs code of its own to be run. If you trust that code, set trust_remote_code=true")
-    causes = (error, error.__cause__)
-    advice = next((text for kind, text in ADVICE.items() if any(isinstance(own, kind) for own in causes)), None)
+    causes = (error, error.__cause__)  # transformers wraps the hub's errors.
+    advice = None
+    for kind, text in ADVICE.items():
+        if any(isinstance(cause, kind) for cause in causes):
+            advice = text
+            break
     if not advice and is_offline_mode() and not Path(name).expanduser().exists():
         advice = f"is not whole in the cache, and HF_HUB_OFFLINE is set. Run `hf download {name}` with a network"
     return UserError(f"{name} {advice}" if advice else f"{name}: {first_line(error)}")

@@ -8,38 +8,41 @@ from pydantic import BaseModel
 
 from ...core import ranks
 from ...core.config import STAGE_REFERENCE, Fingerprint
-from ...core.errors import UserError
+from ...core.errors import UserError, under_key
 from ...core.files import digest, file_fingerprint, read_json
 from ...core.run_folder import RunFolder
 from ..private import of_transformers
 from .hub import not_loaded
 
-NOTES_FILE = "prefloop.json"
-NOTES_VERSION = 1
+METADATA_FILE = "prefloop.json"
+METADATA_VERSION = 1
 MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 
 
 class ModelMetadata(BaseModel):
     """What later stages need to know of a trained model, and a Hugging Face folder has no place for."""
 
-    format_version: int = NOTES_VERSION
+    format_version: int = METADATA_VERSION
     chat_template_kwargs: dict[str, Any] = {}
     stop_tokens: list[str] = []
     max_length: int | None = None
     """The limit that a reward model was trained with."""
     max_new_tokens: int | None = None
-    """Of a generative reward model's replies in training, and whether they rated each response's helpfulness."""
+    """The limit on a generative reward model's replies in training."""
     helpfulness: bool = False
+    """Whether those replies rated each response's helpfulness."""
     reference: str | None = None
     """The model that a policy was kept close to, and its fingerprint."""
     reference_fingerprint: str | None = None
     base_fingerprint: str | None = None
-    """Of an adapter's base, if that is in a run folder."""
+    """The fingerprint of an adapter's base, if that is in a run folder."""
 
 
 def locate(name: str) -> str:
-    """A hub id as it is, or the absolute path of a model folder. A run's folder stands for the model that it wrote,
-    and a loop's for the policy that it promoted."""
+    """Resolve a model's name to a hub id, or to the absolute path of a model's folder.
+
+    A run's folder stands for the model that it wrote, and a loop's for the policy that it promoted.
+    """
     folder = Path(name).expanduser()
     if not folder.exists():
         return name
@@ -70,18 +73,24 @@ def adapter_base(name: str) -> str | None:
         return None
     if not (file := model_file(name, "adapter_config.json")):
         return None
-    base, notes = read_json(file)["base_model_name_or_path"], read_metadata(name)
-    fingerprint = notes.base_fingerprint or (notes.reference_fingerprint if notes.reference == base else None)
+    base, metadata = read_json(file)["base_model_name_or_path"], read_metadata(name)
+    fingerprint = metadata.base_fingerprint
+    if not fingerprint and metadata.reference == base:
+        fingerprint = metadata.reference_fingerprint
     found = fingerprint and found_again(base, fingerprint, name)
-    if notes.base_fingerprint and not found:
+    if metadata.base_fingerprint and not found:
         raise UserError(f"{name} is an adapter for weights that are no longer in {base}")
     return found or base
 
 
 def base_fingerprint(name: str) -> str | None:
-    """For the notes of an adapter that is trained from `name`. Only a run's folder can be given other weights by us."""
+    """The fingerprint to record for the base of an adapter that is trained from `name`.
+
+    It is None unless the base is in a run's folder, the only place where prefloop itself may replace weights.
+    """
     base = Path(locate(adapter_base(name) or name))
-    return model_fingerprint(str(base)) if any((own / "run.json").is_file() for own in base.parents[:3]) else None
+    is_in_a_run = any((folder / "run.json").is_file() for folder in base.parents[:3])
+    return model_fingerprint(str(base)) if is_in_a_run else None
 
 
 def found_again(recorded: str, fingerprint: str, by: str) -> str | None:
@@ -93,15 +102,18 @@ def found_again(recorded: str, fingerprint: str, by: str) -> str | None:
     stage = escape(folder.parent.name.partition(".superseded")[0])
     for loop in (*folder.parents[1:2], *Path(locate(by)).parents[1:3]) if folder.name == "model" else ():
         places += [*loop.glob(f"{stage}/model"), *sorted(loop.glob(f"{stage}.superseded*/model"))]
-    return next((str(own) for own in places if own.is_dir() and model_fingerprint(str(own)) == fingerprint), None)
+    for place in places:
+        if place.is_dir() and model_fingerprint(str(place)) == fingerprint:
+            return str(place)
+    return None
 
 
 def read_metadata(name: str) -> ModelMetadata:
-    file = model_file(name, NOTES_FILE)
-    notes = ModelMetadata.model_validate(read_json(file)) if file else ModelMetadata()
-    if notes.format_version > NOTES_VERSION:
+    file = model_file(name, METADATA_FILE)
+    metadata = ModelMetadata.model_validate(read_json(file)) if file else ModelMetadata()
+    if metadata.format_version > METADATA_VERSION:
         raise UserError(f"{name} was saved by a newer prefloop. Upgrade to load it")
-    return notes
+    return metadata
 
 
 def model_fingerprint(name: str) -> str:
@@ -131,7 +143,5 @@ def local_or_served(model: str | None, url: str | None) -> dict[str, str]:
     """A config's identity for its `model`: the weights where they load here, and the name where a server has them."""
     if model is None:
         return {}
-    try:
+    with under_key("model"):
         return {"model": model if url or STAGE_REFERENCE.fullmatch(model) else model_fingerprint(model)}
-    except UserError as error:
-        raise UserError(str(error), key="model") from error

@@ -16,7 +16,7 @@ def default_device() -> torch.device:
 
 
 def free_bytes(gpu: torch.device) -> int:
-    """What this process can still take there, with what torch's allocator holds in reserve."""
+    """The memory that this process can still take on a GPU, including what torch's allocator holds in reserve."""
     return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 

@@ -16,30 +16,30 @@ from .weights import load_policy
 
 
 class Reference:
-    """Where the reference is the base under the policy's adapters, no second model is loaded."""
+    """Gives a policy's reference model. Where that is the base under the policy's adapters, no second one is loaded."""
 
     def __init__(self, name: str, policy: nn.Module, chat: ChatTemplate) -> None:
         check_same_tokens(name, chat)
         self._policy = policy
         is_base = isinstance(policy, PeftModel) and locate(name) == locate(adapter_base(chat.name) or chat.name)
-        self._own = None if is_base else load_like(name, policy)
+        self._separate_model = None if is_base else load_like(name, policy)
 
     @contextmanager
     def model(self) -> Generator[nn.Module]:
-        if self._own is not None:
-            yield self._own
+        if self._separate_model is not None:
+            yield self._separate_model
         else:
             assert isinstance(self._policy, PeftModel)
             with self._policy.disable_adapter():
                 yield self._policy
 
     def release(self) -> None:
-        self._own = None
+        self._separate_model = None
         gc.collect()  # An adapter's model is in a cycle of references.
 
 
 def load_like(name: str, policy: nn.Module) -> nn.Module:
-    """In the policy's precision, so that equal weights give equal log-probabilities."""
+    """Load a frozen model in the policy's precision, so that equal weights give equal log-probabilities."""
     return load_policy(name, bf16=unwrapped(policy).get_input_embeddings().weight.dtype == torch.bfloat16)
 
 

@@ -24,7 +24,7 @@ from ..private import of_deepspeed, of_torch, of_transformers
 from ..private.of_deepspeed import is_sharded
 from .placement import default_device, free_bytes
 
-FINISHED = 2**62
+FINISHED = 2**62  # In place of a unit's number: this rank needs no more weights.
 UNITS_PER_MODEL = 2**20
 
 
@@ -82,7 +82,7 @@ class _ShardedModels:
         self._gather_share = gather_share
         self._numbers = count()
         self._models = weakref.WeakValueDictionary[int, nn.Module]()
-        self._gatherer: _Lender | None = None
+        self._gatherer: _WeightGatherer | None = None
 
     def loading(self, dtype: torch.dtype) -> AbstractContextManager[None]:
         precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
@@ -103,7 +103,7 @@ class _ShardedModels:
             return
         with ExitStack() as stack:
             stack.enter_context(of_transformers.deepspeed_settings(None))
-            self._gatherer = gatherer = _Lender(stack, ranks.least(int(self._gather_share * _free_bytes())))
+            self._gatherer = gatherer = _WeightGatherer(stack, ranks.least(int(self._gather_share * _free_bytes())))
             stack.callback(setattr, self, "_gatherer", None)
             for number, model in sorted(self._models.items()):
                 gatherer.add(number, model)
@@ -118,8 +118,11 @@ class _ShardedModels:
         return self._gatherer.bytes_to_come() if self._gatherer else 0
 
 
-class _Lender:
-    """All ranks take part in each gathering, so they agree on what is kept."""
+class _WeightGatherer:
+    """Gathers a layer's weights just before it runs, and keeps them for as long as they fit into `room` bytes.
+
+    All ranks take part in each gathering, so they agree on what is kept.
+    """
 
     def __init__(self, stack: ExitStack, room: int) -> None:
         self._stack, self._room = stack, room
@@ -129,6 +132,7 @@ class _Lender:
         stack.callback(lambda: of_deepspeed.release(list(self._kept)))
 
     def add(self, number: int, model: nn.Module) -> None:
+        """Take over the gathering for a model, whose `number` is the same on all ranks."""
         new = {module for module in model.modules() if module not in self._hooked}
         self._hooked |= new
         for module in new:
@@ -145,8 +149,11 @@ class _Lender:
         return min(self._room, size)
 
     def serve_until(self, wanted: int) -> None:
-        """The earliest layer that any rank asks for comes first, so ranks that are in different places catch up."""
-        while not (wanted != FINISHED and self._kept.issuperset(self._units[wanted])):
+        """Gather the units that ranks ask for, until this rank has the `wanted` one or all ranks have finished.
+
+        The earliest unit that any rank asks for comes first, so that ranks which are behind catch up.
+        """
+        while wanted == FINISHED or not self._kept.issuperset(self._units[wanted]):
             if (key := ranks.least(wanted)) == FINISHED:
                 return
             missing = [parameter for parameter in self._units[key] if parameter not in self._kept]
@@ -168,10 +175,13 @@ class _Lender:
 
 
 def _units(module: nn.Module) -> Iterator[nn.Module]:
-    """What is gathered at once: a whole layer, or a module outside the layers that has weights."""
+    """The modules whose weights are gathered at once: each layer, and each other module that has weights."""
     for child in module.children():
         is_layer = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        yield from [child] if is_layer or next(child.parameters(recurse=False), None) is not None else _units(child)
+        if is_layer or list(child.parameters(recurse=False)):
+            yield child
+        else:
+            yield from _units(child)
 
 
 def _free_bytes() -> int:

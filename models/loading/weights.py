@@ -45,17 +45,17 @@ def uses_bf16() -> bool:
 
 
 def load_policy(name: str, bf16: bool | None = None, whole: bool = False, shared: bool = True) -> nn.Module:
-    """A frozen language model on this process's devices. Under ZeRO-3 it is sharded, unless it is to be `whole`."""
+    """Load a frozen language model on this process's devices. Under ZeRO-3 it is sharded, unless `whole` is set."""
     return _frozen(name, None, uses_bf16() if bf16 is None else bf16, whole=whole, shared=shared)
 
 
 def load_scorer(chat: ChatTemplate, any_labels: bool = False, shared: bool = True) -> nn.Module:
-    """A frozen reward model, placed likewise, or with `any_labels` a classifier."""
+    """Load a frozen reward model on this process's devices, or with `any_labels` any classifier."""
     return _frozen(chat.name, chat.choose_pad_token(), uses_bf16(), any_labels=any_labels, shared=shared)
 
 
 def load_merged(chat: ChatTemplate, dtype: torch.dtype, scorer: bool) -> Any:
-    """A plain transformers model in main memory."""
+    """Load a plain transformers model into main memory, with any adapter merged into its base."""
     model, _ = _load(chat.name, chat.choose_pad_token() if scorer else None, dtype, trainable=False, shared=False)
     return (model.merge_and_unload() if isinstance(model, PeftModel) else model).to(dtype)
 
@@ -70,7 +70,7 @@ def _is_classifier(architectures: list[str] | None) -> bool:
 
 
 def load_trainable(chat: ChatTemplate, lora: LoraConfig | None, bf16: bool, scorer: bool = False) -> nn.Module:
-    """A model without dropout, whose trainable weights are fp32. Those that LoRA freezes are bf16 if asked.
+    """Load a model without dropout, whose trainable weights are fp32. Those that LoRA freezes may be bf16.
 
     An adapter is trained on with LoRA, and merged into its base without. Either way training starts from the model
     as it was saved, head included.
@@ -87,20 +87,24 @@ def load_trainable(chat: ChatTemplate, lora: LoraConfig | None, bf16: bool, scor
     elif lora:
         model = with_adapters(model, lora, new_modules, scorer)
     for parameter in model.parameters():
-        if parameter.requires_grad and not sharding.is_sharded(parameter):  # DeepSpeed makes the masters of those.
+        if parameter.requires_grad and not sharding.is_sharded(parameter):  # DeepSpeed keeps fp32 copies of those.
             parameter.data = parameter.data.float()
+    _disable_dropout(model)
+    if not sharding.is_active():  # Under ZeRO-3, a layer's weights are gathered only when it is called.
+        reorder_adapters(model)
+    elif not scorer:
+        chunk_inside(unwrapped(model).get_output_embeddings())
+    _use_kernels(model, bf16)
+    return model
+
+
+def _disable_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         for name, value in vars(module).items():
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(module, name, 0.0)
-    if not sharding.is_active():  # There a layer's weights are gathered only when it is called.
-        reorder_adapters(model)
-    elif not scorer:
-        chunk_inside(unwrapped(model).get_output_embeddings())
-    _use_kernels(model, bf16)
-    return model
 
 
 def _use_kernels(model: nn.Module, bf16: bool) -> None:
@@ -110,6 +114,7 @@ def _use_kernels(model: nn.Module, bf16: bool) -> None:
 
 
 def _merged(model: Any) -> Any:
+    """As `merge_and_unload`, but layer by layer, so that it also works on sharded weights."""
     for layer, base_layer in of_peft.adapted_layers(model):
         with sharding.changing(list(base_layer.parameters(recurse=False))):
             layer.merge()
@@ -130,7 +135,7 @@ def _load(
     name: str, pad: int | None, dtype: torch.dtype, trainable: bool, shared: bool = True, any_labels: bool = False,
     whole: bool = False, placing: dict[str, Any] | None = None,
 ) -> tuple[Any, list[str]]:  # fmt: skip
-    """The model, which is a scorer if it has a `pad` id, and its modules for which the checkpoint had no weights."""
+    """Load a model, as a scorer if a `pad` id is given. Also returns the modules that had no saved weights."""
     base, scorer = adapter_base(name), pad is not None
     source, sharded = locate(base or name), sharding.is_active() and not whole
     try:
@@ -162,8 +167,8 @@ def _load(
                 if not sharded:
                     module.float()
     if base:
-        notes = read_metadata(name)
-        if notes.reference == source and notes.reference_fingerprint != model_fingerprint(source):
+        metadata = read_metadata(name)
+        if metadata.reference == source and metadata.reference_fingerprint != model_fingerprint(source):
             log.warning("%s was trained on other weights than those now in %s.", name, base)
         model = PeftModel.from_pretrained(model, locate(name), is_trainable=trainable)
         adapter: Any = model.active_peft_config
@@ -174,7 +179,7 @@ def _load(
         role = "a trained reward model" if scorer else "a language model"
         raise UserError(f"{name} is not {role}: it has no weights for {', '.join(new_modules[:3])}")
     if sharded:
-        # A sharded load notes every renaming that it knows as one that it made, and saving would undo them all.
+        # A sharded load metadata every renaming that it knows as one that it made, and saving would undo them all.
         of_transformers.forget_weight_conversions(unwrapped(model))
         sharding.register(unwrapped(model).to(default_device()))
     if shared:
@@ -184,7 +189,10 @@ def _load(
 
 
 def _dequantising(config: Any) -> dict[str, Any]:
-    """gpt-oss is published in MXFP4, whose kernels have to be downloaded and have no backward pass."""
+    """The arguments that make `from_pretrained` dequantise MXFP4 weights, in which gpt-oss is published.
+
+    That format's kernels have to be downloaded, and have no backward pass.
+    """
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     return {"quantization_config": Mxfp4Config(dequantize=True)} if method == "mxfp4" else {}
 

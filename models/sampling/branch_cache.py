@@ -50,7 +50,7 @@ class BranchCache:
     def __init__(self, prompts: PromptCache, counts: Sequence[int], capacity: int) -> None:
         self.prompts, self.capacity = prompts, capacity
         self.counts = list(counts)
-        """The live branches of each prompt."""
+        """How many live branches each prompt has."""
         self.blocks = [0, *accumulate(counts)]
         self.layers: KeysAndValues = {}  # [places, key heads, capacity, head size]
 
@@ -71,7 +71,7 @@ class BranchCache:
         return torch.repeat_interleave(torch.tensor(self.counts))
 
     def places(self) -> Tensor:
-        """[live branches]"""
+        """[live branches]: the place of each one in the buffers."""
         blocks = zip(self.blocks, self.counts, strict=False)
         return torch.cat([torch.arange(start, start + count) for start, count in blocks])
 

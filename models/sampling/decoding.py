@@ -54,7 +54,7 @@ class DecodingRow:
         self.step.fill_(step)
 
     def start_pass(self) -> None:
-        """Before each forward pass, whose first layers then work out the calls from `step`."""
+        """Forget the last pass's kernel calls, so that the first layers of this one work them out from `step`."""
         self._calls.clear()
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
@@ -71,21 +71,21 @@ class DecodingRow:
         return torch.cat(outputs, 1)[None]
 
     def _plain(self, layer: int, prompt: int, q: Tensor, rule: Rule) -> Tensor:
-        """[heads, branches, head size] for one prompt. The scores are fp32, whatever the cache is."""
+        """[heads, branches, head size]: the attention of one prompt's branches, with scores in fp32."""
         prompts, block = self._cache.prompts, self._cache.blocks[prompt]
         start, end, seen = prompts.starts[prompt], prompts.starts[prompt + 1], self._step + 1
         hidden = max(0, end - start + seen - rule.window) if rule.window else 0
         k_prompt, v_prompt = (buffer[:, min(start + hidden, end) : end] for buffer in prompts.layers[layer])
         in_sight = slice(max(0, start + hidden - end), seen)
-        k_own, v_own = (buffer[block : block + q.shape[1], :, in_sight] for buffer in self._cache.layers[layer])
+        k_branch, v_branch = (buffer[block : block + q.shape[1], :, in_sight] for buffer in self._cache.layers[layer])
 
         q = q.float().unflatten(0, (len(k_prompt), -1)) * rule.scale  # [key heads, heads for each, branches, size]
         to_prompt = (q.flatten(1, 2) @ k_prompt.float().mT).unflatten(1, q.shape[1:3])
-        to_own = (q.permute(2, 0, 1, 3) @ k_own.float().mT).permute(1, 2, 0, 3)
-        weights = rule.softmax(rule.cap(torch.cat([to_prompt, to_own], -1))).to(v_own.dtype)
-        to_prompt, to_own = weights.split([to_prompt.shape[-1], to_own.shape[-1]], -1)
+        to_branch = (q.permute(2, 0, 1, 3) @ k_branch.float().mT).permute(1, 2, 0, 3)
+        weights = rule.softmax(rule.cap(torch.cat([to_prompt, to_branch], -1))).to(v_branch.dtype)
+        to_prompt, to_branch = weights.split([to_prompt.shape[-1], to_branch.shape[-1]], -1)
         output = (to_prompt.flatten(1, 2) @ v_prompt).unflatten(1, q.shape[1:3])
-        output += (to_own.permute(2, 0, 1, 3) @ v_own).permute(1, 2, 0, 3)
+        output += (to_branch.permute(2, 0, 1, 3) @ v_branch).permute(1, 2, 0, 3)
         return output.flatten(0, 1)
 
     def _fused(self, layer: int, q: Tensor, rule: Rule) -> Tensor:
@@ -94,17 +94,17 @@ class DecodingRow:
         The heads that share a key head count as that many queries of it, so that each key is read once.
         """
         k_prompt, v_prompt = (buffer.transpose(0, 1) for buffer in self._cache.prompts.layers[layer])
-        k_own, v_own = (buffer.flatten(0, 2)[:, None] for buffer in self._cache.layers[layer])
+        k_branch, v_branch = (buffer.flatten(0, 2)[:, None] for buffer in self._cache.layers[layer])
         q = q.transpose(0, 1).unflatten(1, (k_prompt.shape[1], -1))
         branches, key_heads, group, size = q.shape
         if (key := (q.device, key_heads, group, rule.window)) not in self._calls:
-            self._calls[key] = self._to_prompts(q.device, group, rule.window), self._to_own(*key)
-        to_prompts, to_own = self._calls[key]
+            self._calls[key] = self._to_prompts(q.device, group, rule.window), self._to_branches(*key)
+        to_prompts, to_branches = self._calls[key]
 
         parts = self._parts(rule.window)
         repeated = q.transpose(1, 2).expand(parts, -1, -1, -1, -1).reshape(-1, key_heads, size)
         from_prompts = to_prompts.forward(repeated, k_prompt, v_prompt, rule.scale)
-        from_branches = to_own.forward(q.reshape(-1, 1, size), k_own, v_own, rule.scale)
+        from_branches = to_branches.forward(q.reshape(-1, 1, size), k_branch, v_branch, rule.scale)
 
         outputs = [from_prompts.output.reshape(parts, branches, group, key_heads, size).transpose(2, 3)]
         outputs.append(from_branches.output.reshape(1, *q.shape))
@@ -122,7 +122,7 @@ class DecodingRow:
         return max(1, min(ceil(longest / PART_TOKENS), MOST_PARTS // len(self._live)))
 
     def _to_prompts(self, device: torch.device, group: int, window: int | None) -> FlashCall:
-        """A sequence for each part of each prompt, with the queries of all that prompt's branches."""
+        """The call over the prompts: a sequence for each part of each, with the queries of all its branches."""
         indices, parts = self._on(device), self._parts(window)
         starts, lengths = indices.prompt_starts, indices.prompt_lengths
         if window:
@@ -138,8 +138,8 @@ class DecodingRow:
             most_keys=ceil(max(self._lengths) / parts),
         )
 
-    def _to_own(self, device: torch.device, key_heads: int, group: int, window: int | None) -> FlashCall:
-        """A sequence for each key head of each branch."""
+    def _to_branches(self, device: torch.device, key_heads: int, group: int, window: int | None) -> FlashCall:
+        """The call over the branches: a sequence for each key head of each branch."""
         capacity, seen = self._cache.capacity, self.step.to(device) + 1
         in_sight = seen.clamp(max=window) if window else seen
         rows = (self._on(device).places[:, None] * key_heads + torch.arange(key_heads, device=device)).flatten()

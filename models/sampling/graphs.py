@@ -25,7 +25,7 @@ class GraphedStep:
         self.problem: str | None = None
 
     def __call__(self) -> Tensor:
-        """The result is valid until the next call."""
+        """Run or replay the step. The result is valid until the next call."""
         if self.problem:
             return self._step()
         if self._captured is None:
@@ -74,7 +74,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _noting_waits(step: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """The mode holds for all threads, so it must only warn: a retriever may be at work in another."""
+    """Run a step, and say whether it waited for the GPU.
+
+    torch's debug mode holds for all threads, so it must only warn: a retriever may be at work in another.
+    """
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:

@@ -13,7 +13,7 @@ def generate(
     core: Any, prompt: Tensor, n: int, max_new_tokens: int, temperature: float, top_p: float, seed: int,
     stop_ids: Collection[int],
 ) -> Tensor:  # fmt: skip
-    """[n, tokens] on the CPU. A response that has ended is filled up with a stop token."""
+    """Sample one prompt's responses, as [n, tokens] on the CPU. One that has ended is padded with a stop token."""
     greedy, stops = temperature == 0, sorted(stop_ids) or None
     sampling = {} if greedy else {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0}
     settings = GenerationConfig(

@@ -51,24 +51,24 @@ def _after_known_starts(cache: PromptCache, earlier: PromptCache | None) -> list
     this_batch, last_batch = _KnownPrompts([]), _KnownPrompts(earlier.prompts if earlier else [])
     for number, ids in enumerate(cache.prompts):
         slots = cache.slots(number)
-        (here, other), (there, old) = this_batch.best_match(ids), last_batch.best_match(ids)
+        (common_now, other), (common_before, old) = this_batch.best_match(ids), last_batch.best_match(ids)
         this_batch.add(ids)
-        if here > there:
-            rests.append(Piece(number, here, len(ids), origins[other][:here]))
-            origins.append(torch.cat([origins[other][:here], slots[here:]]))
+        if common_now > common_before:
+            rests.append(Piece(number, common_now, len(ids), origins[other][:common_now]))
+            origins.append(torch.cat([origins[other][:common_now], slots[common_now:]]))
             continue
-        rests.append(Piece(number, there, len(ids)))
+        rests.append(Piece(number, common_before, len(ids)))
         origins.append(slots)
-        if earlier and there:
-            old_slots.append(earlier.slots(old)[:there])
-            new_slots.append(slots[:there])
+        if earlier and common_before:
+            old_slots.append(earlier.slots(old)[:common_before])
+            new_slots.append(slots[:common_before])
     if earlier and old_slots:
         cache.take_from(earlier, torch.cat(old_slots), torch.cat(new_slots))
     return rests
 
 
 class _KnownPrompts:
-    """Sorted, so that the prompt with the longest common start is one of two neighbours."""
+    """Finds the prompt that starts most like a new one. They are kept sorted, so it is one of two neighbours."""
 
     def __init__(self, prompts: Sequence[Tensor]) -> None:
         self._prompts: list[Tensor] = []
@@ -81,7 +81,7 @@ class _KnownPrompts:
         self._prompts.append(ids)
 
     def best_match(self, ids: Tensor) -> tuple[int, int]:
-        """The length of that start, and the prompt's number. The last token is always run, for its logits."""
+        """The longest common start's length, and its prompt's number. The last token is left, for its logits."""
         place = bisect(self._sorted, (ids.int().numpy().tobytes(), 0))
         neighbours = [number for _, number in self._sorted[max(0, place - 1) : place + 1]]
         length, number = max(((common_prefix(ids[:-1], self._prompts[n]), n) for n in neighbours), default=(0, 0))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
@@ -42,7 +42,11 @@ class SampleRequest:
 
 
 class Sampler:
-    """Keeps its last call's prompts, and runs only what a prompt adds to one of them. New weights need a new one."""
+    """Samples responses from a model.
+
+    It keeps the keys and values of its last call's prompts, and runs only what a new prompt adds to one of them. So
+    when the model's weights change, make a new sampler.
+    """
 
     def __init__(self, model: nn.Module, stop_ids: Collection[int], graphs: bool = True) -> None:
         self.model = model
@@ -52,7 +56,7 @@ class Sampler:
 
     @property
     def kept_tokens(self) -> int:
-        """Of the last call's prompts, whose room the next call takes over."""
+        """How many tokens are kept from the last call's prompts. The next call takes their memory over."""
         return self._recent.starts[-1] if self._recent else 0
 
     @torch.no_grad()
@@ -65,8 +69,10 @@ class Sampler:
             return [self._generate(request) for request in requests]
         responses: dict[int, list[Tensor]] = {}
         for settings in dict.fromkeys((request.temperature, request.top_p) for request in requests):
-            alike = {i: r for i, r in enumerate(requests) if (r.temperature, r.top_p) == settings}
-            responses |= zip(alike, self._sample(list(alike.values()), *settings), strict=True)
+            alike = [
+                index for index, request in enumerate(requests) if (request.temperature, request.top_p) == settings
+            ]
+            responses |= zip(alike, self._sample([requests[index] for index in alike], *settings), strict=True)
         return [responses[index] for index in range(len(requests))]
 
     @torch.no_grad()
@@ -101,8 +107,10 @@ class Sampler:
 
         limits = [[request.max_new_tokens] * request.n for request in requests]
         self._decode([request.prompt for request in requests], limits, choose, self._stop_ids)
-        rows = iter(drawn.cpu())
-        return [[self._to_its_end(row[: r.max_new_tokens]) for row in islice(rows, r.n)] for r in requests]
+        rows, responses = iter(drawn.cpu()), []
+        for request in requests:
+            responses.append([self._to_its_end(row[: request.max_new_tokens]) for row in islice(rows, request.n)])
+        return responses
 
     def _generate(self, request: SampleRequest) -> list[Tensor]:
         settings = (request.n, request.max_new_tokens, request.temperature, request.top_p, request.seed)
@@ -125,7 +133,7 @@ class Sampler:
             cache = BranchCache(PromptCache(prompts), list(map(len, limits)), steps)
             logits = self._prefill(cache.prompts)[upload(cache.owners(), device)]
             cache.allocate()
-            batch = _Batch(self._core, cache, torch.tensor([limit for each in limits for limit in each]), self._graphs)
+            batch = _Batch(self._core, cache, torch.tensor(list(chain.from_iterable(limits))), self._graphs)
             has_nan = torch.zeros((), dtype=torch.bool, device=device)
             for step in range(steps):
                 has_nan |= logits.isnan().any()
@@ -172,7 +180,10 @@ class _Batch:
         self._lay_out(step=0)
 
     def drop_ended(self, running: Tensor, tokens: Tensor, step: int) -> Tensor:
-        """Returns the tokens of those that stay. A graph must then be captured again, so it waits until that pays."""
+        """Drop the branches that have ended, and return the tokens of those that stay.
+
+        A graph would have to be captured again, so under one they stay until dropping them pays.
+        """
         if running.all():
             return tokens
         if self._graph and not self._graph.problem:
@@ -218,7 +229,7 @@ def graph_problem(core: Any) -> str | None:
 
 
 def _note_outcome(core: Any, graph: GraphedStep) -> None:
-    """On the model, which outlives its samplers, so that it is logged once and a failure is not repeated."""
+    """Log whether a graph works, and record it on the model, so that later samplers do not repeat a failure."""
     if graph.problem and not graph_problem(core):
         core.graph_problem = graph.problem
         log.info("Decoding steps are launched one by one, in place of a CUDA graph: %s.", graph.problem)

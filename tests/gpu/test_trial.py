@@ -129,7 +129,7 @@ def kept_bytes_and_estimate(policy):
             return response_logprobs(model, groups).sum()
 
     budget = recomputation.Recomputation(model, 1, 0)
-    budget.probe(lambda groups: output(groups).backward(), team=1)
+    budget.probe(lambda groups: output(groups).backward(), sequence_parallel=1)
     model.activation_checkpointing_disable()
     before = torch.cuda.memory_allocated()
     _held = output([TokenGroup(torch.arange(1500) % 300, [torch.arange(5), torch.arange(7)])])

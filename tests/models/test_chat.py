@@ -41,9 +41,9 @@ def whole(tokens):
     return [torch.cat([tokens.prompt, response]).tolist() for response in tokens.responses]
 
 
-def stock(tokenizer, own, **kwargs):
-    chats = [own.prompt + as_messages(response) for response in own.responses]
-    return [tokenizer.apply_chat_template(chat, tools=own.tools, **kwargs)["input_ids"] for chat in chats]
+def stock(tokenizer, example, **kwargs):
+    chats = [example.prompt + as_messages(response) for response in example.responses]
+    return [tokenizer.apply_chat_template(chat, tools=example.tools, **kwargs)["input_ids"] for chat in chats]
 
 
 @pytest.fixture(scope="module")
@@ -57,23 +57,23 @@ def short(policy):
 
 
 def test_ids_equal_those_of_apply_chat_template(smollm):
-    own = group(
+    example = group(
         "Because.",
         "因为",
         "",
         prompt=messages(("system", "Be brief"), ("user", "A"), ("assistant", "B"), ("user", "C")),
     )
-    assert whole(smollm.for_policy(own)) == whole(smollm.for_scorer(own)) == stock(smollm.tokenizer, own)
+    assert whole(smollm.for_policy(example)) == whole(smollm.for_scorer(example)) == stock(smollm.tokenizer, example)
 
 
 def test_no_token_merges_across_the_prompts_end(smollm):
-    own = group("\n  indented", "plain")
-    prompt = smollm.tokenizer.apply_chat_template(own.prompt, add_generation_prompt=True)["input_ids"]
-    assert stock(smollm.tokenizer, own)[0][: len(prompt)] != prompt, "this case must merge when tokenised whole"
-    tokens = smollm.for_policy(own)
+    example = group("\n  indented", "plain")
+    prompt = smollm.tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True)["input_ids"]
+    assert stock(smollm.tokenizer, example)[0][: len(prompt)] != prompt, "this case must merge when tokenised whole"
+    tokens = smollm.for_policy(example)
     assert tokens.prompt.tolist() == prompt
     assert smollm.tokenizer.decode(tokens.responses[0]) == "\n  indented<|im_end|>\n"
-    assert whole(smollm.for_scorer(own)) == stock(smollm.tokenizer, own)
+    assert whole(smollm.for_scorer(example)) == stock(smollm.tokenizer, example)
 
 
 def test_there_is_one_bos(tmp_path):
@@ -92,23 +92,23 @@ def test_there_is_one_bos(tmp_path):
 )
 def test_the_split_holds_for_templates_that_add_or_strip_a_think_block(policy, name, thinking):
     chat = templated(policy, name, enable_thinking=thinking)
-    own = group("<think>\nHmm.\n</think>\n\nYes.", "No.")
-    tokens = chat.for_policy(own)
-    asked = chat.tokenizer.apply_chat_template(own.prompt, add_generation_prompt=True, **chat.template_kwargs)
+    example = group("<think>\nHmm.\n</think>\n\nYes.", "No.")
+    tokens = chat.for_policy(example)
+    asked = chat.tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True, **chat.template_kwargs)
     assert tokens.prompt.tolist() == asked["input_ids"]
-    for text, response in zip(own.responses, tokens.responses, strict=True):
+    for text, response in zip(example.responses, tokens.responses, strict=True):
         assert chat.tokenizer.decode(response).count(text) == 1
         assert chat.stop_ids & set(response.tolist())
 
 
 def test_tools_and_tool_calls_are_encoded_or_refused(policy, smollm):
-    own = group([{"role": "assistant", "content": "", "tool_calls": [CALL]}], "No idea.", tools=TOOLS)
+    example = group([{"role": "assistant", "content": "", "tool_calls": [CALL]}], "No idea.", tools=TOOLS)
     chat = templated(policy, "qwen3")
-    assert whole(chat.for_policy(own)) == whole(chat.for_scorer(own)) == stock(chat.tokenizer, own)
+    assert whole(chat.for_policy(example)) == whole(chat.for_scorer(example)) == stock(chat.tokenizer, example)
     assert "Oslo" in chat.tokenizer.decode(
-        ChatTemplate(policy, ChatConfig(chat_template="plain")).for_policy(own).responses[0]
+        ChatTemplate(policy, ChatConfig(chat_template="plain")).for_policy(example).responses[0]
     )
-    for lost in (own, replace(own, tools=None), group("A", prompt="What is the weather?", tools=TOOLS)):
+    for lost in (example, replace(example, tools=None), group("A", prompt="What is the weather?", tools=TOOLS)):
         with pytest.raises(UserError, match=r"row row-1: .* leaves out"):
             smollm.for_policy(lost)
 
@@ -180,9 +180,9 @@ def test_truncation_never_leaves_two_responses_identical_for_a_scorer(short, pro
 
 @given(st.text(min_size=1), st.lists(st.text(), min_size=1, max_size=3), st.integers(1, 60), st.booleans())
 def test_whatever_the_text_a_group_fits_and_each_response_ends_its_turn(short, prompt, responses, repeats, document):
-    own = group(*(text * repeats for text in responses), prompt=f"{prompt * repeats}\n\nWhy?")
-    own = replace(own, meta={"query": "Why?"} if document else {})
-    tokens = short.for_policy(own)
+    example = group(*(text * repeats for text in responses), prompt=f"{prompt * repeats}\n\nWhy?")
+    example = replace(example, meta={"query": "Why?"} if document else {})
+    tokens = short.for_policy(example)
     assert tokens.longest() <= 160
     assert short.tokenizer.decode(tokens.prompt).endswith("Why?<|im_end|>\n<|im_start|>assistant\n")
     assert all(short.tokenizer.decode(ids).endswith("<|im_end|>\n") for ids in tokens.responses)

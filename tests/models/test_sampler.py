@@ -114,7 +114,7 @@ def test_prompts_decode_side_by_side_in_place_and_finished_branches_leave():
 
     model.model.register_forward_hook(note, with_kwargs=True)
     lengths = [(6, 6), (2, 3, 4)]
-    groups = [TokenGroup(prompt(4, seed), [prompt(n) for n in own]) for seed, own in enumerate(lengths)]
+    groups = [TokenGroup(prompt(4, seed), [prompt(n) for n in sizes]) for seed, sizes in enumerate(lengths)]
     Sampler(model, ()).likelihoods(groups)
     assert rows == [4 + 4, 5, 4, 3, 2, 2]
     assert len(addresses) == 1

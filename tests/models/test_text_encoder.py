@@ -57,7 +57,7 @@ def test_a_scorers_ids_are_those_of_apply_chat_template_on_each_whole_conversati
         for _ in range(12):
             group = random_group(rng)
             conversations = [group.prompt + as_messages(response) for response in group.responses]
-            expected = [chat.tokenizer.apply_chat_template(each, **variables)["input_ids"] for each in conversations]
+            expected = [chat.tokenizer.apply_chat_template(turns, **variables)["input_ids"] for turns in conversations]
             tokens = chat.for_scorer(group)
             assert [torch.cat([tokens.prompt, response]).tolist() for response in tokens.responses] == expected
             assert chat.length(group) == max(map(len, expected))
@@ -108,7 +108,9 @@ def test_other_families_of_tokenizers_and_every_kind_of_added_token(family):
 def test_a_document_is_tokenised_once_for_all_responses_and_rows(monkeypatch, template, kind):
     chat, document = ChatTemplate(tiny.SMOLLM, ChatConfig(chat_template=template)), topics["specialnames"][:20_000]
     stock, seen = text_encoder._encode_all, []
-    monkeypatch.setattr(text_encoder, "_encode_all", lambda own, texts: seen.extend(texts) or stock(own, texts))
+    monkeypatch.setattr(
+        text_encoder, "_encode_all", lambda tokenizer, texts: seen.extend(texts) or stock(tokenizer, texts)
+    )
     for row in range(3):
         getattr(chat, kind)(Group(row, [{"role": "user", "content": document}], [f"Yes {row}", "No", "Maybe"]))
-    assert sum(document[:1000] in each for each in seen) == 1
+    assert sum(document[:1000] in text for text in seen) == 1

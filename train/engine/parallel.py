@@ -14,7 +14,7 @@ from torch import nn
 
 from ...core.config import Config
 from ...core.context import changed_context, current_context
-from ...core.errors import UserError, first_line
+from ...core.errors import UserError, first_line, under_key
 from ...core.files import read_text
 from ...models.kernels.tiles import mlps_of
 from ...models.loading import sharding
@@ -76,13 +76,14 @@ class DeepSpeedConfig(Config):
         return keys
 
     def settings(self) -> dict[str, Any] | None:
+        """The JSON that DeepSpeed is given, or None without DeepSpeed."""
         if self.kind == "none" and self.config is None:
             return None
         if importlib.util.find_spec("deepspeed") is None:
             raise UserError("DeepSpeed is not installed. In prefloop's folder, run `pip install '.[deepspeed]'`")
-        own = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._own_settings(self.config)
-        sums = FP32_SUMS if own["zero_optimization"].get("stage", 0) >= 2 else {}
-        return DEFAULTS | KEEP_OPTIMISER | sums | own | BATCH_KEYS
+        chosen = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._read_file(self.config)
+        sums = FP32_SUMS if chosen["zero_optimization"].get("stage", 0) >= 2 else {}
+        return DEFAULTS | KEEP_OPTIMISER | sums | chosen | BATCH_KEYS
 
     def zero(self) -> dict[str, Any]:
         return {"stage": 0} | (self.settings() or {}).get("zero_optimization", {})
@@ -94,16 +95,14 @@ class DeepSpeedConfig(Config):
         return f"ZeRO-{self.zero()['stage']} and launch.processes={ranks}"
 
     def identity(self) -> dict[str, Any]:
-        try:
+        with under_key("kind" if self.config is None else "config"):
             settings = self.settings() or {}
-        except UserError as error:
-            raise UserError(f"{'kind' if self.config is None else 'config'}: {error}") from error
         keys = ("optimizer", "scheduler", *DEFAULTS)
         return {key: settings[key] for key in keys if key in settings and settings[key] != DEFAULTS.get(key)}
 
     @contextmanager
     def in_force(self) -> Generator[None]:
-        """Around a job, on each of its ranks."""
+        """Set DeepSpeed up for a job, and take it down afterwards. Every rank must enter the block."""
         if self.settings() is None:
             yield
             return
@@ -120,7 +119,7 @@ class DeepSpeedConfig(Config):
                 cleanup.enter_context(sharding.zero3(self.zero(), self.gather_share))
             yield
 
-    def _own_settings(self, path: str) -> dict[str, Any]:
+    def _read_file(self, path: str) -> dict[str, Any]:
         if self.kind != "none":
             raise UserError(f"cannot be combined with deepspeed={self.kind}")
         try:
@@ -138,7 +137,7 @@ class DeepSpeedConfig(Config):
 
 
 def discard(engine: Any) -> None:
-    """Free its memory. DeepSpeed keeps references to an engine's parts for as long as the process lives."""
+    """Free an engine's memory. DeepSpeed keeps references to its parts for as long as the process lives."""
     engine.destroy()
     for parameter in engine.module.parameters():
         parameter.data, parameter.grad = parameter.new_empty(0), None
@@ -146,9 +145,10 @@ def discard(engine: Any) -> None:
 
 
 def fetch_as_one(model: nn.Module) -> None:
-    """For ZeRO-3, under which all ranks must call the same modules in a pass, however long their rows are.
+    """Have ZeRO-3 gather the weights of each MLP, and of the head, once for all that runs inside it.
 
-    An MLP is called for each tile and may choose experts, and a head for each chunk of logits.
+    All ranks must gather the same weights in a pass, however long their rows are. But an MLP's parts are called for
+    each tile and chosen expert, and the head's for each chunk of logits.
     """
     from deepspeed.utils import set_z3_leaf_module
 

@@ -19,7 +19,10 @@ USABLE = 0.7  # Of the spare memory. The rest is for what a short probe does not
 
 
 class Recomputation:
-    """For a model whose layers are all checkpointed. Its budget comes from a trial, and from a short probe."""
+    """Switches activation checkpointing off in as many layers as the memory allows.
+
+    The model starts with all layers checkpointed. `trial_bytes` is what a pass of `trial_tokens` took that way.
+    """
 
     def __init__(self, model: nn.Module, trial_tokens: int, trial_bytes: int) -> None:
         layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
@@ -28,8 +31,8 @@ class Recomputation:
         self._trial_tokens, self._trial_bytes = trial_tokens, trial_bytes
         self._token_bytes = 1.0
 
-    def probe(self, train_on: TrainOn, team: int) -> None:
-        """Measure what a token takes without any checkpointing. `team` ranks split a row between them."""
+    def probe(self, train_on: TrainOn, sequence_parallel: int) -> None:
+        """Measure what a token takes without any checkpointing. `sequence_parallel` ranks split each row."""
         saved: dict[int, Tensor] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -37,7 +40,7 @@ class Recomputation:
                 saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
             return tensor.detach()
 
-        ids = torch.arange(PROBE_TOKENS * team) % PROBE_TOKENS
+        ids = torch.arange(PROBE_TOKENS * sequence_parallel) % PROBE_TOKENS
         self._keep(len(self._layers))
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             train_on([TokenGroup(ids[:-1], [ids[-1:]])])
@@ -45,7 +48,7 @@ class Recomputation:
         self._token_bytes = max(1, sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / PROBE_TOKENS)
 
     def decide_for_each_pass(self) -> None:
-        """By its tokens, and by the memory that is free when it starts."""
+        """Choose the layers anew before each pass, by its tokens and by the memory that is free then."""
 
         def before_pass(_: nn.Module, inputs: Any) -> None:
             if torch.is_grad_enabled():
@@ -55,7 +58,7 @@ class Recomputation:
         self._log(self._layers_that_fit(self._trial_tokens), "the largest pass, and fewer in smaller ones")
 
     def decide_once(self, tokens: int) -> None:
-        """For passes of up to `tokens`. Under DeepSpeed, all ranks must run the same layers in the same order."""
+        """Choose the layers for all passes of up to `tokens`. Under DeepSpeed, all ranks must recompute the same."""
         self._keep(kept := ranks.least(self._layers_that_fit(tokens)))
         self._log(kept, "every pass")
 
@@ -65,7 +68,7 @@ class Recomputation:
         return int(len(self._layers) * min(1, max(0, share)))
 
     def _keep(self, count: int) -> None:
-        """They are spread evenly, since layers may differ in size."""
+        """Have `count` layers keep their activations. They are spread evenly, since layers may differ in size."""
         total = len(self._layers)
         for place, layer in enumerate(self._layers):
             layer.gradient_checkpointing = (place + 1) * count // total == place * count // total

@@ -1,4 +1,4 @@
-"""A checkpoint's weights and optimiser state by parameter name, so that any number of ranks can take them up.
+"""A checkpoint's weights and optimiser state by parameter name, so that any number of ranks can load them.
 
 DeepSpeed's own converter needs Adam, writes a second copy, and cannot go to or from a run without DeepSpeed.
 """
@@ -27,7 +27,7 @@ State = Callable[[str], dict[str, Any]]
 
 
 def saved_weights(checkpoint: Path, model: nn.Module) -> dict[str, Tensor]:
-    """Under the names that they have in `model`. The files may have others, as for a mixture of experts."""
+    """Read a checkpoint's weights by their names in `model`. The files may have others, as for experts."""
     if not isinstance(model, PeftModel):
         with sharding.weights_on_demand():  # So that it is not sharded. Its tensors are maps of the files.
             return type(unwrapped(model)).from_pretrained(checkpoint, dtype=torch.float32).state_dict()
@@ -38,6 +38,7 @@ def saved_weights(checkpoint: Path, model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def set_weights(parameters: Parameters, weights: Mapping[str, Tensor], has_masters: bool) -> None:
+    """Copy weights into the parameters, and with `has_masters` into DeepSpeed's fp32 copies of them."""
     for name, parameter in parameters.items():
         with sharding.changing([parameter]):
             parameter.data.copy_(weights[name])
@@ -109,7 +110,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _shaped(state: dict[str, Any], shape: Sequence[int]) -> dict[str, Any]:
-    """Without ZeRO-3's padding, and no longer a map of the checkpoint's file."""
+    """Copy a state out of the checkpoint's mapped file, in its parameter's shape and without ZeRO-3's padding."""
     arrays = {key: value for key, value in state.items() if _is_array(value)}
     if any(value.numel() < prod(shape) or not value.is_floating_point() for value in arrays.values()):
         raise UserError("this optimiser's state resumes only with the settings that saved it", key="trainer.optim")

@@ -1,4 +1,4 @@
-"""Sequence parallelism: a team of ranks splits each shared row by its tokens, and for attention by its heads."""
+"""Sequence parallelism: a group of ranks splits each shared row by its tokens, and for attention by its heads."""
 
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -24,65 +24,70 @@ def check_team(size: int, ranks: int, config: Any) -> None:
 
 
 def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
-    """In passes with gradients, which every `size` neighbouring ranks must then make on the same groups.
+    """Split each row of a pass with gradients among a sequence-parallel group of `size` neighbouring ranks.
 
-    Each of them gets the whole loss, so their gradients add up to `size` times its gradient.
+    They must all make that pass on the same row. Each gets the whole loss, so their gradients add up to `size` times
+    its gradient.
     """
     core = unwrapped(model)
     if not shares_prompts(model):
         raise UserError("needs a model that takes the shared-prompt pass", key="deepspeed.sequence_parallel")
     check_team(size, dist.get_world_size(), core.config.get_text_config())
-    team: Any = dist.new_subgroups(size, timeout=timeout)[0]
+    sp_group: Any = dist.new_subgroups(size, timeout=timeout)[0]
 
     def states(core: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
         if not torch.is_grad_enabled():
             return row_states(core, ids, positions, layout, kept)
-        filler = -len(ids) % size  # A prompt of its own, which nothing attends to.
+        filler = -len(ids) % size  # Padding, as a prompt that nothing attends to.
         length = (len(ids) + filler) // size
-        start = dist.get_rank(team) * length
-        ids, positions = (pad(own, (0, filler))[start : start + length] for own in (ids, positions))
+        start = dist.get_rank(sp_group) * length
+        ids, positions = (pad(row, (0, filler))[start : start + length] for row in (ids, positions))
         whole = replace(layout, groups=[*layout.groups, [filler]]) if filler else layout
         places = [place for place, token in enumerate(kept) if start <= token < start + length]
-        own = row_states(core, ids, positions, _SplitRow(whole, team), [kept[place] - start for place in places])
-        index = torch.tensor(places, dtype=torch.long, device=own.device)
-        return _Sum.apply(own.new_zeros(len(kept), own.shape[1]).index_copy(0, index, own), team)
+        kept_here = [kept[place] - start for place in places]
+        local = row_states(core, ids, positions, _SplitRow(whole, sp_group), kept_here)
+        index = torch.tensor(places, dtype=torch.long, device=local.device)
+        return _Sum.apply(local.new_zeros(len(kept), local.shape[1]).index_copy(0, index, local), sp_group)
 
     core.row_states = states
 
 
 @dataclass(frozen=True)
 class _SplitRow:
-    """After Ulysses' exchange a rank has the whole row for some of the heads, so the prompt is shared as ever."""
+    """The layout of a rank's part of a row.
+
+    After Ulysses' exchange a rank has the whole row for some of the heads, and attends over it as without a split.
+    """
 
     whole: SharedRow
-    team: Any
+    sp_group: Any
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         from deepspeed.sequence.layer import DistributedAttention
 
-        size, key_heads = dist.get_world_size(self.team), k.shape[1]
+        size, key_heads = dist.get_world_size(self.sp_group), k.shape[1]
         if key_heads % size:
-            k, v = (own.repeat_interleave(lcm(key_heads, size) // key_heads, 1) for own in (k, v))
+            k, v = (tensor.repeat_interleave(lcm(key_heads, size) // key_heads, 1) for tensor in (k, v))
         if rule.sinks is not None:
-            rule = replace(rule, sinks=rule.sinks.chunk(size)[dist.get_rank(self.team)])
+            rule = replace(rule, sinks=rule.sinks.chunk(size)[dist.get_rank(self.sp_group)])
 
-        def local(*by_token: Tensor) -> Tensor:
-            q, k, v = (own.transpose(1, 2) for own in by_token)
+        def attend_locally(*by_token: Tensor) -> Tensor:
+            q, k, v = (tensor.transpose(1, 2) for tensor in by_token)
             return self.whole.attend(layer, q, k, v, rule).transpose(1, 2)
 
-        attention = DistributedAttention(local, self.team, scatter_idx=2, gather_idx=1)  # pyright: ignore[reportArgumentType]
-        return attention(*(own.transpose(1, 2) for own in (q, k, v)), 0).transpose(1, 2)
+        attention = DistributedAttention(attend_locally, self.sp_group, scatter_idx=2, gather_idx=1)  # pyright: ignore[reportArgumentType]
+        return attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), 0).transpose(1, 2)
 
 
 class _Sum(torch.autograd.Function):
-    """Over a team, in both directions."""
+    """Sums a tensor over a sequence-parallel group, and its gradient too."""
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor, team: Any) -> Tensor:
-        ctx.team, total = team, part.contiguous().clone()
-        dist.all_reduce(total, group=team)
+    def forward(ctx: Any, part: Tensor, sp_group: Any) -> Tensor:
+        ctx.sp_group, total = sp_group, part.contiguous().clone()
+        dist.all_reduce(total, group=sp_group)
         return total
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, None]:
-        return _Sum.apply(gradients[0], ctx.team), None
+        return _Sum.apply(gradients[0], ctx.sp_group), None

@@ -63,8 +63,8 @@ def set_size(size, device=None):
 
 
 def empty_cache():
-    for each in ledgers.values():
-        each.reserved = each.allocated
+    for account in ledgers.values():
+        account.reserved = account.allocated
 
 
 def reset_peak_memory_stats(device=None):
