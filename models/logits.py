@@ -11,13 +11,13 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_LOGITS = 2**26  # 256 MiB in fp32: 523 tokens of Llama 3's vocabulary.
 
 
-def chunked_logprobs(core: Any, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def chunked_logprobs(hf_model: Any, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """[tokens]: the log-probability of each target, from the states [tokens, size] that predict them."""
-    size, head = max(1, CHUNK_LOGITS // core.config.get_text_config().vocab_size), core.get_output_embeddings()
+    size, head = max(1, CHUNK_LOGITS // hf_model.config.get_text_config().vocab_size), hf_model.get_output_embeddings()
 
     def in_chunks(project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         def chunk_logprobs(states: Tensor, targets: Tensor) -> Tensor:
-            return logprobs_of(_adjusted(core, project(states)), targets, temperature)
+            return logprobs_of(_adjusted(hf_model, project(states)), targets, temperature)
 
         *earlier, last = zip(states.split(size), targets.split(size), strict=True)
         # The backward pass starts with the last chunk, and computes the others' logits again in their turn.
@@ -39,18 +39,18 @@ def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return -cross_entropy(logits, targets.to(logits.device, torch.long), reduction="none")
 
 
-def _adjusted(core: Any, logits: Tensor) -> Tensor:
+def _adjusted(hf_model: Any, logits: Tensor) -> Tensor:
     """Scale and cap the head's output as the architecture does. One that does more fails the check at loading."""
-    if scale := _setting(core, "logit_scale"):
+    if scale := _setting(hf_model, "logit_scale"):
         logits = logits * scale
-    if divisor := _setting(core, "logits_scaling"):
+    if divisor := _setting(hf_model, "logits_scaling"):
         logits = logits / divisor
-    if cap := _setting(core, "final_logit_softcapping"):
+    if cap := _setting(hf_model, "final_logit_softcapping"):
         logits = torch.tanh(logits / cap) * cap
     return logits
 
 
-def _setting(core: Any, name: str) -> float | None:
+def _setting(hf_model: Any, name: str) -> float | None:
     """A value of the config, if the architecture declares it. A converted checkpoint may have keys that it ignores."""
-    config = core.config.get_text_config()
+    config = hf_model.config.get_text_config()
     return getattr(config, name) if hasattr(type(config), name) else None

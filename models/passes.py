@@ -49,25 +49,25 @@ def unwrapped(model: nn.Module) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def forward(core: Any, **inputs: Any) -> Any:
+def forward(hf_model: Any, **inputs: Any) -> Any:
     """Run a model's forward without its hooks and wrappers, which have already run if a trainer called the model."""
-    return type(core).forward(core, **inputs)
+    return type(hf_model).forward(hf_model, **inputs)
 
 
 def share_prompts(model: nn.Module) -> bool:
     """Switch a model to the shared-prompt pass if it can take it, and say whether it could."""
-    core = unwrapped(model)
+    hf_model = unwrapped(model)
     if reason := why_plain(model):
         log.info("Each response is computed with its own copy of the prompt: %s.", reason)
     else:
-        core.set_attn_implementation(SHARED_ATTENTION)
+        hf_model.set_attn_implementation(SHARED_ATTENTION)
     return shares_prompts(model)
 
 
 def why_plain(model: nn.Module) -> str | None:
     """The reason for which a model cannot take the shared-prompt pass, if there is one."""
-    core = unwrapped(model)
-    return why_not_shared(core, lambda: _probe(core))
+    hf_model = unwrapped(model)
+    return why_not_shared(hf_model, lambda: _probe(hf_model))
 
 
 def shares_prompts(model: nn.Module) -> bool:
@@ -88,13 +88,13 @@ def logprobs_and_states(
     model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`token_logprobs`, and for each response the hidden states [tokens, size] from which its tokens are predicted."""
-    core = unwrapped(model)
+    hf_model = unwrapped(model)
     responses = [response for group in groups for response in group.responses]
     if shares_prompts(model):
         states = response_states(model, groups)
-        logprobs = chunked_logprobs(core, states, upload(torch.cat(responses), states.device), temperature)
+        logprobs = chunked_logprobs(hf_model, states, upload(torch.cat(responses), states.device), temperature)
     else:
-        logits, states = _plain_logits_and_states(core, groups)
+        logits, states = _plain_logits_and_states(hf_model, groups)
         logprobs = logprobs_of(logits, torch.cat(responses), temperature)
     lengths = [len(response) for response in responses]
     return list(logprobs.split(lengths)), list(states.split(lengths))
@@ -102,14 +102,14 @@ def logprobs_and_states(
 
 def response_states(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     """[tokens, size]: a decoder's last hidden state before each response token, in order over all the groups."""
-    core = unwrapped(model)
+    hf_model = unwrapped(model)
     if shares_prompts(model):
         # The prompt's last token comes before the first of each response.
         kept = []
         for prompt_end, start, length in _response_spans(groups):
             kept += [prompt_end, *range(start, start + length - 1)]
-        return _shared_states(core, groups, kept)
-    rows = core.base_model(**_padded_rows(core, groups), use_cache=False).last_hidden_state
+        return _shared_states(hf_model, groups, kept)
+    rows = hf_model.base_model(**_padded_rows(hf_model, groups), use_cache=False).last_hidden_state
     spans = [(len(group.prompt) - 1, len(response)) for group in groups for response in group.responses]
     return torch.cat([row[first : first + length] for row, (first, length) in zip(rows, spans, strict=True)])
 
@@ -124,36 +124,38 @@ def sequence_logits(model: nn.Module, groups: Sequence[TokenGroup], segments: bo
 
     With `segments`, a response's tokens are of the second token type, as in BERT's pairs.
     """
-    core = unwrapped(model)
+    hf_model = unwrapped(model)
     if not shares_prompts(model):
-        inputs = _padded_rows(core, groups, always_masked=segments)
+        inputs = _padded_rows(hf_model, groups, always_masked=segments)
         if segments:
             mask = inputs["attention_mask"]
             starts = mask.new_tensor([[len(group.prompt)] for group in groups for _ in group.responses])
             inputs["token_type_ids"] = mask * (mask.cumsum(1) > starts)
-        return forward(core, **inputs).logits.float()
+        return forward(hf_model, **inputs).logits.float()
     last_tokens = [start + length - 1 for _, start, length in _response_spans(groups)]
-    return core.score(_shared_states(core, groups, last_tokens)).float()
+    return hf_model.score(_shared_states(hf_model, groups, last_tokens)).float()
 
 
-def _probe(core: Any) -> Tensor:
+def _probe(hf_model: Any) -> Tensor:
     """The model's outputs for two small groups of arbitrary tokens."""
-    config = core.config.get_text_config()
+    config = hf_model.config.get_text_config()
     ids = torch.randint(config.vocab_size // 2, (30,), generator=torch.Generator().manual_seed(0))
     ids = ids + (ids == getattr(config, "pad_token_id", None))  # A stock score head passes over padding.
     parts = ids.split([7, 6, 3, 4, 5, 5])
     groups = [TokenGroup(parts[0], parts[1:3]), TokenGroup(parts[3], parts[4:])]
-    return sequence_scores(core, groups) if hasattr(core, "score") else torch.cat(token_logprobs(core, groups))
+    if hasattr(hf_model, "score"):
+        return sequence_scores(hf_model, groups)
+    return torch.cat(token_logprobs(hf_model, groups))
 
 
-def _plain_logits_and_states(core: Any, groups: Sequence[TokenGroup]) -> tuple[Tensor, Tensor]:
+def _plain_logits_and_states(hf_model: Any, groups: Sequence[TokenGroup]) -> tuple[Tensor, Tensor]:
     """The logits and hidden states that predict the response tokens, from one padded row for each response."""
-    inputs, head_inputs = _padded_rows(core, groups), []
+    inputs, head_inputs = _padded_rows(hf_model, groups), []
     width = inputs["input_ids"].shape[1]
-    if "logits_to_keep" in inspect.signature(type(core).forward).parameters:
+    if "logits_to_keep" in inspect.signature(type(hf_model).forward).parameters:
         inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
-    with core.get_output_embeddings().register_forward_pre_hook(lambda _, states: head_inputs.append(states[0])):
-        logits = forward(core, **inputs, use_cache=False).logits
+    with hf_model.get_output_embeddings().register_forward_pre_hook(lambda _, states: head_inputs.append(states[0])):
+        logits = forward(hf_model, **inputs, use_cache=False).logits
     lengths = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
     kept_width, spans = logits.shape[1], []  # There are logits for the last `kept_width` columns.
     for row, (prompt_tokens, response_tokens) in enumerate(lengths):
@@ -172,7 +174,7 @@ def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:
     return spans
 
 
-def _shared_states(core: Any, groups: Sequence[TokenGroup], kept: list[int]) -> Tensor:
+def _shared_states(hf_model: Any, groups: Sequence[TokenGroup], kept: list[int]) -> Tensor:
     """[kept, size]: last hidden states of one row that holds all the groups.
 
     Sequence parallelism gives the model a `row_states` to use in place of this module's.
@@ -182,14 +184,14 @@ def _shared_states(core: Any, groups: Sequence[TokenGroup], kept: list[int]) -> 
         start = len(group.prompt)
         ids += [group.prompt, *group.responses]
         positions += [torch.arange(start), *(torch.arange(start, start + len(tokens)) for tokens in group.responses)]
-    layout = SharedRow([group.lengths() for group in groups], kernels_of(core))
-    return getattr(core, "row_states", row_states)(core, torch.cat(ids), torch.cat(positions), layout, kept)
+    layout = SharedRow([group.lengths() for group in groups], kernels_of(hf_model))
+    return getattr(hf_model, "row_states", row_states)(hf_model, torch.cat(ids), torch.cat(positions), layout, kept)
 
 
-def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: list[int]) -> Tensor:
-    output = core.base_model(
-        input_ids=upload(ids[None].long(), core.device),
-        position_ids=upload(positions[None], core.device),
+def row_states(hf_model: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: list[int]) -> Tensor:
+    output = hf_model.base_model(
+        input_ids=upload(ids[None].long(), hf_model.device),
+        position_ids=upload(positions[None], hf_model.device),
         layout=layout,
         use_cache=False,
     )
@@ -197,19 +199,19 @@ def row_states(core: Any, ids: Tensor, positions: Tensor, layout: Layout, kept: 
     return states[upload(torch.tensor(kept, dtype=torch.long), states.device)]
 
 
-def _needs_mask(core: Any) -> bool:
+def _needs_mask(hf_model: Any) -> bool:
     """Whether padded rows need an attention mask, which is expanded to [rows, tokens, tokens].
 
     A causal model never sees padding on the right. But on a GPU without the flash kernel, unmasked grouped heads would
     take SDPA's unfused kernel, which needs far more memory than the mask.
     """
-    return not is_causal(core) or (core.device.type == "cuda" and FLASH not in kernels_of(core).passed)
+    return not is_causal(hf_model) or (hf_model.device.type == "cuda" and FLASH not in kernels_of(hf_model).passed)
 
 
-def _padded_rows(core: Any, groups: Sequence[TokenGroup], always_masked: bool = False) -> dict[str, Any]:
+def _padded_rows(hf_model: Any, groups: Sequence[TokenGroup], always_masked: bool = False) -> dict[str, Any]:
     rows = [torch.cat([group.prompt, response]).long() for group in groups for response in group.responses]
-    pad = getattr(core.config.get_text_config(), "pad_token_id", None) or 0
+    pad = getattr(hf_model.config.get_text_config(), "pad_token_id", None) or 0
     inputs = {"input_ids": pad_sequence(rows, batch_first=True, padding_value=pad)}
-    if always_masked or _needs_mask(core):
+    if always_masked or _needs_mask(hf_model):
         inputs["attention_mask"] = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    return {name: upload(tensor, core.device) for name, tensor in inputs.items()}
+    return {name: upload(tensor, hf_model.device) for name, tensor in inputs.items()}

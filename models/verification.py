@@ -21,39 +21,39 @@ SHARING_ARCHITECTURES = frozenset(
 TOLERANCE = 1e-4  # Of the largest output.
 
 
-def why_not_shared(core: Any, probe: Callable[[], Tensor]) -> str | None:
+def why_not_shared(hf_model: Any, probe: Callable[[], Tensor]) -> str | None:
     """The reason for which a model takes the plain path, if any. `probe` runs a few groups by the path that is set."""
-    if reason := why_never_shared(core):
+    if reason := why_never_shared(hf_model):
         return reason
-    return None if core.config.model_type in SHARING_ARCHITECTURES else _difference(core, probe)
+    return None if hf_model.config.model_type in SHARING_ARCHITECTURES else _difference(hf_model, probe)
 
 
-def why_never_shared(core: Any) -> str | None:
+def why_never_shared(hf_model: Any) -> str | None:
     """The reason for which a model takes the plain path, if that can be told without its weights."""
-    config = core.config.get_text_config()
+    config = hf_model.config.get_text_config()
     if _is_bidirectional(config):
         return "its attention is not causal"
     rope = getattr(config, "rope_parameters", None) or {}
     if any(isinstance(r, dict) and r.get("rope_type") in ("dynamic", "longrope") for r in (rope, *rope.values())):
         return "its rotary frequencies depend on the length of the row"
-    if core.config.model_type in SHARING_ARCHITECTURES:
+    if hf_model.config.model_type in SHARING_ARCHITECTURES:
         return None
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(other)} layers"
-    if core.get_output_embeddings() is None and not hasattr(core, "score"):
+    if hf_model.get_output_embeddings() is None and not hasattr(hf_model, "score"):
         return "it is an encoder"
-    if not core.is_backend_compatible():
+    if not hf_model.is_backend_compatible():
         return "its attention cannot be replaced"
     return None
 
 
-def is_causal(core: Any) -> bool:
+def is_causal(hf_model: Any) -> bool:
     """Whether no output depends on later tokens. Code that came with a model may pool over them, and is not trusted."""
-    config = core.config.get_text_config()
-    if not type(core).__module__.startswith("transformers.") or core.config.is_encoder_decoder:
+    config = hf_model.config.get_text_config()
+    if not type(hf_model).__module__.startswith("transformers.") or hf_model.config.is_encoder_decoder:
         return False
-    stated = {module.is_causal for module in core.get_decoder().modules() if hasattr(module, "is_causal")}
-    has_decoders_head = core.get_output_embeddings() is not None or hasattr(core, "score")
+    stated = {module.is_causal for module in hf_model.get_decoder().modules() if hasattr(module, "is_causal")}
+    has_decoders_head = hf_model.get_output_embeddings() is not None or hasattr(hf_model, "score")
     return stated == {True} and has_decoders_head and not _is_bidirectional(config)
 
 
@@ -61,27 +61,27 @@ def _is_bidirectional(config: Any) -> bool:
     return getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
 
 
-def _difference(core: Any, probe: Callable[[], Tensor]) -> str | None:
+def _difference(hf_model: Any, probe: Callable[[], Tensor]) -> str | None:
     """How the shared pass differs from a plain forward on a few tokens. The model is left as it was."""
-    stock, calls = of_transformers.attention_implementation(core), _Calls()
-    modes = {module: module.training for module in core.modules()}
+    stock, calls = of_transformers.attention_implementation(hf_model), _Calls()
+    modes = {module: module.training for module in hf_model.modules()}
     try:
         with torch.no_grad(), InFloat32():
-            core.eval()
+            hf_model.eval()
             expected = probe()
-            core.set_attn_implementation(SHARED_ATTENTION)
+            hf_model.set_attn_implementation(SHARED_ATTENTION)
             actual = probe()
-            core.base_model(input_ids=torch.tensor([[1, 2]], device=core.device), layout=calls, use_cache=False)
+            hf_model.base_model(input_ids=torch.tensor([[1, 2]], device=hf_model.device), layout=calls, use_cache=False)
     except Exception as error:  # An architecture that was never tried may fail in any way.
         return f"the check of the shared pass failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     finally:
-        core.set_attn_implementation(stock)
+        hf_model.set_attn_implementation(stock)
         for module, training in modes.items():
             module.training = training
     if not (gap := (actual - expected).abs().max()) <= TOLERANCE * expected.abs().max():
         return f"on a few tokens the shared pass differs from a plain forward by {gap:.2g}"
     # A few tokens never reach the edge of a window, so each layer has to state its window.
-    if calls.windows != list(enumerate(_windows(core.config.get_text_config()))):
+    if calls.windows != list(enumerate(_windows(hf_model.config.get_text_config()))):
         return "its layers do not each attend once, within the window that its config gives"
     return None
 

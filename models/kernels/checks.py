@@ -30,11 +30,12 @@ GROUPS = [[150, 9, 1, 70], [1, 4, 3], [6]]
 WINDOW = 5  # So short that a key too many would show.
 
 
-def kernels_of(core: Any) -> Kernels:
+def kernels_of(hf_model: Any) -> Kernels:
     """The kernels that a transformers model would use now, under any autocast."""
-    device = core.device
+    device = hf_model.device
     autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    return proven_kernels(device, torch.get_autocast_dtype("cuda") if autocast else core.dtype, head_size(core.config))
+    dtype = torch.get_autocast_dtype("cuda") if autocast else hf_model.dtype
+    return proven_kernels(device, dtype, head_size(hf_model.config))
 
 
 @contextmanager

@@ -68,14 +68,14 @@ def cache_batches(requests: Sequence[SampleRequest], budget: int) -> Iterator[sl
 
 def tokens_that_fit(sampler: Sampler) -> int:
     """How many tokens' keys and values the sampler may hold now."""
-    core = unwrapped(sampler.model)
-    config, size = core.config.get_text_config(), head_size(core.config)
-    if core.device.type != "cuda" or size is None:
+    hf_model = unwrapped(sampler.model)
+    config, size = hf_model.config.get_text_config(), head_size(hf_model.config)
+    if hf_model.device.type != "cuda" or size is None:
         return CPU_CACHE_TOKENS
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else core.dtype
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else hf_model.dtype
     token_bytes = 2 * config.num_hidden_layers * key_heads * size * dtype.itemsize
-    gpus = {parameter.device for parameter in core.parameters() if parameter.is_cuda} | {core.device}
+    gpus = {parameter.device for parameter in hf_model.parameters() if parameter.is_cuda} | {hf_model.device}
     free = len(gpus) * min(map(free_bytes, gpus)) - bytes_still_to_gather()
     return max(1, int(CACHE_SHARE * (free / token_bytes + sampler.kept_tokens)))
 

@@ -50,7 +50,7 @@ class Sampler:
 
     def __init__(self, model: nn.Module, stop_ids: Collection[int], graphs: bool = True) -> None:
         self.model = model
-        self._core: Any = unwrapped(model)
+        self._hf_model: Any = unwrapped(model)
         self._stop_ids, self._graphs = set(stop_ids), graphs
         self._recent: PromptCache | None = None
 
@@ -81,7 +81,7 @@ class Sampler:
         if not shares_prompts(self.model) or not groups:
             return [torch.stack([t.sum() for t in token_logprobs(self.model, [group])]).cpu() for group in groups]
         responses = [response.long() for group in groups for response in group.responses]
-        given = upload(pad_sequence(responses, batch_first=True), self._core.device)
+        given = upload(pad_sequence(responses, batch_first=True), self._hf_model.device)
         logprobs = torch.zeros_like(given, dtype=torch.float32)
 
         def choose(step: int, branches: Tensor, logits: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Sampler:
         for request in requests:
             generator = torch.Generator().manual_seed(request.seed)
             draws += torch.rand(request.n, request.max_new_tokens, generator=generator).unbind()
-        uniform = upload(pad_sequence(draws, batch_first=True), self._core.device)
+        uniform = upload(pad_sequence(draws, batch_first=True), self._hf_model.device)
         drawn = torch.zeros_like(uniform, dtype=torch.long)
 
         def choose(step: int, branches: Tensor, logits: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class Sampler:
 
     def _generate(self, request: SampleRequest) -> list[Tensor]:
         settings = (request.n, request.max_new_tokens, request.temperature, request.top_p, request.seed)
-        return list(map(self._to_its_end, generate(self._core, request.prompt, *settings, self._stop_ids)))
+        return list(map(self._to_its_end, generate(self._hf_model, request.prompt, *settings, self._stop_ids)))
 
     def _to_its_end(self, ids: Tensor) -> Tensor:
         end = next((place + 1 for place, token in enumerate(ids.tolist()) if token in self._stop_ids), None)
@@ -127,13 +127,13 @@ class Sampler:
 
         On a GPU, a branch that has ended may stay in the batch for a while. `choose` is then still asked about it.
         """
-        device, steps = self._core.device, max(map(max, limits))
+        device, steps = self._hf_model.device, max(map(max, limits))
         stops = upload(torch.tensor(sorted(stop_ids), dtype=torch.long), device)
         with adapters_for_decoding(self.model):
             cache = BranchCache(PromptCache(prompts), list(map(len, limits)), steps)
             logits = self._prefill(cache.prompts)[upload(cache.owners(), device)]
             cache.allocate()
-            batch = _Batch(self._core, cache, torch.tensor(list(chain.from_iterable(limits))), self._graphs)
+            batch = _Batch(self._hf_model, cache, torch.tensor(list(chain.from_iterable(limits))), self._graphs)
             has_nan = torch.zeros((), dtype=torch.bool, device=device)
             for step in range(steps):
                 has_nan |= logits.isnan().any()
@@ -152,17 +152,17 @@ class Sampler:
         earlier, self._recent = self._recent, None
         rows = list(prefill_rows(cache, earlier, PREFILL_TOKENS))
         del earlier
-        device, logits = self._core.device, []
+        device, logits = self._hf_model.device, []
         for pieces in rows:
             ids = torch.cat([cache.prompts[piece.prompt][piece.start : piece.end].long() for piece in pieces])
             positions = torch.cat([torch.arange(piece.start, piece.end) for piece in pieces])
             ends = zip(accumulate(piece.end - piece.start for piece in pieces), pieces, strict=True)
             last = [end - 1 for end, piece in ends if piece.end == len(cache.prompts[piece.prompt])]
-            layout = PrefillRow(cache, pieces, kernels_of(self._core), device)
+            layout = PrefillRow(cache, pieces, kernels_of(self._hf_model), device)
             # The head may be on another device, and takes its indices from the CPU too.
             keep = torch.tensor(last or [0])
-            keep = keep if _is_spread(self._core) else upload(keep, device)
-            row_logits = _logits(self._core, upload(ids, device), upload(positions, device), layout, keep)
+            keep = keep if _is_spread(self._hf_model) else upload(keep, device)
+            row_logits = _logits(self._hf_model, upload(ids, device), upload(positions, device), layout, keep)
             logits.append(row_logits[: len(last)])
         self._recent = cache
         return torch.cat(logits)
@@ -171,10 +171,10 @@ class Sampler:
 class _Batch:
     """The branches that a step runs, in tensors that stay in place until ended branches are dropped."""
 
-    def __init__(self, core: Any, cache: BranchCache, limits: Tensor, graphs: bool) -> None:
-        self._core, self._cache, self._device = core, cache, core.device
-        sharded = any(map(of_deepspeed.is_sharded, core.parameters()))  # Each call then gathers weights.
-        self._graphs = graphs and self._device.type == "cuda" and not sharded and not _is_spread(core)
+    def __init__(self, hf_model: Any, cache: BranchCache, limits: Tensor, graphs: bool) -> None:
+        self._hf_model, self._cache, self._device = hf_model, cache, hf_model.device
+        sharded = any(map(of_deepspeed.is_sharded, hf_model.parameters()))  # Each call then gathers weights.
+        self._graphs = graphs and self._device.type == "cuda" and not sharded and not _is_spread(hf_model)
         self.branches = torch.arange(len(limits), device=self._device)
         self.limits = upload(limits, self._device)
         self._lay_out(step=0)
@@ -203,48 +203,51 @@ class _Batch:
         if self._graph is None:
             return self._step()
         logits = self._graph()
-        _note_outcome(self._core, self._graph)
+        _note_outcome(self._hf_model, self._graph)
         return logits
 
     def _lay_out(self, step: int) -> None:
         cache, device = self._cache, self._device
         self.running = torch.ones_like(self.branches, dtype=torch.bool)
         self._tokens = tokens = torch.zeros_like(self.branches)
-        self._layout = layout = DecodingRow(cache, kernels_of(self._core), device)
+        self._layout = layout = DecodingRow(cache, kernels_of(self._hf_model), device)
         lengths = upload(torch.tensor(cache.prompts.starts).diff()[cache.owners()], device)
-        core, last_steps = self._core, self.limits - 1  # One that has ended must not run past the model's positions.
+        hf_model = self._hf_model
+        last_steps = self.limits - 1  # A branch that has ended must not run past the model's positions.
 
         def run_step() -> Tensor:  # It does not refer to the batch, so that the caches go as soon as that does.
             layout.start_pass()
-            return _logits(core, tokens, lengths + torch.minimum(layout.step, last_steps), layout, keep=0)
+            return _logits(hf_model, tokens, lengths + torch.minimum(layout.step, last_steps), layout, keep=0)
 
         self._step, self._laid_out_at = run_step, step
-        wanted = self._graphs and cache.capacity - step > STEPS_FOR_A_GRAPH and not graph_problem(core)
+        wanted = self._graphs and cache.capacity - step > STEPS_FOR_A_GRAPH and not graph_problem(hf_model)
         self._graph = GraphedStep(run_step, lambda: layout.is_static, device) if wanted else None
 
 
-def graph_problem(core: Any) -> str | None:
+def graph_problem(hf_model: Any) -> str | None:
     """Why this model's steps are not replayed as CUDA graphs, if one has been tried and has failed."""
-    return getattr(core, "graph_problem", None)
+    return getattr(hf_model, "graph_problem", None)
 
 
-def _note_outcome(core: Any, graph: GraphedStep) -> None:
+def _note_outcome(hf_model: Any, graph: GraphedStep) -> None:
     """Log whether a graph works, and record it on the model, so that later samplers do not repeat a failure."""
-    if graph.problem and not graph_problem(core):
-        core.graph_problem = graph.problem
+    if graph.problem and not graph_problem(hf_model):
+        hf_model.graph_problem = graph.problem
         log.info("Decoding steps are launched one by one, in place of a CUDA graph: %s.", graph.problem)
-    elif graph.is_proven and not hasattr(core, "graph_problem"):
-        core.graph_problem = None
+    elif graph.is_proven and not hasattr(hf_model, "graph_problem"):
+        hf_model.graph_problem = None
         log.info("Fast path, checked on this GPU: decoding steps are replayed as a CUDA graph.")
 
 
-def _is_spread(core: Any) -> bool:
-    return len(set(getattr(core, "hf_device_map", {}).values())) > 1
+def _is_spread(hf_model: Any) -> bool:
+    return len(set(getattr(hf_model, "hf_device_map", {}).values())) > 1
 
 
-def _logits(core: Any, ids: Tensor, positions: Tensor, layout: PrefillRow | DecodingRow, keep: int | Tensor) -> Tensor:
+def _logits(
+    hf_model: Any, ids: Tensor, positions: Tensor, layout: PrefillRow | DecodingRow, keep: int | Tensor
+) -> Tensor:
     output = forward(
-        core, input_ids=ids[None], position_ids=positions[None], layout=layout, logits_to_keep=keep, use_cache=False
+        hf_model, input_ids=ids[None], position_ids=positions[None], layout=layout, logits_to_keep=keep, use_cache=False
     )
     return output.logits[0].to(ids.device, torch.float32)
 

@@ -17,7 +17,7 @@ def facts(n):
 
 
 def row(n):
-    """The answer is the document's facts, which stand among sentences on other things."""
+    """A question on a document, whose answer is the facts that stand among its sentences on other things."""
     filler = [f"Orchard {word} yields pears and plums for market." for word in ("one", "two", "three", "four")]
     context = " ".join(f"{fact} {other}" for fact, other in zip(facts(n), filler, strict=True))
     return {"idx": n, "context": context, "query": f"What happened to the lighthouse near {PLACES[n % 8]} ({n})?"} | {

@@ -31,7 +31,7 @@ def logged():
 
 
 def run_there(*arguments, fault=None):
-    """For `gpu.call`: a recipe and its keys. `fault` is a kernel's name and how it is broken."""
+    """Run a recipe with its keys, inside `gpu.call`. `fault` is a kernel's name and how it is broken."""
     from pretend_gpu import activity, faults
 
     with logged() as log, activity.watched() as seen, faults.broken(*fault) if fault else nullcontext():

@@ -11,7 +11,7 @@ def response(grade, bold, fillers):
 
 
 def preferences(count, seed, biased=True):
-    """Without the bias, both responses have the same style, and the better content always wins."""
+    """Pairs with a planted bias of style. Without it, both have the same style, and the better content wins."""
     random, rows = np.random.default_rng(seed), []
     for index in range(count):
         grades = random.choice(4, 2, replace=biased)

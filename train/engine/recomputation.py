@@ -27,7 +27,7 @@ class Recomputation:
     def __init__(self, model: nn.Module, trial_tokens: int, trial_bytes: int) -> None:
         layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
         self._layers = [layer for layer in layers if layer.gradient_checkpointing]
-        self._core = unwrapped(model)
+        self._hf_model = unwrapped(model)
         self._trial_tokens, self._trial_bytes = trial_tokens, trial_bytes
         self._token_bytes = 1.0
 
@@ -54,7 +54,7 @@ class Recomputation:
             if torch.is_grad_enabled():
                 self._keep(self._layers_that_fit(inputs[0].numel()))
 
-        self._core.get_input_embeddings().register_forward_pre_hook(before_pass)
+        self._hf_model.get_input_embeddings().register_forward_pre_hook(before_pass)
         self._log(self._layers_that_fit(self._trial_tokens), "the largest pass, and fewer in smaller ones")
 
     def decide_once(self, tokens: int) -> None:
@@ -64,7 +64,7 @@ class Recomputation:
 
     def _layers_that_fit(self, tokens: int) -> int:
         needed = self._trial_bytes * max(1, tokens / self._trial_tokens)
-        share = USABLE * (free_bytes(self._core.device) - needed) / (tokens * self._token_bytes)
+        share = USABLE * (free_bytes(self._hf_model.device) - needed) / (tokens * self._token_bytes)
         return int(len(self._layers) * min(1, max(0, share)))
 
     def _keep(self, count: int) -> None:

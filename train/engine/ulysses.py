@@ -29,15 +29,15 @@ def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
     They must all make that pass on the same row. Each gets the whole loss, so their gradients add up to `size` times
     its gradient.
     """
-    core = unwrapped(model)
+    hf_model = unwrapped(model)
     if not shares_prompts(model):
         raise UserError("needs a model that takes the shared-prompt pass", key="deepspeed.sequence_parallel")
-    check_team(size, dist.get_world_size(), core.config.get_text_config())
+    check_team(size, dist.get_world_size(), hf_model.config.get_text_config())
     sp_group: Any = dist.new_subgroups(size, timeout=timeout)[0]
 
-    def states(core: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
+    def states(hf_model: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
         if not torch.is_grad_enabled():
-            return row_states(core, ids, positions, layout, kept)
+            return row_states(hf_model, ids, positions, layout, kept)
         filler = -len(ids) % size  # Padding, as a prompt that nothing attends to.
         length = (len(ids) + filler) // size
         start = dist.get_rank(sp_group) * length
@@ -45,11 +45,11 @@ def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
         whole = replace(layout, groups=[*layout.groups, [filler]]) if filler else layout
         places = [place for place, token in enumerate(kept) if start <= token < start + length]
         kept_here = [kept[place] - start for place in places]
-        local = row_states(core, ids, positions, _SplitRow(whole, sp_group), kept_here)
+        local = row_states(hf_model, ids, positions, _SplitRow(whole, sp_group), kept_here)
         index = torch.tensor(places, dtype=torch.long, device=local.device)
         return _Sum.apply(local.new_zeros(len(kept), local.shape[1]).index_copy(0, index, local), sp_group)
 
-    core.row_states = states
+    hf_model.row_states = states
 
 
 @dataclass(frozen=True)

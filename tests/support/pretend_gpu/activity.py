@@ -19,7 +19,7 @@ SYNC_MODES = ("default", "warn", "error")
 @dataclass(eq=False)
 class Activity:
     launches: Counter = field(default_factory=Counter)
-    """By the operator's name. A replayed graph is one launch, named `graph`."""
+    """The launches of each operator, by its name. A replayed graph is one launch, named `graph`."""
     syncs: Counter = field(default_factory=Counter)
     """Waits for the device, blocking uploads included, by the line of prefloop that caused them."""
 

@@ -17,7 +17,7 @@ active = None
 @dataclass
 class Recording:
     steps: list = field(default_factory=list)
-    """Of each kernel: its function, arguments, keyword arguments and results."""
+    """Each kernel's function, arguments, keyword arguments and results."""
     overwritten: list = field(default_factory=list)
     """Each tensor that a kernel has changed, with the values that it has when the capture has ended."""
     error: str | None = None
@@ -56,7 +56,7 @@ def _rubbish(like):
 
 
 def _kept(value):
-    """A graph holds addresses. It sees new values in a tensor's memory, and not new memory behind a tensor."""
+    """The value as a graph holds it: by address, so it sees new values in a tensor and not new memory behind it."""
     if isinstance(value, list | tuple):
         return [_kept(item) for item in value]
     return _same_memory(value) if isinstance(value, torch.Tensor) else value

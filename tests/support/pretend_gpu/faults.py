@@ -23,7 +23,7 @@ _broken = {}
 
 @contextmanager
 def broken(kernel, how):
-    """In this block the kernel gives `wrong` numbers, or `raises`. A graph that is wrong replays nothing."""
+    """Break a kernel, so that it gives `wrong` numbers or `raises`. A graph that is wrong replays nothing."""
     _broken.update(dict.fromkeys(OPERATORS[kernel], {"wrong": False, "raises": True}[how]))
     try:
         yield

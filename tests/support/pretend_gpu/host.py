@@ -32,7 +32,7 @@ def relabel(holder, index):
 
 @contextmanager
 def on_the_cpu(holders):
-    """In this block these are the CPU's, and operators are computed as in a kernel: without autograd or autocast."""
+    """Make these the CPU's for the block, and compute operators as a kernel does: without autograd or autocast."""
     homes = [(holder, holder.device.index) for holder in holders]
     for holder, _ in homes:
         relabel(holder, CPU)

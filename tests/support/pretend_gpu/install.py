@@ -61,5 +61,5 @@ def _properties(device=None):
 
 
 def _no_op():
-    """A new one each time: torch.compile wants torch's functions to be different objects."""
+    """Make a new function that does nothing. torch.compile wants torch's functions to be different objects."""
     return lambda *_, **__: None

@@ -11,7 +11,7 @@ BY_DEVICE = {"copy_", "convolution", "convolution_backward", "_grouped_mm"}
 
 
 def register_those_of_the_cpu():
-    """For each operator that has no CUDA kernel by now."""
+    """Register the CPU's kernel for each operator that has no CUDA kernel by now."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
@@ -57,7 +57,7 @@ def _histogram(values, bins=100, min=0, max=0):
 
 @kernel_of(aten._fused_rms_norm.default)
 def _rms_norm(x, shape, weight, eps):
-    """In fp32, and rounded once, after the weight."""
+    """Compute the norm in fp32, and round once, after the weight."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     eps = torch.finfo(wide.dtype).eps if eps is None else eps
     rstd = (wide.square().mean(_last(shape), keepdim=True) + eps).rsqrt()

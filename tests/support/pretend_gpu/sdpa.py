@@ -103,7 +103,7 @@ def _efficient_backward(grad, q, k, v, mask, out, lse, seed, offset, dropout_p, 
 
 
 def _bias(q, k, mask, is_causal, from_the_end=False):
-    """A causal mask starts at the first key. Only FlashAttention's puts the last query at the last key."""
+    """The mask as a bias. A causal one starts at the first key, but FlashAttention's ends at the last key."""
     bias = 0.0 if mask is None else mask.float()
     if not is_causal:
         return bias
