@@ -31,6 +31,8 @@ class JobContext:
     """How many GPUs the layers of a frozen model are spread over."""
     started: datetime | None = None
     """When the run first started. Chat templates write this date, so a run resumed later has the same prompts."""
+    read_only_caches: bool = False
+    """Whether the caches on disk are only read, as in a dry run."""
     sharded_models: ShardedModels | None = None
     """Set under ZeRO-3."""
     deepspeed_cleanup: ExitStack | None = None

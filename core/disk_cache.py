@@ -5,13 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Generator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
 from filelock import FileLock
 
 from .cache import cache_folder
+from .context import changed_context, current_context
 
 log = logging.getLogger(__name__)
 
@@ -20,18 +21,14 @@ LEAST_FREE_BYTES = 2**30  # A disk with less room than this is left to the run's
 MOST_FILES = 50_000
 PRUNINGS_PER_LIMIT = 32  # The folder is pruned each time that a process has written this part of its limit.
 
-_is_read_only = False
 
-
-@contextmanager
-def read_only(enabled: bool = True) -> Generator[None]:
+def read_only(enabled: bool = True) -> AbstractContextManager[None]:
     """Within this block, such as a dry run, caches are read and nothing is written to them."""
-    global _is_read_only
-    previous, _is_read_only = _is_read_only, _is_read_only or enabled
-    try:
-        yield
-    finally:
-        _is_read_only = previous
+    return changed_context(read_only_caches=enabled or _is_read_only())
+
+
+def _is_read_only() -> bool:
+    return current_context().read_only_caches
 
 
 class DiskCache:
@@ -56,13 +53,13 @@ class DiskCache:
         if content[:CHECKSUM_BYTES] != _checksum(key, value):
             log.info("%s is damaged, so it is computed again.", self._folder / key)
             return None
-        if not _is_read_only:
+        if not _is_read_only():
             with suppress(OSError):
                 os.utime(self._folder / key)  # Marks it as recently used.
         return value
 
     def put(self, key: str, value: bytes) -> None:
-        if _is_read_only or self._has_failed:
+        if _is_read_only() or self._has_failed:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +80,7 @@ class DiskCache:
     def turn(self, key: str, patience: float) -> Generator[None]:
         """Wait for any other process that is computing this key, for at most `patience` seconds."""
         with ExitStack() as held:
-            if not _is_read_only:
+            if not _is_read_only():
                 with suppress(OSError, NotImplementedError):  # Without a lock, the work may just be done twice.
                     self._folder.mkdir(parents=True, exist_ok=True)
                     held.enter_context(FileLock(self._folder / f"{key}.lock").acquire(timeout=patience))

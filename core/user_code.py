@@ -4,7 +4,6 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,7 @@ from .config import Fingerprint
 from .errors import UserError
 from .files import digest, file_fingerprint
 
-_folders: set[str] = set()  # Those that this module has put on sys.path.
+MODULE_PREFIX = "prefloop_user_"  # Of the name that a user's file has in sys.modules.
 
 
 class _Finder(ModuleFinder):
@@ -30,16 +29,17 @@ class _Finder(ModuleFinder):
 
 
 def _imported_beside(path: Path) -> dict[str, str]:
-    """The file of each module that it imports from its own folder, directly or not."""
+    """The file of each module that this file imports from its own folder, directly or not."""
     finder: Any = _Finder([str(path.parent)])
     with suppress(SyntaxError, ImportError):  # Reported when the file is loaded.
         finder.run_script(str(path))
-    return {name: own.__file__ for name, own in sorted(finder.modules.items()) if name != "__main__" and own.__file__}
+    files = {name: module.__file__ for name, module in sorted(finder.modules.items())}
+    return {name: file for name, file in files.items() if file and name != "__main__"}
 
 
 def _code_digest(path: Path) -> str:
-    own = file_fingerprint(path)
-    return digest([own, *map(file_fingerprint, _imported_beside(path).values())])
+    """A hash of the file, and of the files that it imports from its folder."""
+    return digest([file_fingerprint(path), *map(file_fingerprint, _imported_beside(path).values())])
 
 
 def _fingerprint(target: str) -> str:
@@ -59,10 +59,11 @@ Target = Annotated[str, AfterValidator(_file_and_name)]
 
 
 def load_function(key: str, target: str) -> Callable[..., Any]:
+    """Import the function that `target` names. `key` is the recipe key that holds it, for messages."""
     file, _, name = target.rpartition(":")
     path = Path(file).expanduser().resolve()
     try:
-        module = _import(path, _code_digest(path))
+        module = _import(path)
     except Exception as error:
         raise UserError(f"{file} did not load: {describe(error)}", key=key) from error
     if not callable(function := getattr(module, name, None)):
@@ -70,32 +71,53 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
     return function
 
 
-@cache
-def _import(path: Path, fingerprint: str) -> ModuleType:
-    module = ModuleType(f"prefloop_user_{digest([str(path), fingerprint])}")
+def _import(path: Path) -> ModuleType:
+    """Import a user's file, which may import the files beside it as a script can. It runs again only after an edit."""
+    name, folder = MODULE_PREFIX + digest([str(path), _code_digest(path)]), str(path.parent)
+    other_folders = _user_folders() - {folder}
+    _search_before(folder, other_folders)
+    if getattr(sys.modules.get(name), "__prefloop_loaded__", False):
+        _forget_namesakes(path, other_folders)
+        return sys.modules[name]
+    _forget_namesakes(path, other_folders | {folder})  # The edit may have been to a file beside it.
+    module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    # It may import the files beside it, as a script can. Another user's file may have had namesakes of those.
-    _folders.add(folder := str(path.parent))
-    others = [place for place in _folders - {folder} if place in sys.path]
-    sys.path[:] = dict.fromkeys([*(place for place in sys.path if place not in others), folder, *others])
-    tops = {name.partition(".")[0] for name in _imported_beside(path)}
-    for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
-        places = [getattr(loaded := sys.modules[name], "__file__", None), *getattr(loaded, "__path__", ())]
-        if any(place and _is_users(place, name) for place in places):
-            del sys.modules[name]
     # Not importlib, whose cached bytecode misses an edit within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    vars(module)["__prefloop_loaded__"] = True
     return module
 
 
-def _is_users(place: str, module: str) -> bool:
-    """An installed package may also lie below a user's folder, in a .venv."""
-    own = Path(place).with_suffix("")
-    return any(Path(folder, *module.split(".")) in (own, own.parent) for folder in _folders)
+def _user_folders() -> set[str]:
+    """The folders of the users' files that this process has imported, or has tried to."""
+    files = [module.__file__ for name, module in sys.modules.copy().items() if name.startswith(MODULE_PREFIX)]
+    return {str(Path(file).parent) for file in files if file}
+
+
+def _search_before(folder: str, other_folders: set[str]) -> None:
+    """Put a folder on sys.path: after the installed packages, and before the folders of other users' files."""
+    others = [place for place in sys.path if place in other_folders]
+    rest = [place for place in sys.path if place not in other_folders]
+    sys.path[:] = dict.fromkeys([*rest, folder, *others])
+
+
+def _forget_namesakes(path: Path, folders: set[str]) -> None:
+    """Unload the modules from `folders` that have the name of one which the file imports from beside it."""
+    top_names = {name.partition(".")[0] for name in _imported_beside(path)}
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] in top_names and _is_from(folders, name, module):
+            del sys.modules[name]
+
+
+def _is_from(folders: set[str], name: str, module: ModuleType) -> bool:
+    """Whether a module was found in one of the folders. An installed package may lie deeper in one, in a .venv."""
+    expected = {Path(folder, *name.split(".")) for folder in folders}
+    places = filter(None, [getattr(module, "__file__", None), *getattr(module, "__path__", ())])
+    return any(expected & {Path(place).with_suffix(""), Path(place).parent} for place in places)
 
 
 def describe(error: Exception) -> str:
+    """An error of a user's code in one line, with the file and line that raised it."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{place}"

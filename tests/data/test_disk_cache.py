@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import xxhash
 
 from prefloop.core import disk_cache, file_hashes
+from prefloop.core.context import thread_pool
 from prefloop.core.disk_cache import DiskCache
 from prefloop.core.files import file_fingerprint
 
@@ -47,6 +49,17 @@ def test_the_least_recently_used_values_make_room():
     assert cache.get("a") == b"a" * 1000
     cache.put("d", b"d" * 1000)
     assert sorted(file.name for file in folder.iterdir()) == ["a", "c", "d"]
+
+
+def test_a_dry_run_keeps_its_own_threads_from_writing_and_no_other_job():
+    cache = DiskCache("values-v1", limit=1000)
+    with disk_cache.read_only(), disk_cache.read_only(False), thread_pool(1) as pool:
+        cache.put("dry run", b"value")
+        pool.submit(cache.put, "its thread", b"value").result()
+        other_job = threading.Thread(target=cache.put, args=("other job", b"value"))
+        other_job.start()
+        other_job.join()
+    assert [file.name for file in Path(".cache/values-v1").iterdir()] == ["other job"]
 
 
 def test_a_nearly_full_disk_is_left_alone_with_one_warning(monkeypatch, caplog):
