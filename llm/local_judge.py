@@ -14,7 +14,7 @@ from ..models.loading.weights import load_policy
 from ..models.passes import TokenGroup
 from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, tokens_that_fit
 from ..models.sampling.sampler import Sampler, SampleRequest
-from .judges import VERDICT, Judge, JudgeConfig, Question, Reply, without_reasoning
+from .asking import VERDICT, Judge, JudgeSettings, Question, Reply, without_reasoning
 
 VERDICT_CUE = "\nVerdict: [["
 VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
@@ -23,7 +23,7 @@ VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
 class LocalJudge(Judge):
     """A judge in this process. Its weights load with the first question that the cache cannot answer."""
 
-    def __init__(self, config: JudgeConfig, key: str) -> None:
+    def __init__(self, config: JudgeSettings, key: str) -> None:
         super().__init__(config, key)
         self._chat, self._device = ChatTemplate(config.model), default_device()
         self._identity = [config.identity(), self._device.type]

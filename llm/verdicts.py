@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
 
+from .asking import VERDICT, Judge, Question, Reply
 from .background import together
-from .judges import VERDICT, Judge, Question, Reply
 
 TEMPERATURES = (0.01, 0.95, 0.95, 0.95, 0.95)  # One for each try.
 

@@ -1,0 +1,103 @@
+"""What every judge has in common: its settings, the questions that it is asked, and its replies."""
+
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from ..core.cache import ReplyCache, cache_key
+from ..core.run_folder import RunFolder
+from ..data.records import Message
+from ..models.loading.locations import local_or_served
+from .endpoint import Completion, EndpointConfig
+from .server import unless_failing
+from .spending import Meter
+
+VERDICT = re.compile(r"\[\[([^\[\]]*)\]\]")
+
+
+class JudgeSettings(EndpointConfig):
+    model: str
+    """Its name at `url`, or else a folder or hub id."""
+    max_new_tokens: int = Field(default=1024, ge=1)
+    """Token limit of one reply."""
+    reasoning_tokens: int = Field(default=0, ge=0)
+    """Further tokens that a reasoning model may spend before each reply."""
+    guided: bool = True
+    """In process only: read verdicts from the judge's probabilities, so that a small model cannot miss the format."""
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | local_or_served(self.model, self.url)
+
+    def token_limit(self, question: "Question") -> int:
+        return self.max_new_tokens * question.room + self.reasoning_tokens
+
+    @property
+    def window(self) -> int:
+        """How many responses to have at work so that the judge never waits."""
+        return 2 * self.concurrency if self.url else 1
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]
+    verdicts: Mapping[str, float] | None = None
+    """Where the reply ends in `[[label]]`: each allowed label with its value."""
+    reply_start: str = ""
+    """How a guided judge's reply begins."""
+    room: int = 1
+    """How many times `max_new_tokens` the reply may take."""
+    typical_reply: Callable[[], str] | None = None
+    """For a dry run. By default an analysis and the first verdict."""
+    vote: int = 0
+    """Questions that differ only in this number get independent replies."""
+
+    def draw(self, attempt: int) -> list[int]:
+        """What tells one reply to these messages from another, in seeds and the cache's keys."""
+        return [attempt, self.vote] if self.vote else [attempt]
+
+    def seed(self, attempt: int) -> int:
+        return int(cache_key(self.messages, *self.draw(attempt)), 16) % 2**31
+
+
+@dataclass(frozen=True)
+class Reply(Completion):
+    guided: bool = False
+    value: float | None = None
+    """A guided judge's verdict."""
+
+
+class Judge:
+    """An LLM that answers questions. `key` is the recipe key of `config`, for messages."""
+
+    def __init__(self, config: JudgeSettings, key: str) -> None:
+        self.config, self._key = config, key
+        self.meter, self.cache = Meter(config, key), ReplyCache(config.cache)
+        self.dead_ends: set[str] = set()
+        """The cache's keys for the replies to questions that no try has answered so far."""
+
+    async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:
+        """A reply to each question, without any reasoning block."""
+        raise NotImplementedError
+
+    def while_answering(
+        self, results: Generator[Any], errors_of: Callable[[Any], Sequence[str | None]], run: RunFolder
+    ) -> Iterator[Any]:
+        """Pass on the results as `unless_failing` does, and record the judge's usage in the run.
+
+        When it stops the run, the unreadable replies leave the cache, so that a mended judge is asked anew.
+        """
+
+        def forget() -> None:
+            while self.dead_ends:
+                self.cache.delete(self.dead_ends.pop())
+
+        with self.meter.recorded(run):
+            yield from unless_failing(results, errors_of, self.config.patience, self._key, forget)
+
+
+def without_reasoning(text: str) -> str:
+    """What follows a think block. The template may have opened the block, and a cut-off reply never closes it."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
