@@ -1,7 +1,7 @@
 """The `export` job: a trained model as one plain Hugging Face folder, with any adapter merged in."""
 
 import shutil
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 import torch
 
@@ -21,7 +21,12 @@ class ExportConfig(JobConfig):
     """bfloat16 halves the size, and rounds away updates that are small beside their weights."""
 
 
-def export(config: ExportConfig, run: RunFolder) -> dict[str, Any]:
+class ExportSummary(TypedDict):
+    parameters: int
+    merged_adapters: int
+
+
+def export(config: ExportConfig, run: RunFolder) -> ExportSummary:
     scorer = is_scorer(config.model)
     chat = ChatTemplate(config.model, scorer=scorer)
     model = load_merged(chat, getattr(torch, config.dtype), scorer)

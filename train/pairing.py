@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import permutations
 from math import isclose
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ from ..data.records import Group, Sample, as_messages, as_text
 from ..data.text.segmentation import words
 
 # Why a prompt gave no pair, in the order in which they are tested.
-REASONS = ("too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap")
+Reason = Literal["too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap"]
 
 
 class PairingRules(Config):
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
     rejected: int
 
 
-def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: PairingRules) -> Choice | str:
+def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: PairingRules) -> Choice | Reason:
     """The pair with the largest gap that the rules allow, or the reason why there is none."""
     scored = {index: score for index, score in enumerate(scores) if score is not None}
     usable = {index: score for index, score in scored.items() if rules.may_pair(samples[index])}

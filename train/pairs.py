@@ -1,10 +1,11 @@
 """The `pairs` job: sample candidates, score them, and pair the best with the worst."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from itertools import chain
+from typing import Annotated, Any, ClassVar, NamedTuple, Never, NotRequired, Self, TypedDict, get_args
 
 from pydantic import Field, model_validator
 
@@ -12,7 +13,7 @@ from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig
 from ..core.errors import RunError
 from ..core.files import file_fingerprint, write_jsonl
-from ..core.job import Findings, Job, Summary
+from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
 from ..data.records import Group, Sample, as_text, distinct_prompts
@@ -20,19 +21,19 @@ from ..data.sources import DataConfig
 from ..data.text.segmentation import words
 from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
+from ..llm.spending import Forecast
 from ..models.chat.template import ChatConfig
 from ..models.loading.locations import OptionalModelName
 from ..models.sampling.generation import SamplingConfig
-from ..rewards.interface import RewardKind, Scorer
+from ..rewards.interface import RewardKind, Score, Scorer
 from ..rewards.registry import RewardConfig
-from ..stats.intervals import mean
-from .pairing import REASONS, PairingRules, check_longreward_format, choose, write_pairs
+from ..stats.intervals import Estimate, mean
+from .pairing import PairingRules, Reason, check_longreward_format, choose, write_pairs
 
 log = logging.getLogger(__name__)
 
 Candidates = Sequence[list[Sample]]
-# For each prompt: its responses and their scores, chosen first, or the reason why it has no pair.
-Outcome = tuple[list[Sample], dict[str, float | None]] | str
+"""Each prompt's samples."""
 
 
 class CandidateSampling(EndpointConfig, SamplingConfig):
@@ -83,7 +84,55 @@ class PairsConfig(PairingRules, ChatConfig, PaidJobConfig):
         return self
 
     def identity(self) -> dict[str, Any]:
-        return {key: value for key, value in super().identity().items() if key != "reward"}  # Its keys say it is set.
+        """Leave out the key `reward` itself, since its sub-keys already say that it is set."""
+        return {key: value for key, value in super().identity().items() if key != "reward"}
+
+
+class SampleCounts(TypedDict):
+    responses: int
+    sampling_failures: int
+    cut_off: int
+    truncated: int
+    """Prompts that were shortened."""
+
+
+class ScoringSummary(TypedDict, total=False):
+    """What a run with a reward adds to its summary."""
+
+    failures: int
+    scored_truncated: int
+    no_statements: int
+    score: Estimate
+    dimensions: dict[str, Estimate]
+
+
+class PairsSummary(SampleCounts, ScoringSummary):
+    rows: int
+    prompts: int
+    samples_past_limit: NotRequired[int]
+    winner: NotRequired[SampleCounts]
+    pairs: int
+    # The prompts that gave no pair, by their `Reason`.
+    too_few_finished: int
+    too_few_scores: int
+    identical: int
+    ties: int
+    no_length_match: int
+    small_gap: int
+    score_gap: NotRequired[Estimate]
+    length_gap: Estimate
+    """In words."""
+
+
+class _Pair(NamedTuple):
+    chosen: Sample
+    rejected: Sample
+    scores: dict[str, float]
+    """`chosen_score` and `rejected_score`, for the row's `meta`. A winner's answer is not scored."""
+
+
+Outcome = _Pair | Reason
+"""A prompt's pair, or why it has none."""
 
 
 class _Plan:
@@ -97,9 +146,7 @@ class _Plan:
         self._hide_document = config.hide_document
         if config.longreward_format:
             check_longreward_format(self.prompts)
-        served = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
-        source = served | {"tokenizer": config.model} if config.sampling.url else {"model": config.model}
-        source = PolicyConfig.model_validate({"samples": config.samples} if config.samples else source)
+        source = _candidate_source(config)
         if config.winner:
             check_distinct({"sampling": source, "winner": config.winner})
         sampling = config.sampling.model_copy(update={"n": 1}) if config.winner else config.sampling
@@ -109,6 +156,8 @@ class _Plan:
         )
 
     def for_reward(self, candidates: Candidates, indices: Sequence[int]) -> Sequence[Group]:
+        """The prompts at these indices, each with its candidates, as the reward is to see them."""
+
         def group(index: int) -> Group:
             texts = [sample.text for sample in candidates[index]]
             whole = replace(self.prompts[index], responses=texts, strength=None)
@@ -117,132 +166,200 @@ class _Plan:
         return Lazy(group, indices)
 
 
-def pairs(config: PairsConfig, run: RunFolder) -> dict[str, Any]:
+def _candidate_source(config: PairsConfig) -> PolicyConfig:
+    if config.samples:
+        return PolicyConfig(samples=config.samples)
+    if not config.sampling.url:
+        return PolicyConfig(model=config.model)
+    server = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
+    return PolicyConfig(**server, tokenizer=config.model)
+
+
+def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never]:
+    """All ranks sample and score. The first pairs, and it alone returns a summary."""
     plan = _Plan(config)
     prompts = plan.prompts
     if config.reward:
         config.reward.check(plan.for_reward([[]] * len(prompts), range(len(prompts))))
     for policy in filter(None, (plan.policy, plan.winner)):
         policy.check(prompts, plan.limited)
+
     sampled = plan.policy.respond(prompts, run, "sampling")
-    candidates = Lazy[list[Sample]](lambda own: [sample for sample in own if not sample.error], sampled)
-    summary = {"rows": plan.rows, "prompts": len(prompts)} | _count(sampled)
-    if config.samples:
-        summary["samples_past_limit"] = plan.policy.past_limit
-    if summary["responses"] and not any(config.may_pair(sample) for own in candidates for sample in own):
+    candidates = Lazy(_without_failures, sampled)
+    counts = _count(sampled)
+    if counts["responses"] and not any(map(config.may_pair, chain.from_iterable(candidates))):
         run.forget("sampling")
         raise RunError("Every candidate was cut off. Raise sampling.max_new_tokens, or set allow_cut_off=true.")
 
     if plan.winner:
         winners = plan.winner.respond(prompts, run, "the winner's answers")
         outcomes = [_against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
-        summary["winner"] = _count(winners)
+        judging = {"winner": _count(winners)}
     else:
         assert config.reward is not None
-        outcomes, scoring = _by_score(plan, candidates, config.reward, config, run)
-        summary |= scoring
+        outcomes, judging = _by_score(plan, candidates, config.reward, config, run)
     if not ranks.is_first():
         return {}
-    skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
-    made = [(index, *outcome) for index, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
+
+    unpaired = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
+    made = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, _Pair)}
     if not made:
-        message = f"No prompt gave a pair: {dict(skipped)}."
-        if skipped["too_few_finished"]:
-            message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
-        if config.reward:
-            message += f" To try other rules, set samples={run.path / 'scored.jsonl'} and a new `out`."
-        raise RunError(message)
+        raise _no_pairs(unpaired, config, run)
 
-    def pair(found: tuple[int, list[Sample], dict[str, float | None]]) -> Group:
-        prompt = prompts[found[0]]
-        return replace(prompt, responses=[sample.text for sample in found[1]], strength=1, meta=prompt.meta | found[2])
+    def as_group(index: int) -> Group:
+        prompt, (chosen, rejected, scores) = prompts[index], made[index]
+        return replace(prompt, responses=[chosen.text, rejected.text], strength=1, meta=prompt.meta | scores)
 
-    write_pairs(run.path, Lazy(pair, made), config.longreward_format)
-    summary |= {"pairs": len(made)} | {reason: skipped[reason] for reason in REASONS}
+    write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format)
+    summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(prompts), **counts}
+    if config.samples:
+        summary["samples_past_limit"] = plan.policy.past_limit
+    summary |= {**judging, "pairs": len(made)} | {reason: unpaired[reason] for reason in get_args(Reason)}
     if config.reward:
-        summary["score_gap"] = mean([(s["chosen_score"] or 0) - (s["rejected_score"] or 0) for *_, s in made])
-    lengths = [[len(words(as_text(sample.text))) for sample in both] for _, both, _ in made]
-    return summary | {"length_gap": mean([chosen - rejected for chosen, rejected in lengths])}
+        summary["score_gap"] = mean([scores["chosen_score"] - scores["rejected_score"] for *_, scores in made.values()])
+    summary["length_gap"] = mean([_length(pair.chosen) - _length(pair.rejected) for pair in made.values()])
+    return PairsSummary(**summary)
 
 
-def forecast(config: PairsConfig) -> dict[str, Any]:
+def forecast(config: PairsConfig) -> dict[str, Forecast]:
     plan = _Plan(config)
     candidates, spent = plan.policy.rehearse(plan.prompts, plan.limited)
     if plan.winner:
         return spent | plan.winner.rehearse(plan.prompts, plan.limited)[1]
     assert config.reward is not None
-    answered = [index for index, own in enumerate(candidates) if own]
-    return spent | config.reward.forecast(plan.for_reward(candidates, answered))
+    return spent | config.reward.forecast(plan.for_reward(candidates, _answered(candidates)))
+
+
+def _without_failures(samples: list[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not sample.error]
+
+
+def _answered(candidates: Candidates) -> list[int]:
+    """The indices of the prompts that have a candidate."""
+    return [index for index, samples in enumerate(candidates) if samples]
+
+
+def _length(sample: Sample) -> int:
+    return len(words(as_text(sample.text)))
+
+
+def _no_pairs(unpaired: Counter[Reason], config: PairsConfig, run: RunFolder) -> RunError:
+    message = f"No prompt gave a pair: {dict(unpaired)}."
+    if unpaired["too_few_finished"]:
+        message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
+    if config.reward:
+        message += f" To try other rules, set samples={run.path / 'scored.jsonl'} and a new `out`."
+    return RunError(message)
 
 
 def _against_winner(winners: list[Sample], candidates: list[Sample], rules: PairingRules) -> Outcome:
-    both = [sample for own in (winners, candidates) for sample in list(filter(rules.may_pair, own))[:1]]
-    if len(both) < 2:
+    """Pair the winner's first usable answer with the policy's first."""
+    chosen = next(filter(rules.may_pair, winners), None)
+    rejected = next(filter(rules.may_pair, candidates), None)
+    if chosen is None or rejected is None:
         return "too_few_finished"
-    return "identical" if len({as_text(sample.text).strip() for sample in both}) < 2 else (both, {})
+    if as_text(chosen.text).strip() == as_text(rejected.text).strip():
+        return "identical"
+    return _Pair(chosen, rejected, {})
 
 
 def _by_score(
     plan: _Plan, candidates: Candidates, reward: RewardKind, rules: PairingRules, run: RunFolder
-) -> tuple[list[Outcome], dict[str, Any]]:
-    """Also writes scored.jsonl, in one pass over scores that may not fit in memory."""
-    answered = [index for index, own in enumerate(candidates) if own]
+) -> tuple[list[Outcome], ScoringSummary]:
+    """Score the candidates, pair each prompt's, and write scored.jsonl.
+
+    The scores may not fit in memory, so all of this takes one pass over them.
+    """
+    answered = _answered(candidates)
     results = Scorer(reward, run).score_all(plan.for_reward(candidates, answered))
     if not ranks.is_first():
         return [], {}
     outcomes: list[Outcome] = ["too_few_scores"] * len(candidates)
-    figures: dict[str, list[tuple[float, int]]] = defaultdict(list)  # Each with its prompt.
-    counts = Counter(failures=0, scored_truncated=0)
+    tally = _ScoreTally()
 
     def rows() -> Iterator[dict[str, Any]]:
         for index, scores in zip(answered, results, strict=True):
-            samples, values, row_id = candidates[index], [score.value for score in scores], plan.prompts[index].id
-            choice = choose(samples, values, rules)
-            outcomes[index] = choice if isinstance(choice, str) else (
-                [samples[place] for place in choice],
-                {"chosen_score": values[choice.chosen], "rejected_score": values[choice.rejected]},
-            )  # fmt: skip
+            samples, row_id = candidates[index], plan.prompts[index].id
+            outcomes[index] = _best_pair(samples, scores, rules)
             for sample, score in zip(samples, scores, strict=True):
-                dimensions = score.detail.get("dimensions", {})
-                counts.update(failures=score.value is None, scored_truncated=score.truncated)
-                if score.value is not None:
-                    counts.update(["no_statements"] if score.detail.get("no_statements") else [])
-                    for name, value in ({"score": score.value} | dimensions).items():
-                        figures[name] += [] if value is None else [(value, index)]
-                row = {"id": row_id, "response": sample.text, "score": score.value, "error": score.error}
-                if sample.finished is not None:
-                    row |= {"finished": sample.finished, "prompt_truncated": sample.truncated}
-                yield row | {"scored_truncated": score.truncated} | score.detail
+                tally.add(score, index)
+                yield _scored_row(row_id, sample, score)
 
     write_jsonl(run.path / "scored.jsonl", rows())
-    means = {name: mean([value for value, _ in own], [index for _, index in own]) for name, own in figures.items()}
-    return outcomes, dict(counts) | {"score": means.pop("score", mean([]))} | ({"dimensions": means} if means else {})
+    return outcomes, tally.summary()
 
 
-def _count(sampled: Candidates) -> dict[str, Any]:
-    counts = Counter(responses=0, sampling_failures=0, cut_off=0, truncated=0)
-    for own in sampled:
-        written = [sample for sample in own if not sample.error]
-        counts.update(
-            responses=len(written),
-            sampling_failures=len(own) - len(written),
-            cut_off=sum(sample.finished is False for sample in written),
-            truncated=any(sample.truncated for sample in own),
-        )
+def _best_pair(samples: list[Sample], scores: Sequence[Score], rules: PairingRules) -> Outcome:
+    values: list[Any] = [score.value for score in scores]  # `choose` takes none that is None.
+    if isinstance(choice := choose(samples, values, rules), str):
+        return choice
+    chosen, rejected = choice
+    return _Pair(
+        samples[chosen], samples[rejected], {"chosen_score": values[chosen], "rejected_score": values[rejected]}
+    )
+
+
+def _scored_row(row_id: int | str, sample: Sample, score: Score) -> dict[str, Any]:
+    row = {"id": row_id, "response": sample.text, "score": score.value, "error": score.error}
+    if sample.finished is not None:
+        row |= {"finished": sample.finished, "prompt_truncated": sample.truncated}
+    return row | {"scored_truncated": score.truncated} | score.detail
+
+
+class _ScoreTally:
+    """Collects the counts and means of a `ScoringSummary`, one score at a time."""
+
+    def __init__(self) -> None:
+        self._failures = self._truncated = self._no_statements = 0
+        # By "score" or a dimension's name: the values, and the prompt of each, which is its cluster.
+        self._figures: dict[str, tuple[list[float], list[int]]] = {"score": ([], [])}
+
+    def add(self, score: Score, prompt_index: int) -> None:
+        self._truncated += score.truncated
+        if score.value is None:
+            self._failures += 1
+            return
+        self._no_statements += bool(score.detail.get("no_statements"))
+        for name, value in ({"score": score.value} | score.detail.get("dimensions", {})).items():
+            values, clusters = self._figures.setdefault(name, ([], []))
+            if value is not None:
+                values.append(value)
+                clusters.append(prompt_index)
+
+    def summary(self) -> ScoringSummary:
+        means = {name: mean(values, clusters) for name, (values, clusters) in self._figures.items()}
+        summary = ScoringSummary(failures=self._failures, scored_truncated=self._truncated)
+        if self._no_statements:
+            summary["no_statements"] = self._no_statements
+        summary["score"] = means.pop("score")
+        if means:
+            summary["dimensions"] = means
+        return summary
+
+
+def _count(sampled: Candidates) -> SampleCounts:
+    """Count the samples, with a warning if any was cut off."""
+    counts = SampleCounts(responses=0, sampling_failures=0, cut_off=0, truncated=0)
+    for samples in sampled:
+        written = _without_failures(samples)
+        counts["responses"] += len(written)
+        counts["sampling_failures"] += len(samples) - len(written)
+        counts["cut_off"] += sum(sample.finished is False for sample in written)
+        counts["truncated"] += any(sample.truncated for sample in samples)
     if counts["cut_off"]:
         log.warning(
             "%d of %d responses were cut off at sampling.max_new_tokens.", counts["cut_off"], counts["responses"]
         )
-    return dict(counts)
+    return counts
 
 
-def findings(summary: Summary) -> Findings:
+def findings(summary: PairsSummary) -> Findings:
     if "score_gap" in summary:
         yield "score gap, best to worst", summary["score_gap"]
     yield "words, chosen less rejected", summary["length_gap"]
 
 
-def caveats(summary: Summary) -> Iterator[tuple[int, str]]:
+def caveats(summary: PairsSummary) -> Iterator[tuple[int, str]]:
     yield summary["ties"] + summary.get("identical", 0), "prompts unpaired for equal scores or responses"
 
 

@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict, final
 
 from pydantic import Field
 from tokenizers import Tokenizer
@@ -18,12 +18,12 @@ from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
-from ..data.readers.documents import Documents, DocumentsConfig
+from ..data.readers.documents import Document, Documents, DocumentsConfig, Unreadable
 from ..data.text.segmentation import chunks
 from ..llm.background import in_order
 from ..llm.judges import Judge, JudgeConfig, Question, filler
-from ..llm.spending import TYPICAL_ANSWER_TOKENS
-from ..llm.verdicts import answer_all, tagged, whole_text
+from ..llm.spending import TYPICAL_ANSWER_TOKENS, Forecast
+from ..llm.verdicts import Answer, answer_all, tagged, whole_text
 from ..models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
 from ..models.loading.locations import ModelName
 
@@ -65,17 +65,45 @@ class QuestionsConfig(PaidJobConfig):
     """The model whose tokens measure the documents."""
 
 
+class QuestionsSummary(TypedDict):
+    documents: int
+    parts: int
+    prompts: int
+    tasks: dict[str, int]
+    """The number of prompts of each task."""
+    skipped: dict[str, int]
+    """The number of rows of skipped.jsonl for each reason."""
+    note: NotRequired[str]
+
+
+@final
+class SplitDocument(TypedDict):
+    name: str
+    parts: list[str]
+    """Empty for a document that is too short."""
+
+
 class Part(NamedTuple):
+    """A piece of a document, which the writer is shown whole."""
+
     document: str
-    part: int
+    number: int
     text: str
     turn: int  # Of its first question, among the tasks.
 
 
-def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
+Row = dict[str, Any]
+"""A line of prompts.jsonl or skipped.jsonl."""
+
+
+def questions(config: QuestionsConfig, run: RunFolder) -> QuestionsSummary:
     config.writer.check("writer")
     documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
-    read = run.resumable("reading", documents.texts, lambda rest: ([_split(own, config, tokenizer)] for own in rest))
+
+    def split_all(remaining: Sequence[Document | Unreadable]) -> Iterator[list[SplitDocument | Unreadable]]:
+        return ([_split(document, config, tokenizer)] for document in remaining)
+
+    read = run.resumable("reading", documents.texts, split_all)
     if refusal := _refusal(read, config):
         run.forget("reading")
         raise refusal
@@ -84,49 +112,57 @@ def questions(config: QuestionsConfig, run: RunFolder) -> dict[str, Any]:
         run.forget("reading")
         raise UserError(f"no document is left: {dict(Counter(row['reason'] for row in skipped))}", key="data")
 
-    def part(turn: int) -> Part:
-        document = read[places[turn][0]]
-        return Part(document["name"], places[turn][1], document["parts"][places[turn][1]], turn * config.per_document)
+    def part_at(index: int) -> Part:
+        document_index, number = places[index]
+        document = read[document_index]
+        return Part(document["name"], number, document["parts"][number], index * config.per_document)
 
-    parts = Lazy(part, range(len(places)))
-    written = run.resumable("writing", parts, partial(_stream, config, run))
-    tasks: Counter[str] = Counter()
-    numbers = count()
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for source, own in zip(parts, written, strict=True):
-            origin = {"document": source.document, "part": source.part}
-            for row in own:
-                if "error" in row:
-                    skipped.append(origin | {"reason": "unwritten", "cause": row["error"]})
-                else:
-                    tasks[row["task"]] += 1
-                    yield {"idx": next(numbers), "context": source.text} | row | origin
-
-    if all("error" in row for own in written for row in own):
+    parts = Lazy(part_at, range(len(places)))
+    written = run.resumable("writing", parts, partial(_write_all, config, run))
+    if all("error" in row for row in chain.from_iterable(written)):
         cause = written[0][0]["error"]
         run.forget("reading")
         run.forget("writing")
         raise RunError(f"no question could be written: {cause}\n{IF_TOO_LONG}", key="writer")
-    write_jsonl(run.path / "prompts.jsonl", rows())
+
+    tasks: Counter[str] = Counter()
+    numbers = count()
+
+    def prompt_rows() -> Iterator[Row]:
+        for part, rows in zip(parts, written, strict=True):
+            origin = {"document": part.document, "part": part.number}
+            for row in rows:
+                if "error" in row:
+                    skipped.append(origin | {"reason": "unwritten", "cause": row["error"]})
+                else:
+                    tasks[row["task"]] += 1
+                    yield {"idx": next(numbers), "context": part.text} | row | origin
+
+    write_jsonl(run.path / "prompts.jsonl", prompt_rows())
     write_jsonl(run.path / "skipped.jsonl", skipped)
-    summary = {"documents": len(read), "parts": len(parts), "prompts": tasks.total(), "tasks": dict(tasks)}
     reasons = Counter(row["reason"] for row in skipped)
-    left_out = ", ".join(f"{number} {reason.replace('_', ' ')}" for reason, number in reasons.items())
-    notes = [f"left out: {left_out}. See skipped.jsonl", _other_types(documents)]
-    notes += [IF_TOO_LONG] if reasons["unwritten"] else []
-    return summary | {"skipped": dict(reasons)} | ({"note": ". ".join(filter(None, notes))} if left_out else {})
+    summary = QuestionsSummary(
+        documents=len(read), parts=len(parts), prompts=tasks.total(), tasks=dict(tasks), skipped=dict(reasons)
+    )
+    if reasons:
+        summary["note"] = _note(reasons, documents)
+    return summary
 
 
-def forecast(config: QuestionsConfig) -> dict[str, Any]:
-    async def rehearse(judge: Judge, document: dict[str, str]) -> None:
+def forecast(config: QuestionsConfig) -> dict[str, Forecast]:
+    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
+
+    async def rehearse(judge: Judge, document: Document | Unreadable) -> None:
         for text in _split(document, config, tokenizer).get("parts", ()):
             await _write(judge, config, Part("", 0, text, 0))
 
-    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
-    with progress("reading", len(documents.texts)) as advance:
-        refusal = _refusal((advance(1) or own for own in documents.texts), config)
-    if refusal:
+    def read_with_progress() -> Iterator[Document | Unreadable]:
+        with progress("reading", len(documents.texts)) as advance:
+            for document in documents.texts:
+                advance(1)
+                yield document
+
+    if refusal := _refusal(read_with_progress(), config):
         raise refusal
     if others := _other_types(documents):
         log.warning("%s.", others)
@@ -136,19 +172,36 @@ def forecast(config: QuestionsConfig) -> dict[str, Any]:
     return {"writer": spent}
 
 
-def _refusal(read: Iterable[dict[str, Any]], config: QuestionsConfig) -> UserError | None:
-    if config.data.skip_unreadable or not (bad := [f"{own['name']}: {own['error']}" for own in read if "error" in own]):
+def _refusal(read: Iterable[Document | SplitDocument | Unreadable], config: QuestionsConfig) -> UserError | None:
+    """The error that lists the unreadable documents, if there are any and they may not be skipped."""
+    if config.data.skip_unreadable:
+        return None
+    bad = [f"{document['name']}: {document['error']}" for document in read if "error" in document]
+    if not bad:
         return None
     listed = "\n  ".join(bad[:20])
     return UserError(f"{len(bad)} unreadable. Mend them, or set data.skip_unreadable=true:\n  {listed}", key="data")
 
 
+def _note(reasons: Counter[str], documents: Documents) -> str:
+    """Say what was skipped, and what to do about it."""
+    left_out = ", ".join(f"{number} {reason.replace('_', ' ')}" for reason, number in reasons.items())
+    notes = [f"left out: {left_out}. See skipped.jsonl", _other_types(documents)]
+    if reasons["unwritten"]:
+        notes.append(IF_TOO_LONG)
+    return ". ".join(filter(None, notes))
+
+
 def _other_types(documents: Documents) -> str:
+    """Advice on the files that are of no readable type, or "" if there are none."""
     kinds = sorted({PurePath(name).suffix.lower() or "no ending" for name in documents.other_files})
     return f"Files with {', '.join(kinds[:10])} are not read: convert reports to text, Markdown or PDF" if kinds else ""
 
 
-def _split(document: dict[str, str], config: QuestionsConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+def _split(
+    document: Document | Unreadable, config: QuestionsConfig, tokenizer: Tokenizer
+) -> SplitDocument | Unreadable:
+    """Split a document into as few parts as `max_document_tokens` allows, of about equal length."""
     if "error" in document:
         return document
     starts, most = token_starts(tokenizer, document["text"]), config.max_document_tokens
@@ -163,10 +216,12 @@ def _split(document: dict[str, str], config: QuestionsConfig, tokenizer: Tokeniz
         planned += 1
 
 
-def _select(read: Sequence[dict[str, Any]], other_files: list[str]) -> tuple[list[tuple[int, int]], list[dict]]:
-    """The place of each part to ask about, and a row of skipped.jsonl for everything else."""
+def _select(
+    read: Sequence[SplitDocument | Unreadable], other_files: list[str]
+) -> tuple[list[tuple[int, int]], list[Row]]:
+    """Each part to ask about, as its document's index and its number, and skipped.jsonl's rows for the rest."""
     places, first = [], {}
-    skipped: list[dict] = [{"document": name, "reason": "of_another_type"} for name in other_files]
+    skipped: list[Row] = [{"document": name, "reason": "of_another_type"} for name in other_files]
     for index, document in enumerate(read):
         row = {"document": document["name"]}
         if "error" in document:
@@ -180,24 +235,29 @@ def _select(read: Sequence[dict[str, Any]], other_files: list[str]) -> tuple[lis
     return places, skipped
 
 
-def _stream(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[list[Any]]:
+def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[list[list[Row]]]:
+    """Each part's rows in order, one part at a time, for `run.resumable` to save."""
     # Unguided, a reply that was cut off is no answer.
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
     written = in_order(partial(_write, writer, config), parts, config.writer.window)
-    return ([own] for own in writer.while_answering(written, lambda own: [row.get("error") for row in own], run))
+    return ([rows] for rows in writer.while_answering(written, lambda rows: [row.get("error") for row in rows], run))
 
 
-async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[dict[str, str]]:
-    """Every request starts with the document, so a server's prefix cache computes it once."""
+async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[Row]:
+    """Write a part's questions. Each row has a `query`, its `answer` and its `task`, or an `error`.
+
+    Every request starts with the document, so a server's prefix cache computes it once.
+    """
     document, names = tagged([("document", part.text)]), list(config.tasks)
 
-    async def ask(request: str, temperatures: Sequence[float], typical: str) -> Any:
+    async def ask(request: str, temperatures: Sequence[float], typical: str) -> Answer:
         question = Question([{"role": "user", "content": f"{document}\n\n{request}"}], typical_reply=lambda: typical)
         return (await answer_all(writer, [question], whole_text, temperatures))[0]
 
-    rows: list[dict[str, str]] = []
+    rows: list[Row] = []
     for turn in range(part.turn, part.turn + config.per_document):
-        task, before = names[(config.seed + turn) % len(names)], [row["query"] for row in rows if "query" in row]
+        task = names[(config.seed + turn) % len(names)]
+        before = [row["query"] for row in rows if "query" in row]
         request = ASK.format(task=config.tasks[task])
         request += ASKED_BEFORE.format(questions=tagged(("query", query) for query in before)) if before else ""
         query = await ask(request, QUESTION_TEMPERATURES, f"{turn} {filler(TYPICAL_QUESTION_TOKENS)}")

@@ -62,7 +62,10 @@ def tokenise(key: str, groups: Sequence[Group], encode: Callable[[Group], TokenG
 
 
 def _packed_chunks(groups: Sequence[Group], encode: Callable[[Group], TokenGroup]) -> Generator[bytes]:
-    """Each chunk's tokens, in order. Ranks take chunks in turn and exchange them, so they need no shared disk."""
+    """Each chunk's tokens, in order. Ranks take chunks in turn and exchange them, so they need no shared disk.
+
+    `ranks.share_out` would hold all results in memory at once, and these are a whole data set.
+    """
     spans, cache = list(_chunk_spans(groups)), TokenCache(encode)
 
     def packed(span: range) -> bytes | UserError:
