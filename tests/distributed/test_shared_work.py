@@ -1,6 +1,8 @@
 """Jobs that do not train, on several ranks or with a model on several devices, and how rows are dealt."""
 
 import json
+import subprocess
+import sys
 import time
 from itertools import chain
 from pathlib import Path
@@ -184,3 +186,39 @@ def test_a_rank_knows_whether_it_is_the_first_before_it_has_connected(monkeypatc
     for name, value in {"RANK": rank, "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     assert ranks.is_first() == first
+
+
+SHARE_OUT = """
+import json, sys
+import torch.distributed as dist
+from prefloop.core import ranks
+from prefloop.core.errors import BudgetError
+
+rank, calls = int(sys.argv[1]), []
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+ranks.connect(dist.group.WORLD)
+
+def work(share):
+    calls.append(share)
+    return [f"{index} by {rank}" for index in share]
+
+def pausing(share):
+    if rank == 1:
+        raise BudgetError("paused", key="token_budget")
+    return work(share)
+
+seen = [ranks.share_out([50, 100, 50], work), ranks.share_out([1], work), ranks.from_first(rank)]
+try:
+    ranks.share_out([1, 1], pausing)
+except BudgetError as error:
+    print(json.dumps([*seen, str(error), calls]))
+dist.destroy_process_group()
+"""
+
+
+def test_every_rank_gets_all_results_in_order_and_a_pause_on_one_reaches_all():
+    started = [subprocess.Popen([sys.executable, "-c", SHARE_OUT, rank], stdout=subprocess.PIPE) for rank in "01"]
+    first, second = (json.loads(process.communicate()[0].splitlines()[-1]) for process in started)
+    on_both = [["0 by 1", "1 by 0", "2 by 1"], ["0 by 0"], 0, "token_budget: paused"]
+    assert first == [*on_both, [[1], [0], [0]]]
+    assert second == [*on_both, [[0, 2], []]]
