@@ -12,15 +12,16 @@ from ..core.errors import UserError, explain
 from ..data.readers.recognition import to_group
 from ..data.records import Group
 from ..models.loading.hub import remote_code
-from .interface import gathered
+from .interface import join_by_prompt
 from .registry import RewardConfig
 
 log = logging.getLogger(__name__)
 
 
 def reward_function(kind: str, *, trust_remote_code: bool = False, **keys: Any) -> Callable[..., list[float | None]]:
-    """`reward_function("model", path="runs/rm")` is the recipe's `reward=model reward.path=runs/rm`.
+    """Load a reward, and wrap it as the function that TRL's trainers call.
 
+    `reward_function("model", path="runs/rm")` is the recipe's `reward=model reward.path=runs/rm`.
     The data set's other columns reach the reward as `meta`. A failure is None, which TRL leaves out.
     """
     try:
@@ -32,14 +33,16 @@ def reward_function(kind: str, *, trust_remote_code: bool = False, **keys: Any) 
         reward = config.load()
 
     def function(prompts: Sequence[Any], completions: Sequence[Any], **others: Any) -> list[float | None]:
-        columns = {name: own for name, own in others.items() if isinstance(own, list) and name != "completion_ids"}
+        columns = {
+            name: values for name, values in others.items() if isinstance(values, list) and name != "completion_ids"
+        }
         singles = [
-            _group(index, prompt, completion, {name: own[index] for name, own in columns.items()})
+            _group(index, prompt, completion, {name: values[index] for name, values in columns.items()})
             for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
-        groups, scattered = gathered(singles + (_on_other_ranks(singles) if config.compares else []))
+        groups, in_input_order = join_by_prompt(singles + (_on_other_ranks(singles) if config.compares else []))
         with remote_code(trust_remote_code):  # A judge's model loads at its first call.
-            scores = scattered(reward.score(groups))[: len(singles)]
+            scores = in_input_order(reward.score(groups))[: len(singles)]
         if errors := [score.error for score in scores if score.error]:
             log.warning("The reward failed on %d of %d completions: %s", len(errors), len(scores), errors[0])
         return [score.value for score in scores]
@@ -56,11 +59,11 @@ def _group(index: int, prompt: Any, completion: Any, meta: dict[str, Any]) -> Gr
 
 
 def _on_other_ranks(singles: list[Group]) -> list[Group]:
-    """The other completions of these prompts. TRL deals those of one prompt to several ranks."""
+    """Gather the other ranks' completions of these prompts, since TRL deals those of one prompt to several ranks."""
     if not distributed.is_initialized():
         return []
-    shares: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(shares, singles)
-    del shares[distributed.get_rank()]
+    by_rank: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(by_rank, singles)
+    del by_rank[distributed.get_rank()]
     prompts = {group.prompt_key() for group in singles}
-    return [group for share in shares for group in share if group.prompt_key() in prompts]
+    return [group for rank_singles in by_rank for group in rank_singles if group.prompt_key() in prompts]

@@ -21,7 +21,7 @@ from ..core.store import Lazy, in_chunks, subset
 from ..data.records import Group
 from ..llm.spending import tokens_of
 from ..models.loading.sharding import weights_on_demand
-from ..stats.intervals import rate
+from ..stats.intervals import Estimate, rate
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +34,19 @@ class NothingScored(RunError):
 
 @dataclass(frozen=True)
 class Score:
+    """What a reward gives one response."""
+
     value: float | None
     """None is a failure, and `error` says why."""
     error: str | None = None
     truncated: bool = False
     """Whether the reward saw less than the whole text."""
     detail: dict[str, Any] = field(default_factory=dict)
+    """What the score rests on, such as a judge's analysis. It is saved as JSON."""
 
     @classmethod
     def of(cls, value: float, truncated: bool = False) -> "Score":
+        """The score of a computed value, or a failure if that is not finite."""
         return cls(value, truncated=truncated) if isfinite(value) else cls(None, f"the reward is {value}", truncated)
 
     def parts(self) -> dict[str, float | None]:
@@ -61,31 +65,36 @@ def scores_row(group: Group, scores: Sequence[Score]) -> dict[str, Any]:
     }
 
 
-def gathered(singles: Sequence[Group]) -> tuple[list[Group], Callable[[Sequence[list[Score]]], list[Score]]]:
-    """Groups of one response each, joined where all else is equal, and what puts their scores back in order."""
-    places: dict[str, list[int]] = {}
-    for index, group in enumerate(singles):
-        places.setdefault(digest([group.prompt_key(), group.meta]), []).append(index)
+def join_by_prompt(singles: Sequence[Group]) -> tuple[list[Group], Callable[[Sequence[list[Score]]], list[Score]]]:
+    """Join groups of one response each where the prompt and `meta` are the same.
 
-    def scattered(results: Sequence[list[Score]]) -> list[Score]:
-        placed = {
-            i: s for own, scores in zip(places.values(), results, strict=True) for i, s in zip(own, scores, strict=True)
-        }
-        return [placed[index] for index in range(len(singles))]
-
-    return [
-        replace(singles[own[0]], responses=[singles[i].responses[0] for i in own]) for own in places.values()
-    ], scattered
-
-
-def order_disagreement(results: Iterable[list[Score]], clusters: Sequence[int]) -> dict[str, Any]:
-    """For a summary, where a reward compares in both orders: how often the winner changed with the order."""
-    rows = [
-        (fmean(shares), cluster)
-        for scores, cluster in zip(results, clusters, strict=True)
-        if (shares := [s.detail["order_disagreement"] for s in scores if "order_disagreement" in s.detail])
+    Returns the joined groups, and a function that puts their scores back in the order of `singles`.
+    """
+    members: dict[str, list[int]] = {}
+    for index, single in enumerate(singles):
+        members.setdefault(digest([single.prompt_key(), single.meta]), []).append(index)
+    joined = [
+        replace(singles[indices[0]], responses=[singles[index].responses[0] for index in indices])
+        for indices in members.values()
     ]
-    return {"order_disagreement": rate(*zip(*rows, strict=True))} if rows else {}
+
+    def in_input_order(results: Sequence[list[Score]]) -> list[Score]:
+        by_index: dict[int, Score] = {}
+        for indices, scores in zip(members.values(), results, strict=True):
+            by_index.update(zip(indices, scores, strict=True))
+        return [by_index[index] for index in range(len(singles))]
+
+    return joined, in_input_order
+
+
+def order_disagreement(results: Iterable[list[Score]], clusters: Sequence[int]) -> dict[str, Estimate]:
+    """How often the winner changed with the order, as a summary's entry. Empty unless the reward asked in both."""
+    row_shares, row_clusters = [], []
+    for scores, cluster in zip(results, clusters, strict=True):
+        if shares := [score.detail["order_disagreement"] for score in scores if "order_disagreement" in score.detail]:
+            row_shares.append(fmean(shares))
+            row_clusters.append(cluster)
+    return {"order_disagreement": rate(row_shares, row_clusters)} if row_shares else {}
 
 
 class Reward(Protocol):
@@ -119,7 +128,7 @@ def reward_at(key: str) -> Generator[None]:
 
 
 class RewardKind(Config):
-    """The base of each kind's config."""
+    """The base of each kind's config. A kind needs a literal `kind` and `load`; the other methods have defaults."""
 
     @property
     def compares(self) -> bool:
@@ -142,7 +151,7 @@ class RewardKind(Config):
         return range(len(groups))
 
     def stream(self, reward: Any, groups: Sequence[Group], run: RunFolder) -> Iterable[list[list[Score]]]:
-        """The scores from `load`'s reward, in chunks after which progress is saved."""
+        """Yield the scores of the reward that `load` returned, in chunks. Progress is saved after each chunk."""
         return map(reward.score, in_chunks(groups, GROUPS_PER_CHUNK))
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
@@ -165,30 +174,41 @@ class Scorer:
             raise UserError(str(error) if str(error).startswith("reward.") else f"reward: {error}") from error
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        """A few groups in training, which are not saved. What a judge spends is recorded."""
-        reward = self.reward
+        """Score a training step's groups, without saving the scores. What a judge spends is recorded."""
+        reward = self.reward  # Loaded even for no groups, which is how a trainer loads it early.
         return [scores for chunk in self.kind.stream(reward, groups, self._run) for scores in chunk] if groups else []
 
     def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
-        """In input order, and read from disk, as evidence makes scores large. Stops the run if none could be given."""
+        """Score all groups, with progress saved, and stop the run if every response fails.
+
+        The result is in input order. It is read from disk, since a judge's evidence makes scores large.
+        """
         order = self.kind.order(groups)
         if list(order) != sorted(order):
             label += " by document"
         saved = self._run.resumable(label, subset(groups, order), self._work, tokens_of)
         results = Lazy(lambda scores: [Score(**score) for score in scores], subset(saved, np.argsort(order)))
-        outcomes = [(score["value"] is None, score["error"], score["truncated"]) for own in saved for score in own]
-        if errors := Counter(error for failed, error, _ in outcomes if failed):
+        self._report_problems(saved, label)
+        return results
+
+    def _report_problems(self, saved: Iterable[list[dict[str, Any]]], label: str) -> None:
+        responses, truncated = 0, 0
+        errors: Counter[str] = Counter()
+        for scores in saved:
+            responses += len(scores)
+            truncated += sum(score["truncated"] for score in scores)
+            errors.update(score["error"] for score in scores if score["value"] is None)
+        if errors:
             commonest = errors.most_common(1)[0][0]
-            message = f"The reward failed on {errors.total()} of {len(outcomes)} responses: {commonest}"
-            if errors.total() == len(outcomes):
+            message = f"The reward failed on {errors.total()} of {responses} responses: {commonest}"
+            if errors.total() == responses:
                 self._run.forget(label)
                 raise NothingScored(message)
             log.warning(message)
-        if truncated := sum(truncated for *_, truncated in outcomes):
+        if truncated:
             log.warning(
-                "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, len(outcomes)
+                "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, responses
             )
-        return results
 
     def _work(self, groups: Sequence[Group]) -> Iterator[list[Any]]:
         for chunk in self.kind.stream(self.reward, groups, self._run):

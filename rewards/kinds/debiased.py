@@ -91,14 +91,17 @@ class DebiasedReward:
             return list(map(self.corrected, groups, self.base.score(groups)))
 
     def corrected(self, group: Group, scores: Sequence[Score]) -> list[Score]:
+        """Add the points for each response's style to the base's scores. A failure stays as it is."""
         changes = (style_levels(group.responses) * self._points).sum(axis=1).tolist()
-        return [
-            s if s.value is None else replace(s, value=s.value + change, detail=s.detail | {"base_score": s.value})
-            for s, change in zip(scores, changes, strict=True)
-        ]
+        corrected = []
+        for score, change in zip(scores, changes, strict=True):
+            if score.value is not None:
+                score = replace(score, value=score.value + change, detail=score.detail | {"base_score": score.value})
+            corrected.append(score)
+        return corrected
 
     def _taste(self, rows: Sequence[Group], features: Sequence[Feature]) -> np.ndarray:
-        """The base's points for each doubling of a feature, between responses to one prompt."""
+        """Measure the base's points for each doubling of a feature, between responses to one prompt."""
         differences, margins, failed = [], [], 0
         scored = chain.from_iterable(map(self.base.score, in_chunks(rows, GROUPS_PER_CHUNK)))
         with reward_at("reward.base"), progress("measuring the reward's bias", len(rows)) as advance:

@@ -59,14 +59,14 @@ class GenrmRewardConfig(JudgedRewardConfig):
         return True
 
     def load(self) -> JudgedReward:
-        settled, chat = self._as_trained(), None if self.judge.url else ChatTemplate(self.judge.model)
-        return JudgedReward(settled.judge.load(), partial(settled.score_group, chat=chat))
+        config, chat = self._as_trained(), None if self.judge.url else ChatTemplate(self.judge.model)
+        return JudgedReward(config.judge.load(), partial(config.score_group, chat=chat))
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         return JudgedRewardConfig.forecast(self._as_trained(), groups)
 
     async def score_group(self, judge: Judge, group: Group, chat: ChatTemplate | None = None) -> list[Score]:
-        """With `chat`, a pair that is too long is shortened as in training."""
+        """Compare all pairs of responses. With `chat`, a pair that is too long is shortened as in training."""
 
         async def play(i: int, j: int) -> Match:
             pair, truncated = replace(group, responses=[group.responses[i], group.responses[j]]), False
@@ -87,17 +87,21 @@ class GenrmRewardConfig(JudgedRewardConfig):
         temperatures = TEMPERATURES if self.votes == 1 else [self.temperature] * len(TEMPERATURES)
         answers = await answer_all(judge, questions, lambda _, reply: Verdict.read(reply.text), temperatures)
         orders = answers[: self.votes], answers[self.votes :]
-        if failed := next((own for own in orders if all(answer.error for answer in own)), None):
-            return Match(error=failed[0].error)
-        first, second = ([answer.value.ranking for answer in own if not answer.error] for own in orders)
+        rankings = []
+        for votes in orders:
+            if all(vote.error for vote in votes):
+                return Match(error=votes[0].error)
+            rankings.append([vote.value.ranking for vote in votes if not vote.error])
+        first, second = rankings
         detail = {"rankings": [first, second], "lost_votes": len(answers) - len(first) - len(second)}
         return Match((share(first, self.voting), 1 - share(second, self.voting)), detail=detail)
 
     def _as_trained(self) -> "GenrmRewardConfig":
-        notes = ModelMetadata() if self.judge.url else read_metadata(self.judge.model)
-        new_tokens = self.judge.max_new_tokens or notes.max_new_tokens or JudgeConfig(model="").max_new_tokens
+        """This config, with the keys that are unset filled in from the model's metadata."""
+        metadata = ModelMetadata() if self.judge.url else read_metadata(self.judge.model)
+        new_tokens = self.judge.max_new_tokens or metadata.max_new_tokens or JudgeConfig(model="").max_new_tokens
         judge = self.judge.model_copy(update={"max_new_tokens": new_tokens})
-        helpfulness = notes.helpfulness if self.helpfulness is None else self.helpfulness
+        helpfulness = metadata.helpfulness if self.helpfulness is None else self.helpfulness
         return self.model_copy(update={"judge": judge, "helpfulness": helpfulness})
 
 
@@ -107,6 +111,7 @@ def share(rankings: Sequence[int], voting: str) -> float:
 
 
 def prompt_limit(chat: ChatTemplate, new_tokens: int) -> int:
+    """The tokens that a request may have, so that the reply still fits in the model's window."""
     if (limit := chat.max_length - new_tokens - VERDICT_ROOM) < 1:
         raise UserError(f"{new_tokens} leaves no room for a prompt in {chat.max_length} tokens", key="max_new_tokens")
     return limit

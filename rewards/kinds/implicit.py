@@ -65,15 +65,18 @@ class ImplicitReward:
             policy = infer(self._policy, tokens, token_logprobs, self._budget)
             with self._reference.model() as model:
                 reference = infer(model, tokens, token_logprobs, self._budget)
-        return [
-            [Score.of(float((a - b).sum()), group.truncated) for a, b in zip(ours, theirs, strict=True)]
-            for group, ours, theirs in zip(tokens, policy, reference, strict=True)
-        ]
+        results = []
+        for group, policy_logprobs, reference_logprobs in zip(tokens, policy, reference, strict=True):
+            responses = zip(policy_logprobs, reference_logprobs, strict=True)
+            results.append(
+                [Score.of(float((log_pi - log_ref).sum()), group.truncated) for log_pi, log_ref in responses]
+            )
+        return results
 
 
 @contextmanager
 def _in_tf32() -> Generator[None]:
-    """A GPU's products of fp32 matrices then run on its tensor cores, with three more bits than training's bf16."""
+    """Run a GPU's products of fp32 matrices on its tensor cores, which keep three more bits than training's bf16."""
     matmul = torch.backends.cuda.matmul
     previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
@@ -83,7 +86,10 @@ def _in_tf32() -> Generator[None]:
 
 
 def implicit_tokens(chat: ChatTemplate, group: Group) -> TokenGroup:
-    """Templates may write a line break after the end token, which the policy never samples."""
+    """Tokenise a group, with each response cut after its end token.
+
+    A template may write a line break there, which the policy never samples.
+    """
 
     def through_end_token(response: Tensor) -> Tensor:
         ends = [index + 1 for index, token in enumerate(response.tolist()) if token in chat.stop_ids]
@@ -94,15 +100,16 @@ def implicit_tokens(chat: ChatTemplate, group: Group) -> TokenGroup:
 
 
 def _trained_against(policy: str) -> str:
-    notes = read_metadata(policy)
-    if notes.reference is None:
+    """Find the reference model that the policy's metadata names, and refuse one that has changed since."""
+    metadata = read_metadata(policy)
+    if metadata.reference is None:
         raise UserError(
             f"is required, since {policy} does not name the model that it started from", key="reward.reference"
         )
-    if found := found_again(notes.reference, str(notes.reference_fingerprint), policy):
+    if found := found_again(metadata.reference, str(metadata.reference_fingerprint), policy):
         return found
-    if model_fingerprint(notes.reference) != notes.reference_fingerprint:
+    if model_fingerprint(metadata.reference) != metadata.reference_fingerprint:
         raise UserError(
-            f"{notes.reference} has changed since {policy} was trained. Name one to use", key="reward.reference"
+            f"{metadata.reference} has changed since {policy} was trained. Name one to use", key="reward.reference"
         )
-    return notes.reference
+    return metadata.reference

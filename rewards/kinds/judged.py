@@ -18,6 +18,8 @@ ALONE = "this reward compares the responses to a prompt, and there is only one"
 
 
 class JudgedRewardConfig(RewardKind):
+    """The base of rewards that ask a judge. Each implements `score_group`."""
+
     judge: JudgeConfig
 
     async def score_group(self, judge: Judge, group: Group) -> list[Score]:
@@ -49,11 +51,12 @@ class JudgedReward:
 
 
 def _errors(scores: list[Score]) -> list[str | None]:
+    """The errors that count against the judge's `patience`. A response without a rival is not the judge's fault."""
     return [None if score.error == ALONE else score.error for score in scores]
 
 
 def shown(group: Group, **responses: Any) -> str:
-    """The conversation, and each response in the tag of its name. A think block is no part of what is judged."""
+    """Write the conversation for a judge, and each response, without its think block, in the tag of its name."""
     turns = [("tools", json_line(group.tools).strip())] if group.tools else []
     turns += [(message["role"], as_text([message])) for message in group.prompt]
     return tagged([*turns, *((name, final_answer(response)) for name, response in responses.items())], chat=True)
@@ -78,17 +81,19 @@ async def round_robin(group: Group, play: Callable[[int, int], Awaitable[Match]]
     texts = [final_answer(response) for response in group.responses]
     if len(texts) == 1:
         return [Score(None, ALONE)]
-    firsts = [texts.index(text) for text in texts]
-    couples = list(combinations(sorted(set(firsts)), 2))
-    matches = dict(zip(couples, await together(play(*couple) for couple in couples), strict=True))
+    first_copies = [texts.index(text) for text in texts]
+    pairs = list(combinations(sorted(set(first_copies)), 2))
+    matches = dict(zip(pairs, await together(play(i, j) for i, j in pairs), strict=True))
     matches |= {(j, i): match.reversed() for (i, j), match in matches.items()}
-    return [
-        _standing({other: matches.get((own, first), Match()) for other, first in enumerate(firsts) if other != place})
-        for place, own in enumerate(firsts)
-    ]
+    draw, scores = Match(), []
+    for index, first_copy in enumerate(first_copies):
+        rivals = [rival for rival in range(len(texts)) if rival != index]
+        scores.append(_standing({rival: matches.get((first_copy, first_copies[rival]), draw) for rival in rivals}))
+    return scores
 
 
 def _standing(matches: dict[int, Match]) -> Score:
+    """One response's score from its matches, which are keyed by the index of its rival."""
     if error := next((match.error for match in matches.values() if match.error), None):
         return Score(None, error)
     detail = {

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from statistics import fmean, pstdev
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -12,7 +12,7 @@ from ...core.run_folder import RunFolder
 from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
-from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
+from ..interface import GROUPS_PER_CHUNK, Reward, RewardKind, Score, reward_at
 from ..longreward.reward import LongRewardConfig
 from .format import FormatRewardConfig
 from .function import FunctionRewardConfig
@@ -57,6 +57,7 @@ class MixRewardConfig(RewardKind):
 
     @property
     def used(self) -> dict[str, Part]:
+        """The parts whose weight is not 0."""
         return {name: part for name, part in self.parts.items() if self.weights.get(name, 1)}
 
     @property
@@ -80,14 +81,15 @@ class MixRewardConfig(RewardKind):
         return next((order for order in orders if not isinstance(order, range)), range(len(groups)))
 
     def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        def each(name: str) -> Generator[list[Score]]:
+        def part_scores(name: str) -> Generator[list[Score]]:
             with reward_at(f"reward.parts.{name}"):
                 for chunk in self.parts[name].stream(reward.parts[name], groups, run):
                     yield from chunk
 
         with ExitStack() as stack:  # When one part stops the run, the others must stop asking.
-            for scores in zip(*(stack.enter_context(closing(each(name))) for name in reward.parts), strict=True):
-                yield [reward.combined(scores)]
+            streams = [stack.enter_context(closing(part_scores(name))) for name in reward.parts]
+            for by_part in zip(*streams, strict=True):
+                yield [reward.combined(by_part)]
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         return {
@@ -98,22 +100,28 @@ class MixRewardConfig(RewardKind):
         }
 
 
+class Scale(NamedTuple):
+    """What a part's scores are standardised by."""
+
+    mean: float
+    deviation: float
+
+
 class MixReward:
     def __init__(self, config: MixRewardConfig) -> None:
         self._config = config
         self.parts: dict[str, Any] = {}
-        self._scales: dict[str, tuple[float, float]] = {}
+        self._scales: dict[str, Scale] = {}
         typical = config.data.read() if config.data else ()
         if bare := next((group for group in typical if not group.responses), None):
             raise UserError(f"row {bare.id} has no response to score", key="reward.data")
         for name, part in config.used.items():
             with reward_at(f"reward.parts.{name}"):
                 self.parts[name] = part.load()
-                chunks = map(self.parts[name].score, in_chunks(typical, GROUPS_PER_CHUNK))
-                values = [s.value for chunk in chunks for own in chunk for s in own if s.value is not None]
+                values = _values(self.parts[name], typical)
             if config.data and len(set(values)) < 2:
                 raise UserError(f"`{name}` does not give these responses two different scores", key="reward.data")
-            self._scales[name] = (fmean(values), pstdev(values)) if values else (0, 1)
+            self._scales[name] = Scale(fmean(values), pstdev(values)) if values else Scale(0, 1)
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         by_part = []
@@ -123,21 +131,41 @@ class MixReward:
         return list(map(self.combined, zip(*by_part, strict=True)))
 
     def combined(self, by_part: Sequence[list[Score]]) -> list[Score]:
-        """One group's scores. A response that any part fails on has none: the rest would be on another scale."""
-        responses = [dict(zip(self.parts, own, strict=True)) for own in zip(*by_part, strict=True)]
-        values = [{name: s.value for name, s in own.items() if s.value is not None} for own in responses]
-        scales, whole = self._scales, [own for own in values if len(own) == len(self.parts)]
-        if self._config.normalise == "group":
-            if len(responses) == 1:
-                return [Score(None, "normalise=group needs several responses to a prompt")]
-            columns = {name: [own[name] for own in whole] for name in self.parts} if whole else {}
-            scales = {name: (fmean(column), pstdev(column) or 1) for name, column in columns.items()}
+        """Combine the parts' scores of one group into one score for each response."""
+        responses = [dict(zip(self.parts, scores, strict=True)) for scores in zip(*by_part, strict=True)]
+        if self._config.normalise == "group" and len(responses) == 1:
+            return [Score(None, "normalise=group needs several responses to a prompt")]
+        scales = _group_scales(responses) if self._config.normalise == "group" else self._scales
+        return [self._weighted_sum(scores, scales) for scores in responses]
 
-        def total(scores: dict[str, Score], own: dict[str, float]) -> Score:
-            detail = {"parts": {name: {"score": s.value} | s.detail for name, s in scores.items()}}
-            if error := next((f"{name}: {s.error}" for name, s in scores.items() if s.value is None), None):
-                return Score(None, error, detail=detail)
-            value = sum(self._config.weights.get(n, 1) * (own[n] - mean) / sd for n, (mean, sd) in scales.items())
-            return Score(round(value, 12), None, any(s.truncated for s in scores.values()), detail)
+    def _weighted_sum(self, scores: dict[str, Score], scales: dict[str, Scale]) -> Score:
+        """Sum one response's parts. If any has failed, so has the sum: the rest would be on another scale."""
+        detail = {"parts": {name: {"score": score.value} | score.detail for name, score in scores.items()}}
+        values: dict[str, float] = {}
+        for name, score in scores.items():
+            if score.value is None:
+                return Score(None, f"{name}: {score.error}", detail=detail)
+            values[name] = score.value
+        weights = self._config.weights
+        total = sum(weights.get(name, 1) * (values[name] - mean) / sd for name, (mean, sd) in scales.items())
+        return Score(round(total, 12), None, any(score.truncated for score in scores.values()), detail)
 
-        return list(map(total, responses, values))
+
+def _values(reward: Reward, groups: Sequence[Group]) -> list[float]:
+    """Score all responses, and leave the failures out."""
+    values = []
+    for chunk in in_chunks(groups, GROUPS_PER_CHUNK):
+        for scores in reward.score(chunk):
+            values += [score.value for score in scores if score.value is not None]
+    return values
+
+
+def _group_scales(responses: Sequence[dict[str, Score]]) -> dict[str, Scale]:
+    """Each part's scale among those responses of one group that no part has failed on."""
+    by_part: dict[str, list[float]] = {}
+    for scores in responses:
+        values = {name: score.value for name, score in scores.items() if score.value is not None}
+        if len(values) == len(scores):
+            for name, value in values.items():
+                by_part.setdefault(name, []).append(value)
+    return {name: Scale(fmean(values), pstdev(values) or 1) for name, values in by_part.items()}

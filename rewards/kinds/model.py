@@ -55,8 +55,8 @@ class ModelReward:
         compute = partial(sequence_logits, segments=self._segments and self._config.input == "pair")
         results = infer(self._model, tokens, compute, self._config.micro_batch_tokens)
         return [
-            [Score.of(self._value(logits), group.truncated) for logits in own]
-            for group, own in zip(tokens, results, strict=True)
+            [Score.of(self._value(logits), group.truncated) for logits in group_logits]
+            for group, group_logits in zip(tokens, results, strict=True)
         ]
 
     def _tokens(self, group: Group) -> TokenGroup:
@@ -65,7 +65,7 @@ class ModelReward:
         return self._chat.fit(group, self._without_template, self._chat.max_length, scorer=True)[1]
 
     def _without_template(self, group: Group) -> TokenGroup:
-        """Each text, or pair of texts, as the tokenizer joins it. The prompt is the first segment, or nothing."""
+        """Tokenise each text, or pair of texts, as the tokenizer joins it. Of a pair, the prompt is the first."""
         tokenizer, texts = self._chat.tokenizer, [as_text(response) for response in group.responses]
         first = [[as_text(group.prompt)] * len(texts)] if self._config.input == "pair" else []
         encoded = tokenizer(*first, texts, split_special_tokens=True, verbose=False)
@@ -74,6 +74,7 @@ class ModelReward:
         return TokenGroup(rows[0][:split], [row[split:] for row in rows])
 
     def _value(self, logits: Tensor) -> float:
+        """The score from one response's logits: the label's log-odds where labels compete, and else its logit."""
         if self._label is None or len(logits) == 1:
             return float(logits[0])
         if self._chat.model_config.problem_type in ("multi_label_classification", "regression"):

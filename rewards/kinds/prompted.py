@@ -45,13 +45,14 @@ class JudgeRewardConfig(JudgedRewardConfig):
         async def play(i: int, j: int) -> Match:
             a, b = group.responses[i], group.responses[j]
             orders = [shown(group, response_a=a, response_b=b), shown(group, response_a=b, response_b=a)]
-            first, second = await answer_all(judge, [question(PAIRWISE, CHOICES, own) for own in orders], last_verdict)
+            questions = [question(PAIRWISE, CHOICES, material) for material in orders]
+            first, second = await answer_all(judge, questions, last_verdict)
             if error := first.error or second.error:
                 return Match(error=error)
             return Match((first.value, 1 - second.value), detail={"analysis": [first.reply.text, second.reply.text]})
 
         if self.mode == "pairwise":
             return await round_robin(group, play)
-        questions = [question(POINTWISE, scale(1, 10), shown(group, response=own)) for own in group.responses]
+        questions = [question(POINTWISE, scale(1, 10), shown(group, response=response)) for response in group.responses]
         answers = await answer_all(judge, questions, last_verdict)
-        return [Score(own.value, own.error, detail={"analysis": own.reply.text}) for own in answers]
+        return [Score(answer.value, answer.error, detail={"analysis": answer.reply.text}) for answer in answers]

@@ -9,7 +9,7 @@ from ...models.passes import TokenGroup
 from ...models.sampling.branch_cache import common_prefix
 from .judged import shown
 
-# Trained models know these words, so a change to them is a new version of the notes that are saved with a model.
+# Trained models know these words, so a change to them is a new version of the metadata that is saved with a model.
 REQUEST = """{material}
 
 Compare the two responses to this conversation, and reason before you decide.{helpfulness}
@@ -28,12 +28,12 @@ class Verdict:
 
     @classmethod
     def of(cls, strength: float, helpfulness: tuple[int, int] | None = None) -> "Verdict":
-        """Where response 1 is preferred with this strength, which is brought into 1 to 3."""
+        """The verdict that prefers response 1 with this strength, which is rounded and held to 1 to 3."""
         return cls(4 - min(3, max(1, round(strength))), helpfulness)
 
     @classmethod
     def read(cls, text: str) -> "Verdict":
-        """From the last box of each kind. Raises ValueError."""
+        """Read a reply's last box of each kind. Raises ValueError."""
         rankings, ratings = RANKING_BOX.findall(text), HELPFULNESS_BOX.findall(text)
         if not rankings or not re.fullmatch("[1-6]", rankings[-1]):
             raise ValueError("the reply does not end with a ranking from \\boxed{1} to \\boxed{6}")
@@ -47,17 +47,22 @@ class Verdict:
         return f"{ratings}\\boxed{{{self.ranking}}}"
 
     def accuracy(self, label: "Verdict") -> float:
-        """Half for the right side, and half for small errors. By errors alone, 4 would beat 1 where the label is 3."""
+        """Grade this verdict from 0 to 1: half for the right side, and half for being close to the label.
+
+        By closeness alone, 4 would beat 1 where the label is 3.
+        """
         errors = [abs(a - b) for a, b in zip(self.helpfulness or (), label.helpfulness or (), strict=False)]
         closeness = 1 - (abs(self.ranking - label.ranking) + sum(errors)) / (5 + 4 * len(errors))
         return (((self.ranking <= 3) == (label.ranking <= 3)) + closeness) / 2
 
 
 def requests(pair: Group, helpfulness: bool) -> list[list[Message]]:
-    """With the pair's responses in their order, and swapped."""
+    """The two requests for a pair: with its responses in their order, and swapped."""
     a, b = pair.responses
     materials = [shown(pair, response_1=a, response_2=b), shown(pair, response_1=b, response_2=a)]
-    texts = [REQUEST.format(material=own, helpfulness=HELPFULNESS if helpfulness else "") for own in materials]
+    texts = [
+        REQUEST.format(material=material, helpfulness=HELPFULNESS if helpfulness else "") for material in materials
+    ]
     return [[{"role": "user", "content": text}] for text in texts]
 
 

@@ -39,7 +39,7 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
         return self
 
     def identity(self) -> dict[str, Any]:
-        """Another reward behind the same URL makes another run."""
+        """Add the served reward's fingerprint, so that another reward behind the same URL makes another run."""
         try:
             return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
         except UserError as error:  # The caller says whose key it is.
@@ -58,7 +58,7 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
         return HttpReward(self)
 
     def stream(self, reward: "HttpReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        results = unless_failing(reward.stream(groups), lambda own: [s.error for s in own], self.patience, "reward")
+        results = unless_failing(reward.stream(groups), _errors, self.patience, "reward")
         return ([scores] for scores in results)
 
 
@@ -115,3 +115,7 @@ class HttpReward:
         if isinstance(reply, RequestError):
             raise reply
         return reply
+
+
+def _errors(scores: list[Score]) -> list[str | None]:
+    return [score.error for score in scores]

@@ -41,14 +41,17 @@ class Rating:
 
 
 async def rate(name: str, case: Case, **more: str) -> list[Rating]:
+    """Ask the judge to rate each response on the dimension `name`. `more` fills the prompt's other fields."""
     questions = [
         Question(case.prompts.messages(name, query=case.query, **more, response=response), RATINGS)
         for response in case.responses
     ]
-    return [Rating(a.value, a.error, a.reply.text) for a in await answer_all(case.judge, questions, last_verdict)]
+    answers = await answer_all(case.judge, questions, last_verdict)
+    return [Rating(answer.value, answer.error, answer.reply.text) for answer in answers]
 
 
 async def completeness(case: Case, part_tokens: int) -> list[Rating]:
+    """Have the judge take notes on each part of the document, and rate each response against those notes."""
     parts = await case.document.chunks(part_tokens)
     typical = partial(filler, TYPICAL_NOTE_TOKENS)
     questions = [

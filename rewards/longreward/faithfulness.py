@@ -28,6 +28,7 @@ TYPICAL_LINE_TOKENS = 25
 
 
 async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
+    """Have the judge list each response's statements, and check each against the document's nearest chunks."""
     questions = [
         Question(
             case.prompts.messages("statements", query=case.query, response=response),
@@ -38,7 +39,7 @@ async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
         for response in case.responses
     ]
     lists = await answer_all(case.judge, questions, _statements)
-    statements = list(dict.fromkeys(statement for own in lists for statement in own.value or ()))
+    statements = list(dict.fromkeys(statement for listed in lists for statement in listed.value or ()))
     chunks = await case.document.evidence()
     places = dict(zip(statements, await case.document.nearest(statements), strict=True))
     verdicts = await _check_pooled(case, places, chunks) if pooled else {}
@@ -49,22 +50,22 @@ async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
     def rating(listed: Answer) -> Rating:
         if listed.error:
             return Rating(error=f"statements: {listed.error}", analysis=listed.reply.text)
-        own = [verdicts[statement] for statement in listed.value]
-        error = next((verdict.error for verdict in own if verdict.error), None)
+        answers = [verdicts[statement] for statement in listed.value]
+        error = next((verdict.error for verdict in answers if verdict.error), None)
         checks = [
             {"statement": statement, "support": verdict.value, "analysis": verdict.reply.text}
             | {"evidence": [chunks[place] for place in places[statement]]}
-            for statement, verdict in zip(listed.value, own, strict=True)
+            for statement, verdict in zip(listed.value, answers, strict=True)
         ]
-        value = 10 * fmean(verdict.value for verdict in own) if own and not error else None
-        detail = {"statements": checks} | ({} if own else {"no_statements": True})
+        value = 10 * fmean(verdict.value for verdict in answers) if answers and not error else None
+        detail = {"statements": checks} | ({} if answers else {"no_statements": True})
         return Rating(value, error, detail=detail, truncated=not listed.reply.finished)
 
     return list(map(rating, lists))
 
 
 def pools(places: Mapping[str, Sequence[int]]) -> list[list[str]]:
-    """The statements in groups that share evidence, each filled with the cheapest statement while it has room.
+    """Split the statements into groups that share evidence. While a group has room, it takes the cheapest statement.
 
     A chunk costs 1 if the group does not show it yet, less this statement's share in being done with it.
     """
@@ -85,7 +86,7 @@ def pools(places: Mapping[str, Sequence[int]]) -> list[list[str]]:
 
 
 async def _check_pooled(case: Case, places: Mapping[str, Sequence[int]], chunks: Sequence[str]) -> dict[str, Answer]:
-    """The verdicts that could be read. The other statements are then asked about one at a time."""
+    """Check the statements in pools, and return the verdicts that could be read. The caller asks about the rest."""
 
     async def check(group: list[str]) -> dict[str, Answer]:
         shown = sorted({place for statement in group for place in places[statement]})
@@ -98,7 +99,7 @@ async def _check_pooled(case: Case, places: Mapping[str, Sequence[int]], chunks:
         return {group[index]: verdict for index, verdict in (lines.value or {}).items()}
 
     checked = await together(check(group) for group in pools(places) if len(group) > 1)
-    return {statement: verdict for own in checked for statement, verdict in own.items()}
+    return {statement: verdict for pool_verdicts in checked for statement, verdict in pool_verdicts.items()}
 
 
 def _question(case: Case, name: str, statement: str, places: Sequence[int], chunks: Sequence[str]) -> Question:
@@ -118,7 +119,7 @@ def _statements(question: Question, reply: Reply) -> list[str]:
 
 
 def _lines(count: int, question: Question, reply: Reply) -> dict[int, Answer]:
-    """By the statement's index, for each label that stands once and has a single verdict."""
+    """Read a pool's verdicts by the statement's index, for each label that stands once and has a single verdict."""
     _, *pieces = LABEL.split(reply.text)
     numbers, verdicts = list(map(int, pieces[::2])), {}
     if not set(numbers) <= set(range(1, count + 1)):
@@ -134,4 +135,5 @@ def _lines(count: int, question: Question, reply: Reply) -> dict[int, Answer]:
 
 
 def _one_a_sentence(response: str) -> str:
+    """A dry run's stand-in for the judge's list, with one statement for each sentence."""
     return "\n".join(f"<statement>{sentence.strip()}</statement>" for sentence in sentences(response)) or "<none/>"

@@ -23,12 +23,12 @@ class Bm25:
         self._weights = tf.T.tocsr()
 
     def scores(self, statements: Sequence[str]) -> np.ndarray:
-        """[statements, chunks]."""
+        """How well each chunk matches each statement: [statements, chunks]."""
         known = [list(filter(self._columns.__contains__, _terms(statement))) for statement in statements]
         return (self._counts(known) @ self._weights).toarray()
 
     def _counts(self, texts: Sequence[list[str]]) -> csr_array:
-        """[texts, terms]."""
+        """How often each text has each term: [texts, terms]."""
         rows = np.repeat(np.arange(len(texts)), list(map(len, texts)))
         columns = np.fromiter(map(self._columns.__getitem__, chain.from_iterable(texts)), int)
         return csr_array((np.ones(len(rows)), (rows, columns)), shape=(len(texts), len(self._columns)))

@@ -13,7 +13,7 @@ from ...core.files import digest, read_text
 from ...data.records import Message
 from ...llm.verdicts import inert, tagged
 
-OWN = yaml.safe_load(Path(__file__).with_name("prompts.yaml").read_bytes())
+BUILT_IN = yaml.safe_load(Path(__file__).with_name("prompts.yaml").read_bytes())
 NO_NOTES = "The document says nothing that bears on the query."
 
 # Each of the authors' files, and the field that each of its placeholders stands for.
@@ -49,8 +49,8 @@ def placed(notes: Mapping[str, str]) -> str:
     return "\n\n".join(f"[From {place} of the document]\n{text}" for place, text in notes.items()) or NO_NOTES
 
 
-class OwnPrompts:
-    """Instructions and examples come first and never vary, so a server's prefix cache computes them once."""
+class BuiltInPrompts:
+    """The prompts of prompts.yaml. Instructions and examples come first, so a prefix cache computes them once."""
 
     def messages(self, name: str, **fields: str) -> list[Message]:
         if name.startswith("support"):
@@ -60,7 +60,7 @@ class OwnPrompts:
 
 @cache
 def _examples(name: str) -> list[Message]:
-    instructions, examples = _support(name) if name.startswith("support") else OWN[name].values()
+    instructions, examples = _support(name) if name.startswith("support") else BUILT_IN[name].values()
     messages: list[Message] = []
     for example in examples:
         fields = [(key, placed(text) if key == "notes" else text) for key, text in example.items() if key != "reply"]
@@ -70,8 +70,8 @@ def _examples(name: str) -> list[Message]:
 
 
 def _support(name: str) -> tuple[str, list[dict[str, Any]]]:
-    """The same examples, one to a turn or all in one."""
-    prompt = OWN["support"]
+    """The instructions and examples for checking statements: one example a turn, or for `supports` all in one."""
+    prompt = BUILT_IN["support"]
     examples = prompt["examples"]
     if name == "support":
         return f"{prompt['instructions']} {prompt['one']}", [
@@ -91,6 +91,8 @@ def _support(name: str) -> tuple[str, list[dict[str, Any]]]:
 
 
 class FolderPrompts:
+    """The prompts of a folder in the layout of LongReward's authors."""
+
     def __init__(self, folder: str) -> None:
         self._templates = {name: _read(Path(folder), name) for name in FILES}
         self.fingerprint = digest(self._templates)
@@ -98,8 +100,11 @@ class FolderPrompts:
         self._headings = re.compile("|".join(map(re.escape, sorted(headings))) or r"(?!)")
 
     def messages(self, name: str, **fields: str) -> list[Message]:
-        closing = f"\n\n{OWN['support']['several']}" if name == "supports" else ""
-        name = "support" if closing else "extract_zh" if name == "extract" and _is_chinese(fields["passage"]) else name
+        closing = f"\n\n{BUILT_IN['support']['several']}" if name == "supports" else ""
+        if name == "supports":
+            name = "support"
+        elif name == "extract" and _is_chinese(fields["passage"]):
+            name = "extract_zh"
 
         def value(placeholder: re.Match[str]) -> str:
             field = FILES[name][1][placeholder[1]]

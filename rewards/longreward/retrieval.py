@@ -51,7 +51,7 @@ class RetrieverConfig(ServerConfig):
         return self.tokenizer or (MULTILINGUAL_MODEL if self.url else self.model)
 
     def for_rehearsal(self) -> "RetrieverConfig":
-        """The same chunks, found without a model or a server."""
+        """A config for a dry run, which cuts the same chunks and searches them without a model or a server."""
         sizes = self.model_dump(include={"chunk_tokens", "top_k"})
         return RetrieverConfig(model=self.ruler(), search="lexical", cache=False, **sizes)
 
@@ -66,7 +66,7 @@ class RetrieverConfig(ServerConfig):
 
 
 class Retriever:
-    """It computes in a thread of its own, so that the judge's requests go on meanwhile."""
+    """Embeds texts and keeps recent documents. It computes in a thread, so that the judge's requests go on."""
 
     def __init__(self, config: RetrieverConfig, key: str = "reward.retriever") -> None:
         self.config, self._key = config, key
@@ -80,7 +80,7 @@ class Retriever:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     async def embed(self, texts: Sequence[str], role: Literal["query", "document"]) -> np.ndarray:
-        """[texts, width], each of length 1."""
+        """Embed the texts as unit vectors: [texts, width]."""
         if self._server:
             parts = await together(self._request(self._server, part) for part in in_chunks(texts, TEXTS_PER_REQUEST))
             vectors = np.concatenate(parts)
@@ -114,7 +114,7 @@ class Retriever:
 
 
 class Document:
-    """Tokenised once and embedded once, however many queries and responses are checked against it."""
+    """A text in which to find evidence. It is tokenised and embedded once, however many responses are checked."""
 
     def __init__(self, text: str, retriever: Retriever) -> None:
         self._text, self._retriever = text, retriever

@@ -18,7 +18,7 @@ from ...llm.judges import Judge, JudgeConfig
 from ..interface import RewardKind, Score
 from .dimensions import Case, Rating, completeness, rate
 from .faithfulness import faithfulness
-from .prompts import FolderPrompts, OwnPrompts
+from .prompts import BuiltInPrompts, FolderPrompts
 from .retrieval import Retriever, RetrieverConfig
 
 NO_STATEMENT = "the response makes no factual statement, and only faithfulness has weight"
@@ -48,7 +48,7 @@ class LongRewardConfig(RewardKind):
     """`paper` checks each statement by itself. `fast` checks a prompt's statements together, over pooled evidence."""
     weights: Weights = Weights()
     prompts: Annotated[str | None, Fingerprint(lambda folder: FolderPrompts(folder).fingerprint)] = None
-    """A folder of prompt files in the layout of LongReward's authors, in place of our own."""
+    """A folder of prompt files in the layout of LongReward's authors, in place of our rows."""
     retriever: RetrieverConfig = RetrieverConfig()
     extract_tokens: int = Field(default=4096, ge=8)
     """Tokens in each part of the document from which the judge takes notes for completeness."""
@@ -64,13 +64,14 @@ class LongRewardConfig(RewardKind):
         return LongReward(self, self.judge.load("reward.judge"), Retriever(self.retriever))
 
     def order(self, groups: Sequence[Group]) -> Sequence[int]:
-        """The rows of a document together, and among them those of a query."""
-        first: dict[str, int] = {}
-        places = [
-            [first.setdefault(key, index) for key in (group.document_key(), group.prompt_key())]
-            for index, group in enumerate(groups)
-        ]
-        return sorted(range(len(groups)), key=places.__getitem__)
+        """Put the rows of a document together, and among them those of a query."""
+        first_row: dict[str, int] = {}
+        sort_keys = []
+        for index, group in enumerate(groups):
+            document_start = first_row.setdefault(group.document_key(), index)
+            prompt_start = first_row.setdefault(group.prompt_key(), index)
+            sort_keys.append((document_start, prompt_start))
+        return sorted(range(len(groups)), key=sort_keys.__getitem__)
 
     def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         return reward.judge.while_answering(reward.stream(groups), _errors, run)
@@ -78,7 +79,8 @@ class LongRewardConfig(RewardKind):
     def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
         retriever = Retriever(self.retriever.for_rehearsal())
         by_prompt = groupby(self.order(groups), lambda index: _document_and_query(groups[index]))
-        prompts = Lazy(lambda own: [groups[index] for index in own], [list(own) for _, own in by_prompt])
+        prompt_indices = [list(indices) for _, indices in by_prompt]
+        prompts = Lazy(lambda indices: [groups[index] for index in indices], prompt_indices)
         spent = self.judge.forecast(prompts, lambda judge, rows: LongReward(self, judge, retriever).score_prompt(rows))
         return {"reward.judge": spent}
 
@@ -87,7 +89,7 @@ class LongReward:
     def __init__(self, config: LongRewardConfig, judge: Judge, retriever: Retriever) -> None:
         self.judge = judge
         self._retriever, self._window = retriever, config.judge.window
-        self._prompts = FolderPrompts(config.prompts) if config.prompts else OwnPrompts()
+        self._prompts = FolderPrompts(config.prompts) if config.prompts else BuiltInPrompts()
         self._weights = {name: weight for name, weight in config.weights if weight}
         # A guided judge gives one verdict a question.
         pooled = config.mode == "fast" and bool(config.judge.url or not config.judge.guided)
@@ -103,8 +105,8 @@ class LongReward:
 
     def stream(self, groups: Iterable[Group]) -> Generator[list[list[Score]]]:
         """The scores of each run of groups that have the same prompt."""
-        prompts = (list(own) for _, own in groupby(groups, _document_and_query))
-        return in_order(self.score_prompt, prompts, self._window, lambda own: sum(len(g.responses) for g in own))
+        prompts = (list(rows) for _, rows in groupby(groups, _document_and_query))
+        return in_order(self.score_prompt, prompts, self._window, lambda rows: sum(len(g.responses) for g in rows))
 
     async def score_prompt(self, groups: Sequence[Group]) -> list[list[Score]]:
         text, query = _document_and_query(groups[0])
@@ -118,7 +120,7 @@ class LongReward:
         return [[scores[final_answer(response)] for response in group.responses] for group in groups]
 
     def _combined(self, ratings: dict[str, Rating]) -> Score:
-        """A response with no factual statement has no faithfulness, and its reward is the mean of the others."""
+        """Take the weighted mean of a response's ratings. One with no factual statement has no faithfulness in it."""
         detail: dict[str, Any] = {
             "dimensions": {name: ratings.get(name, Rating()).value for name in DIMENSIONS},
             "analysis": {name: rating.analysis for name, rating in ratings.items() if rating.analysis},
@@ -135,6 +137,7 @@ class LongReward:
 
 
 def _errors(groups: list[list[Score]]) -> list[str | None]:
+    """The errors that count against the judge's `patience`. A response without statements is not its fault."""
     return [None if score.error == NO_STATEMENT else score.error for scores in groups for score in scores]
 
 

@@ -19,7 +19,7 @@ from starlette.routing import Route
 from ...core.errors import RunError, UserError
 from ...data.readers.recognition import tidy_columns, to_group
 from ...data.records import Group
-from ..interface import gathered, scores_row
+from ..interface import join_by_prompt, scores_row
 from . import openrlhf
 from .batcher import Batcher
 
@@ -30,6 +30,8 @@ SECONDS_TO_DISCARD = 2
 
 @dataclass
 class Service:
+    """The state of a running `serve`, and its routes."""
+
     batcher: Batcher
     fingerprint: str
     token: str
@@ -66,8 +68,8 @@ class Service:
         if isinstance(body, dict) and isinstance(body.get("query"), list):
             self._check_count(len(body["query"]))
         singles = await run_in_threadpool(openrlhf.groups_of, body, self.template, self.strict_template)
-        groups, scattered = gathered(singles)
-        scores = scattered(await self.batcher.score(groups))
+        groups, in_input_order = join_by_prompt(singles)
+        scores = in_input_order(await self.batcher.score(groups))
         # The protocol has no way to say that a reward is missing, and any number would be trained on.
         if errors := [f"query.{index}: {score.error}" for index, score in enumerate(scores) if score.value is None]:
             raise HTTPException(502, errors[0])
@@ -75,6 +77,8 @@ class Service:
         return {"rewards": values, "scores": values, "extra_logs": {"truncated": [int(s.truncated) for s in scores]}}
 
     def _guarded(self, answer: Callable[[Any], Awaitable[Any]]) -> Callable[[Request], Awaitable[JSONResponse]]:
+        """Make an endpoint of `answer`: check the token and the limits first, and turn errors into statuses."""
+
         async def endpoint(request: Request) -> JSONResponse:
             if not self._authorised(request):
                 raise HTTPException(401, "send the key as `Authorization: Bearer KEY`", {"WWW-Authenticate": "Bearer"})
@@ -136,7 +140,7 @@ def _group(row: Any, index: int) -> Group:
 
 
 async def _refusal(request: Request, error: Any) -> JSONResponse:
-    # A client that is still sending would see a broken connection, and never the reason.
+    """Reply with the error, after reading the body: a client that is still sending would see a broken connection."""
     with suppress(TimeoutError, ClientDisconnect, RuntimeError):  # The last is for a body that has been read.
         async with asyncio.timeout(SECONDS_TO_DISCARD):
             async for _ in request.stream():

@@ -12,7 +12,7 @@ Scores = list[list[Score]]
 
 
 class Batcher:
-    """A request never waits for others to come. Those that arrive during one batch make up the next."""
+    """Scores requests in a thread. Those that arrive during one batch make up the next, so none waits for company."""
 
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
@@ -36,7 +36,7 @@ class Batcher:
             await self._answer([request for request in batch if not request[1].cancelled()])
 
     async def _answer(self, batch: list[tuple[Sequence[Group], asyncio.Future[Scores]]]) -> None:
-        groups = [group for own, _ in batch for group in own]
+        groups = [group for request_groups, _ in batch for group in request_groups]
         self.batches += 1
         try:
             results = iter(await asyncio.wrap_future(self._thread.submit(self._reward.score, groups)))
@@ -47,7 +47,7 @@ class Batcher:
                 elif not request[1].cancelled():
                     request[1].set_exception(error)
             return
-        for own, future in batch:
-            scores = [next(results) for _ in own]
+        for request_groups, future in batch:
+            scores = [next(results) for _ in request_groups]
             if not future.cancelled():
                 future.set_result(scores)

@@ -26,7 +26,7 @@ class Request(BaseModel):
 
 
 class Template:
-    """What a chat template writes around the contents of messages."""
+    """Reads text that a chat template wrote back into messages, by what it writes around their contents."""
 
     def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
@@ -40,7 +40,7 @@ class Template:
         self._ending = re.compile("|".join(re.escape(token) for token in ends if token) or "(?!)")
 
     def messages(self, prompt: str) -> list[Message] | None:
-        """Those from which the template writes exactly this prompt."""
+        """The messages from which the template writes exactly this prompt, or None if there are none."""
         readings = [([], prompt.removeprefix(self._start))]
         if self._system:
             system, _, rest = prompt.removeprefix(self._system[0]).partition(self._system[1])
@@ -48,17 +48,19 @@ class Template:
         for messages, rest in readings:
             for turn in rest.removesuffix(self._end).split(self._before_question):
                 contents = turn.split(self._before_answer, 1)
-                messages += [{"role": r, "content": c} for r, c in zip(("user", "assistant"), contents, strict=False)]
+                for role, content in zip(("user", "assistant"), contents, strict=False):
+                    messages.append({"role": role, "content": content})
             if messages[-1]["role"] == "user" and self._writes(messages) == prompt:
                 return messages
         return None
 
     def response(self, text: str) -> str:
-        """Without the end of its turn and the padding that follows."""
+        """The response's text without its end-of-turn token and the padding that follows."""
         found = self._ending.search(text)
         return text[: found.start()] if found and not self._ending.sub("", text[found.start() :]).strip() else text
 
     def _around(self, *roles: str) -> list[str]:
+        """What the template writes before, between and after the contents of messages with these roles."""
         parts = self._chat.prompt_text(replace(PROBE, prompt=[{"role": r, "content": MARK} for r in roles])).split(MARK)
         if len(parts) != len(roles) + 1 or not all(parts[1:-1]):
             raise UserError(f"the chat template of {self._chat.name} does not mark where each message ends")
@@ -72,7 +74,10 @@ class Template:
 
 
 def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]:
-    """One for each query. Unless `strict`, a prompt that the template did not write is a user's message as it is."""
+    """Make a group of each query.
+
+    A prompt that the template did not write is a user's message, or if `strict` refused.
+    """
     try:
         request = Request.model_validate(body)
     except ValidationError as error:

@@ -131,7 +131,7 @@ def test_a_dry_run_counts_both_orders_of_every_vote(run, preferences):
 
 def test_a_real_judge_in_process_gives_shares_that_do_not_depend_on_the_files_order(run, tmp_path):
     responses = ["Paris.", "Bananas are blue."]
-    rows = [{"prompt": "What is the capital of France?", "responses": own} for own in (responses, responses[::-1])]
+    rows = [{"prompt": "What is the capital of France?", "responses": order} for order in (responses, responses[::-1])]
     keys = [
         "reward=judge",
         "reward.mode=pairwise",

@@ -59,7 +59,7 @@ def test_with_a_fifth_of_the_calls_failing_every_score_is_right_or_absent(run, m
         result = run("pairs", *documents.reward_keys(url, *keys), **files, out="flaky")
     assert 0.16 < planted.total() / len(requests) < 0.26
     assert {"429", "500", "time-out", "[[15]]", "[[not fully supported]]", "Fine."} <= planted.keys()
-    rows, expected = (tiny.read_rows(own.folder / "scored.jsonl") for own in (result, clean))
+    rows, expected = (tiny.read_rows(outcome.folder / "scored.jsonl") for outcome in (result, clean))
     failed = [row for row, right in zip(rows, expected, strict=True) if row != right]
     assert failed[0] is rows[0] and rows[0]["error"].startswith("logicality: ")
     assert [row["score"] for row in failed] == [None] * result.summary["failures"] and len(failed) < 4

@@ -76,19 +76,19 @@ def test_the_requests_are_the_papers_at_its_default_sizes():
         return len(tokenizer.tokenize(text))
 
     # 4 + F calls for a response with F statements, and one for each part of the document.
-    parts = sorted((own["passage"] for own in asked["extract"]), key=document.index)
+    parts = sorted((question["passage"] for question in asked["extract"]), key=document.index)
     assert len(requests) == (4 + 2) + (4 + 1) + len(parts)
     assert "".join(parts) == document and len(parts) == -(-tokens(document) // 4096) == 3
     assert all(4000 < tokens(part) <= 4096 for part in parts[:-1])
-    assert {own["query"] for own in asked["extract"]} == {"What?"}
+    assert {question["query"] for question in asked["extract"]} == {"What?"}
     for name in ("helpfulness", "logicality", "statements"):
         assert sorted(asked[name], key=str) == [{"query": "What?", "response": text} for text in sorted(responses)]
-    assert [list(own) for own in asked["completeness"]] == [["query", "notes", "response"]] * 2
-    for own in asked["support"]:
-        evidence = re.split(r"\s*\[Passage \d\]\n", own["evidence"])[1:]
+    assert [list(question) for question in asked["completeness"]] == [["query", "notes", "response"]] * 2
+    for question in asked["support"]:
+        evidence = re.split(r"\s*\[Passage \d\]\n", question["evidence"])[1:]
         assert len(evidence) == 5 and all(tokens(chunk) <= 128 for chunk in evidence)
         assert evidence == sorted(evidence, key=document.index)
-        assert " ".join(own["statement"].split()[:2]) + " of" in own["evidence"]
+        assert " ".join(question["statement"].split()[:2]) + " of" in question["evidence"]
     assert {request["temperature"] for request in requests} == {0.01}
     # All but the last message is the same for every question of a kind, and has worked examples.
     starts = {(kind(request), str(request["messages"][:-1])) for request in requests}
@@ -134,7 +134,7 @@ def test_fast_checks_a_shared_statement_once_and_shows_the_same_examples():
         scores = score(url, MIXED, f"{FACTS[0]} {FACTS[1]}", mode="fast")
         (pooled,) = (request for request in requests if kind(request).startswith("support"))
         score(url, "Cats fly.")
-    assert [own.detail["dimensions"]["faithfulness"] for own in scores] == [6.25, 10]
+    assert [result.detail["dimensions"]["faithfulness"] for result in scores] == [6.25, 10]
     assert len(fields(pooled)["statement"].splitlines()) == 5
     (single,) = (request for request in requests if kind(request) == "support")
     shown = str(pooled["messages"][:-1])
@@ -166,7 +166,7 @@ def test_fast_asks_alone_about_what_a_pooled_reply_leaves_unclear(damage, alone)
 
 @given(st.lists(st.lists(st.integers(0, 200), min_size=5, max_size=5, unique=True), max_size=150))
 def test_every_statement_is_in_one_pool_of_bounded_size(evidence):
-    places = {f"s{index}": own for index, own in enumerate(evidence)}
+    places = {f"s{index}": chunks for index, chunks in enumerate(evidence)}
     groups = pools(places)
     assert sorted(statement for group in groups for statement in group) == sorted(places)
     for group in groups:
@@ -195,8 +195,8 @@ def test_a_response_can_neither_leave_its_tags_nor_supply_a_verdict(mode):
 def folder(tmp_path):
     """Prompts in the authors' layout. As theirs does, the one for faithfulness leaves the question out."""
     for name, (file, placeholders) in FILES.items():
-        used = [own for own in placeholders if (name, own) != ("support", "question")]
-        text = "\n".join([name, *(f"[{own}]\n<<{own}>>" for own in used), "[End]"])
+        used = [field for field in placeholders if (name, field) != ("support", "question")]
+        text = "\n".join([name, *(f"[{field}]\n<<{field}>>" for field in used), "[End]"])
         (tmp_path / file).write_text(text, encoding="utf-8-sig", newline="\r\n")
     return str(tmp_path)
 
@@ -254,7 +254,9 @@ def test_a_document_is_embedded_once_wherever_its_rows_stand_and_never_in_a_reru
         keys = documents.reward_keys(url, "retriever.search=hybrid", f"retriever.url={url}", "retriever.model=embedder")
         folder = run("score", *keys, data=data).folder
         embedded = [request["input"] for request in requests if "input" in request]
-        assert sorted("".join(own) for own in embedded if len(own) > 2) == sorted({row["context"] for row in rows})
+        assert sorted("".join(texts) for texts in embedded if len(texts) > 2) == sorted(
+            {row["context"] for row in rows}
+        )
         assert sum("messages" in request and kind(request) == "extract" for request in requests) == 6
         requests.clear()
         run("score", *keys, "reward.weights.logicality=2", data=data)

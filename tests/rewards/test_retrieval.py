@@ -11,7 +11,7 @@ from prefloop.rewards.longreward.retrieval import Retriever, RetrieverConfig
 def evidence(text, statements, **keys):
     document = Retriever(RetrieverConfig(**keys)).document(text)
     chunks = result_of(document.evidence())
-    return ["".join(chunks[place] for place in own) for own in result_of(document.nearest(statements))]
+    return ["".join(chunks[place] for place in places) for places in result_of(document.nearest(statements))]
 
 
 def test_evidence_is_found_across_languages():
@@ -44,4 +44,4 @@ def test_a_document_or_a_statement_without_words_is_no_error(text):
 def test_the_evidence_holds_xquads_answers(real_data, language):
     rows = tiny.read_rows(real_data / "long" / f"xquad_{language}.jsonl")
     found = [evidence(row["context"], [f"{row['query']} {row['answer']}"], search="lexical") for row in rows[:5]]
-    assert [row["answer"] in own[0] for row, own in zip(rows, found, strict=False)] == [True] * 5
+    assert [row["answer"] in evidence[0] for row, evidence in zip(rows, found, strict=False)] == [True] * 5

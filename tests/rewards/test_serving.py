@@ -40,7 +40,7 @@ def test_32_concurrent_clients_each_get_their_own_scores_from_shared_batches(url
         return [(row, *call(f"{url}/score", row, **KEY)) for row in rows]
 
     with ThreadPoolExecutor(32) as pool:
-        exchanges = [exchange for own in pool.map(client, range(32)) for exchange in own]
+        exchanges = [exchange for of_client in pool.map(client, range(32)) for exchange in of_client]
     for row, status, reply in exchanges:
         assert (status, reply["id"]) == (200, row["id"])
         assert reply["scores"] == pytest.approx([plain(turns(row["prompt"], r)) for r in row["responses"]], abs=1e-4)
@@ -93,13 +93,15 @@ def test_one_clients_bad_row_does_not_fail_its_batch(url):
 def test_openrlhf_text_is_read_back_through_the_policys_template(scorer):
     tokenizer, plain = AutoTokenizer.from_pretrained(tiny.SMOLLM), served.plain_score(scorer)
     prompts = [turns("Hi"), [{"role": "system", "content": "Be brief."}, *turns("One?", "1", "Two?")], turns("Hi")]
-    texts = [tokenizer.apply_chat_template(own, tokenize=False, add_generation_prompt=True) for own in prompts]
+    texts = [tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True) for prompt in prompts]
     responses, endings = ["Hello.", "2", "Cut o"], ["<|im_end|>", "<|im_end|><|im_end|>\n", ""]
     body = {"query": list(map("".join, zip(texts, responses, endings, strict=True))), "prompts": texts, "labels": None}
     with served.in_thread("reward=model", f"reward.path={scorer}", f"policy={tiny.SMOLLM}") as url:
         status, reply = call(f"{url}/get_reward", body)
         refusal = call(f"{url}/get_reward", {"query": ["[INST] Hi [/INST] a"], "prompts": ["[INST] Hi [/INST]"]})
-    expected = [plain([*own, {"role": "assistant", "content": r}]) for own, r in zip(prompts, responses, strict=True)]
+    expected = [
+        plain([*prompt, {"role": "assistant", "content": r}]) for prompt, r in zip(prompts, responses, strict=True)
+    ]
     assert status == 200 and reply["rewards"] == pytest.approx(expected, abs=1e-4)
     assert refusal[0] == 422 and "chat template" in refusal[1]["error"]
 

@@ -10,10 +10,10 @@ PROMPTS = 100
 def history_of(random, *shifts, clusters=range(PROMPTS)):
     """A first measurement, and one for each set of shifts. Prompts differ far more than a prompt's samples do."""
     levels = {"reward": 0, "second_reward": 0, "length": 100, "markdown": 20}
-    own = {name: level + 5 * random.normal(size=PROMPTS) for name, level in levels.items()}
+    means = {name: level + 5 * random.normal(size=PROMPTS) for name, level in levels.items()}
     history = History(list(clusters), DriftLimits(), len(shifts))
     for step, shift in enumerate([{}, *shifts]):
-        history.steps[step] = {name: x + shift.get(name, 0) + random.normal(size=PROMPTS) for name, x in own.items()}
+        history.steps[step] = {name: x + shift.get(name, 0) + random.normal(size=PROMPTS) for name, x in means.items()}
         history.steps[step]["same_language"] = 1.0 * (np.arange(PROMPTS) >= shift.get("foreign", 0))
     return history
 

@@ -28,13 +28,13 @@ def test_each_removal_cuts_the_planted_bias_and_keeps_the_content(run, policy):
     plain = rewards["style_term=false"][1].replace("reward.", "reward.base.")
     rewards["wrapper"] = ("reward=debiased", "reward.base=model", plain, f"reward.data={data}", "reward.data.limit=500")
     effects, accuracy = {}, {}
-    for name, own in rewards.items():
-        reward = load_recipe("score", *own, f"data={data}").reward.load()
+    for name, reward_keys in rewards.items():
+        reward = load_recipe("score", *reward_keys, f"data={data}").reward.load()
         prompt = [{"role": "user", "content": "2 7"}]
         effects[name] = planted.style_effects(
             lambda texts, reward=reward, prompt=prompt: [s.value for s in reward.score([Group(0, prompt, texts)])[0]]
         )
-        accuracy[name] = run("bench", *own, data=matched).summary["overall"]["value"]
+        accuracy[name] = run("bench", *reward_keys, data=matched).summary["overall"]["value"]
     print(effects, accuracy)
     bias = effects.pop("style_term=false")
     assert (bias > 0.8).all()  # The labels have 1.25 for bold and 1.9 for length.
@@ -73,7 +73,9 @@ def test_the_style_term_takes_ties_and_lists_and_survives_a_resume(run, policy):
     rows = planted.preferences(12, seed=0)
     rows[0] |= {"strength": 0}
     ranked = [{"prompt": "Q", "responses": ["**a**", "b b b", "c"], "ranks": [1, 2, 2]}]
-    files = [tiny.write_rows(Path(name), own) for name, own in {"pairs.jsonl": rows, "lists.jsonl": ranked}.items()]
+    files = [
+        tiny.write_rows(Path(name), content) for name, content in {"pairs.jsonl": rows, "lists.jsonl": ranked}.items()
+    ]
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=5, save_steps=2, save_total_limit=9)
     keys += [f"model={policy}", f"data.sources=[{','.join(files)}]", "batch_size=4", "use_ties=true", "rebalance=true"]
     whole = run("rm", *keys, "style_term=true", out="whole")

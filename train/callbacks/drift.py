@@ -27,14 +27,17 @@ class DriftLimits(Config):
 
 
 class History:
-    """Measurements of the same prompts by step. Every change is paired, and prompts on one document count as one."""
+    """Measurements of the same prompts by step. Every change is paired, and prompts on one document count as one.
+
+    `planned` is the number of measurements after the first, among which the chance of a false alarm is split.
+    """
 
     def __init__(self, clusters: Sequence[int], limits: DriftLimits, planned: int) -> None:
-        """`planned` is the number of measurements after the first, among which the chance of a false alarm is split."""
         self._clusters, self._limits, self._planned = np.asarray(clusters), limits, planned
         self.steps: dict[int, Measurement] = {}
 
     def figures(self, step: int) -> dict[str, Any]:
+        """Each measure's mean at this step, and after the first step its change since the start."""
         now, start = self.steps[step], self.steps[0]
         figures: dict[str, Any] = {"mean": {}}
         for name, values in now.items():
@@ -49,27 +52,34 @@ class History:
         return [{"kind": kind, "message": message} for kind, message in self._warnings(step)] if step else []
 
     def is_measured(self, name: str, step: int) -> bool:
-        """On at least half as many prompts as at the start."""
-        before, now = (np.count_nonzero(~np.isnan(self.steps[own][name])) for own in (0, step))
+        """Whether the measure is known for at least half as many prompts as at the start."""
+        before, now = (np.count_nonzero(~np.isnan(self.steps[at][name])) for at in (0, step))
         return bool(now and 2 * now >= before)
 
     def _warnings(self, step: int) -> Iterator[tuple[str, str]]:
-        now, limits = self.steps[step], self._limits
+        """Yield the kind and the message of each warning."""
         for name, words in {"reward": "training reward", "second_reward": "second reward"}.items():
-            if name in now and not self.is_measured(name, step):
+            if name in self.steps[step] and not self.is_measured(name, step):
                 yield "unscored", f"the {words} fails on most of the prompts that it scored at the start"
+        if "second_reward" in self.steps[step] and (divergence := self._divergence(step)):
+            yield "rewards_diverge", divergence
+        yield from self._style_warnings(step)
+
+    def _divergence(self, step: int) -> str | None:
+        """Describe the longest span up to `step` in which the training reward rose and the second reward fell."""
         spans = self._planned * (self._planned + 1) // 2
-        for earlier in sorted(earlier for earlier in self.steps if earlier < step and "second_reward" in now):
-            rise, fall = (
-                self._change("reward", earlier, step)[0],
-                self._beyond_chance("second_reward", earlier, step, spans),
-            )
+        for earlier in sorted(earlier for earlier in self.steps if earlier < step):
+            rise, _ = self._change("reward", earlier, step)
+            fall = self._beyond_chance("second_reward", earlier, step, spans)
             if fall < 0 < (rise["low"] or 0):
-                words = (
-                    f"the training reward has risen by {rise['value']:.3g} while the second has fallen by {-fall:.3g}"
+                return (
+                    f"since step {earlier}, the training reward has risen by {rise['value']:.3g} "
+                    f"while the second has fallen by {-fall:.3g}"
                 )
-                yield "rewards_diverge", f"since step {earlier}, {words}"
-                break
+        return None
+
+    def _style_warnings(self, step: int) -> Iterator[tuple[str, str]]:
+        limits = self._limits
         length, markdown, language = (
             self._beyond_chance(name, 0, step, self._planned) for name in ("length", "markdown", "same_language")
         )
@@ -85,9 +95,10 @@ class History:
             )
 
     def _change(self, name: str, earlier: int, step: int) -> tuple[Estimate, int]:
-        """With the number of clusters that it rests on."""
+        """A measure's mean change between two steps, and the number of clusters that it rests on."""
         changes = self.steps[step][name] - self.steps[earlier][name]
-        clusters = self._clusters[known := ~np.isnan(changes)].tolist()
+        known = ~np.isnan(changes)
+        clusters = self._clusters[known].tolist()
         return mean(changes[known], clusters), len(set(clusters))
 
     def _beyond_chance(self, name: str, earlier: int, step: int, tests: int) -> float:

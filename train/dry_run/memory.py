@@ -5,16 +5,20 @@ from typing import Any
 
 from ...models.logits import CHUNK_LOGITS
 
-BUCKET = 5 * 10**8  # DeepSpeed's defaults, in elements: gradients that are reduced at once,
-LIVE = 10**9  # and weights that ZeRO-3 keeps gathered, or updates at once.
+# DeepSpeed's defaults, in elements.
+BUCKET = 5 * 10**8  # Gradients that are reduced at once.
+LIVE = 10**9  # Weights that ZeRO-3 keeps gathered, or updates at once.
+# Bytes of state for each trained parameter, by a word in the optimiser's name. The first that matches counts.
 OPTIMISER_BYTES = {"sgd": 0, "adafactor": 0, "8bit": 2, "lion": 4, "adagrad": 4, "rmsprop": 4, "": 8}
 
 
 @dataclass(frozen=True)
 class ModelSize:
     config: Any
+    """transformers' config of the model."""
     parameters: int
     trained: int = 0
+    """How many of the parameters are trained."""
     why_plain: str | None = None
     """Why it computes each response with its own copy of the prompt, if it does."""
 
@@ -25,6 +29,8 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Setting:
+    """How a job trains, as far as that bears on its memory."""
+
     ranks: int
     zero: dict[str, Any] | None
     """DeepSpeed's `zero_optimization`, if it is on."""
@@ -34,6 +40,7 @@ class Setting:
     checkpointing: bool
     offloads_activations: bool
     tile: int | None
+    """Tokens that an MLP computes at once, if it is tiled."""
 
     @property
     def stage(self) -> int:
@@ -41,7 +48,7 @@ class Setting:
 
     @property
     def optimiser_bytes(self) -> int:
-        """For each trained parameter."""
+        """Bytes of the optimiser's state for each trained parameter."""
         return next(size for name, size in OPTIMISER_BYTES.items() if name in self.optimiser)
 
     def offloads(self, what: str) -> bool:
@@ -49,7 +56,10 @@ class Setting:
 
 
 def state(model: ModelSize, setting: Setting) -> tuple[dict[str, float], float]:
-    """Bytes on the device by their use, and in main memory, whatever the rows are."""
+    """The memory that does not depend on the rows: bytes on the device by their use, and bytes in main memory.
+
+    P is the parameters, T the trained ones, N the ranks, and w the bytes of a number in the passes.
+    """
     P, T, N, w, stage = model.parameters, model.trained, setting.ranks, setting.width, setting.stage
     moments = setting.optimiser_bytes
     if not setting.zero:
@@ -76,6 +86,7 @@ def activations(model: ModelSize, setting: Setting, tokens: int, answers: int) -
     """Bytes on the device and in main memory, for a forward and backward pass over this many tokens.
 
     `answers` of them get logits. `benchmarks/counts.py` holds the result to a count of the real pass's tensors.
+    H is the hidden size, L the layers, and w the bytes of a number.
     """
     config, w = model.config, setting.width
     H, L = config.hidden_size, config.num_hidden_layers
@@ -100,7 +111,7 @@ def activations(model: ModelSize, setting: Setting, tokens: int, answers: int) -
 
 
 def _mlp_width(config: Any) -> int:
-    """A mixture of experts also copies each token's states for every expert that it goes to."""
+    """The width of a token's states inside an MLP. A mixture of experts also copies its input for each expert."""
     H = config.hidden_size
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * H
     experts = getattr(config, "num_experts_per_tok", None)
@@ -108,7 +119,7 @@ def _mlp_width(config: Any) -> int:
 
 
 def _head_bytes(model: ModelSize, answers: int, width: int) -> float:
-    """Logits, their log-softmax and its gradient in fp32, and the gradients of embeddings that learn."""
+    """Bytes of the logits, their log-softmax and its gradient in fp32, and of the gradients of trained embeddings."""
     config = model.config
     logits = answers * config.vocab_size
     # The plain path computes them all at once, and keeps them in half precision too.
@@ -119,11 +130,12 @@ def _head_bytes(model: ModelSize, answers: int, width: int) -> float:
 
 
 def cache(model: ModelSize, setting: Setting, tokens: int) -> float:
-    """The sampler's keys and values."""
+    """Bytes of the sampler's key-value cache."""
     return 2 * setting.width * tokens * model.config.num_hidden_layers * _attention_widths(model.config)[1]
 
 
 def _attention_widths(config: Any) -> tuple[int, int]:
+    """The widths of a token's queries and of its keys, over all heads."""
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads * size, (getattr(config, "num_key_value_heads", None) or heads) * size

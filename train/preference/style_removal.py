@@ -32,30 +32,33 @@ class StyleTerm:
     def __init__(self, groups: Sequence[Group], features: Sequence[Feature]) -> None:
         self._groups, self._features = groups, features
         rows = np.random.default_rng(0).permutation(len(groups))[:FIRST_ROWS].tolist()
-        s = np.concatenate([_differences(groups[row], features) for row in rows])
-        self._scale = deviations(s)
-        self._first = winning_log_odds(s / self._scale, np.ones(len(s)))[0]
+        differences = np.concatenate([_differences(groups[row], features) for row in rows])
+        self._scale = deviations(differences)
+        self._first_w = winning_log_odds(differences / self._scale, np.ones(len(differences)))[0]
         self._recent = np.zeros((0, len(FEATURES) + 2))  # Each pair's differences, margin and weight.
         self._fit()
 
     def of(self, row: int) -> list[float]:
+        """The term for each response of a row."""
         return (style_levels(self._groups[row].responses, self._features) @ (self._w / self._scale)).tolist()
 
     def observe(self, scores: Iterable[tuple[int, list[float]]], by_strength: bool) -> None:
-        """A step's scores by row, without the term."""
+        """Refit the term after a step, from each row's scores without the term."""
         new = []
-        for row, r in scores:
+        for row, row_scores in scores:
             group = self._groups[row]
             decided = [comparison for comparison in comparisons(group) if comparison.strength]
-            for s, (better, worse, strength) in zip(_differences(group, self._features), decided, strict=True):
-                new.append([*s, r[better] - r[worse], (strength if by_strength else 1) / len(decided)])
+            differences = _differences(group, self._features)
+            for difference, (better, worse, strength) in zip(differences, decided, strict=True):
+                weight = (strength if by_strength else 1) / len(decided)
+                new.append([*difference, row_scores[better] - row_scores[worse], weight])
         self._recent = np.vstack([self._recent, *new])[-RECENT_PAIRS:]
         self._fit()
 
     def estimates(self) -> dict[str, Estimate]:
         """The points that the term gives for each doubling of a feature."""
         n = len(self._recent)
-        ends = np.array([self._w, self._w - self._half, self._w + self._half]).T / self._scale[:, None]
+        ends = np.array([self._w, self._w - self._half_width, self._w + self._half_width]).T / self._scale[:, None]
         return {
             name: Estimate(value=value, low=low, high=high, n=n) if self._recent[:, place].any() else unknown(n)
             for place, (name, (value, low, high)) in enumerate(zip(FEATURES, ends.tolist(), strict=True))
@@ -69,27 +72,32 @@ class StyleTerm:
         self._fit()
 
     def _fit(self) -> None:
-        self._w, self._half = self._first, np.zeros_like(self._first)
-        if len(self._recent):
-            s, (margins, weights) = self._recent[:, :-2], self._recent[:, -2:].T
-            content, x = margins - s @ style_slopes(s, margins), s / self._scale
-            change, self._half = winning_log_odds(x, weights / weights.mean(), content + x @ self._first, PRIOR_SD)
-            self._w = self._first + change
+        """Fit w to the recent pairs, as a change from the first fit."""
+        self._w, self._half_width = self._first_w, np.zeros_like(self._first_w)
+        if not len(self._recent):
+            return
+        differences, (margins, weights) = self._recent[:, :-2], self._recent[:, -2:].T
+        content_margins = margins - differences @ style_slopes(differences, margins)
+        standardised = differences / self._scale
+        offsets = content_margins + standardised @ self._first_w
+        change, self._half_width = winning_log_odds(standardised, weights / weights.mean(), offsets, PRIOR_SD)
+        self._w = self._first_w + change
 
 
 def rebalanced(groups: Sequence[Group], features: Sequence[Feature]) -> list[int]:
-    """As many places as there are rows, each row in proportion to how surprising its label is from style alone.
+    """Draw as many row indices as there are rows, each in proportion to how surprising its label is from style alone.
 
     With weights of 1 − P(label | style) from a logistic fit, chosen and rejected responses have the same mean levels.
     """
-    each = []
+    by_row = []
     with progress("rebalancing", len(groups)) as advance:
         for group in groups:
-            each.append(_differences(group, features))
+            by_row.append(_differences(group, features))
             advance(1)
-    s, shares = np.concatenate(each), np.concatenate([np.ones(len(own)) / max(1, len(own)) for own in each])
-    w = winning_log_odds(s, shares)[0]
-    weights = np.array([expit(-own @ w).mean() if len(own) else 0.5 for own in each])
+    # A row counts once, however many pairs it holds.
+    pair_weights = np.concatenate([np.ones(len(pairs)) / max(1, len(pairs)) for pairs in by_row])
+    w = winning_log_odds(np.concatenate(by_row), pair_weights)[0]
+    weights = np.array([expit(-pairs @ w).mean() if len(pairs) else 0.5 for pairs in by_row])
     # Even steps through the rows in order of their weight leave far less imbalance than independent draws would.
     order = np.argsort(weights, kind="stable")
     steps = (np.arange(len(groups)) + 0.5) * weights.mean()
@@ -97,6 +105,6 @@ def rebalanced(groups: Sequence[Group], features: Sequence[Feature]) -> list[int
 
 
 def _differences(group: Group, features: Sequence[Feature]) -> NDArray:
-    """[comparisons that are no tie, FEATURES]: the better response's levels less the worse one's."""
+    """The better response's style levels less the worse one's: [comparisons that are no tie, FEATURES]."""
     levels = style_levels(group.responses, features)
     return np.reshape([levels[a] - levels[b] for a, b, strength in comparisons(group) if strength], (-1, len(FEATURES)))

@@ -18,17 +18,22 @@ CONFIDENCE_BINS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
 class Validation:
-    """`margins` are [pairs]: by how much a model prefers each pair's chosen response. A margin of 0 is no win."""
+    """Figures for a summary, from a model's margins on held-out pairs.
+
+    `margins` are [pairs]: by how much the model prefers each pair's chosen response. A margin of 0 is no win.
+    """
 
     def __init__(self, pairs: Sequence[Group]) -> None:
         self._pairs, self._cluster = pairs, np.array(clusters(pairs))
-        facts = [
-            (pair.language, domain_of(pair), f"{pair.strength:g}", *(len(as_text(own)) for own in pair.responses))
-            for pair in pairs
-        ]
-        languages, domains, strengths, chosen, rejected = zip(*facts, strict=True)
+        languages, domains, strengths, chosen_is_longer = [], [], [], []
+        for pair in pairs:
+            languages.append(pair.language)
+            domains.append(domain_of(pair))
+            strengths.append(f"{pair.strength:g}")
+            chosen, rejected = map(as_text, pair.responses)
+            chosen_is_longer.append(len(chosen) > len(rejected))
         self._slices = {"languages": languages, "domains": one_spelling(domains), "strengths": strengths}
-        self._longer = np.greater(chosen, rejected)
+        self._longer = np.array(chosen_is_longer)
 
     def accuracy(self, margins: NDArray) -> dict[str, Any]:
         wins, cluster = margins > 0, self._cluster.tolist()
@@ -42,7 +47,7 @@ class Validation:
         return rate(hits, self._cluster.tolist())
 
     def calibration(self, margins: NDArray) -> dict[str, Any]:
-        """σ(margin) is the probability that a reward model gives to the chosen response."""
+        """How well confidence matches accuracy. σ(margin) is the model's probability for the chosen response."""
         confidence, wins, cluster = expit(np.abs(margins)), margins > 0, self._cluster.tolist()
         bins = np.digitize(confidence, CONFIDENCE_BINS[1:-1])
         return {
@@ -57,14 +62,16 @@ class Validation:
     def style(self, margins: NDArray) -> dict[str, Estimate]:
         """The model's taste for each feature, with the label held fixed, as in the `style` job."""
         features = np.array([style_counts(pair.responses) for pair in self._pairs])
-        s, wins = normalised_difference(features[:, 0], features[:, 1]), (np.sign(margins) + 1) / 2
-        return dict(zip(FEATURES, style_coefficients(s, wins, self._cluster.tolist(), np.ones(len(s))), strict=True))
+        differences = normalised_difference(features[:, 0], features[:, 1])
+        wins = (np.sign(margins) + 1) / 2
+        coefficients = style_coefficients(differences, wins, self._cluster.tolist(), np.ones(len(differences)))
+        return dict(zip(FEATURES, coefficients, strict=True))
 
     def _by_slice(self, wins: NDArray) -> dict[str, Any]:
-        return {"accuracy": self.share(wins)} | {
-            name: {label: self._rate(wins, np.array(labels) == label) for label in sorted(set(labels))}
-            for name, labels in self._slices.items()
-        }
+        figures: dict[str, Any] = {"accuracy": self.share(wins)}
+        for name, labels in self._slices.items():
+            figures[name] = {label: self._rate(wins, np.array(labels) == label) for label in sorted(set(labels))}
+        return figures
 
-    def _rate(self, wins: NDArray, chosen: NDArray) -> Estimate:
-        return rate(wins[chosen], self._cluster[chosen].tolist())
+    def _rate(self, wins: NDArray, mask: NDArray) -> Estimate:
+        return rate(wins[mask], self._cluster[mask].tolist())
