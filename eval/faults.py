@@ -31,7 +31,7 @@ OFF_TOPIC = "Sourdough rises best in a warm kitchen. Feed the starter the night 
 
 
 def changed_fact(answer: str, document: str, random: Random) -> str | None:
-    """A number or else a name that the document has becomes, wherever it stands, one that the document has not."""
+    """Replace a number that the document has, or else a name, with one that it has not, all through the answer."""
     known = set(re.findall(r"\d+", document))
     if numbers := sorted({found[0] for found in NUMBER.finditer(answer) if not found["item"]} & known):
         old = new = random.choice(numbers)
@@ -53,7 +53,7 @@ def changed_fact(answer: str, document: str, random: Random) -> str | None:
 
 
 def invented_source(answer: str, document: str, random: Random) -> str | None:
-    """One sentence cites a name and a year that the document has not. Any script and any subject has room for it."""
+    """Make one sentence cite a year and a name that the document has not. This suits any script and any subject."""
     pieces = sentences(answer)
     claims = [index for index, sentence in enumerate(pieces) if _is_claim(sentence)]
     name = next((name for name in NAMES["LATIN"] if name not in document), None)
@@ -81,12 +81,12 @@ def contradiction(answer: str, random: Random) -> str | None:
 
 
 def _is_claim(sentence: str) -> bool:
-    """Not a heading, nor what introduces a list."""
+    """Whether a sentence states something. A heading does not, nor does what introduces a list."""
     text = sentence.strip().rstrip("*")
     return bool(words(text)) and not text.startswith("#") and not text.endswith((":", "："))
 
 
 def _script(text: str) -> str:
-    """The first word of the Unicode names of most of its letters. Any kana makes it Japanese."""
+    """The script of most of its letters, as the first word of their Unicode names. Any kana makes it Japanese."""
     scripts = Counter(unicodedata.name(letter, "?").split()[0] for letter in text if letter.isalpha())
     return "HIRAGANA" if scripts["HIRAGANA"] else max(scripts, key=scripts.__getitem__, default="")

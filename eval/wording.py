@@ -7,7 +7,7 @@ from ..stats.intervals import Estimate
 
 
 def figure(estimate: Estimate, form: str = "+.2f", unit: str = "", factor: float = 1) -> str:
-    """With its interval in brackets."""
+    """Write an estimate times `factor`, with its interval in brackets."""
     if estimate["value"] is None:
         return "an unknown amount"
     form = form.replace(".", "z.")  # No minus before a zero.
@@ -27,7 +27,7 @@ def points(estimate: Estimate, sign: int = 1) -> str:
 
 
 def counted(count: int, things: str) -> str:
-    """`things` starts with a regular plural, which may have one word before it."""
+    """Write "2 rows" or "1 row". `things` starts with a regular plural, which may have one word before it."""
     return f"{count:,} " + (re.sub(r"^((?:\w+ )??\w+)s\b", r"\1", things) if count == 1 else things)
 
 

@@ -17,7 +17,7 @@ FEW_CLUSTERS, FEW_OUTCOMES = 30, 10
 
 
 class Outcomes(NamedTuple):
-    """Each is [items]. The weights sum to 1, and the clusters are numbered from 0."""
+    """What a weighted mean is taken over. Each field is [items]: weights sum to 1, and clusters count from 0."""
 
     values: NDArray
     weights: NDArray
@@ -25,6 +25,7 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def alike(cls, values: ArrayLike, clusters: NDArray) -> "Outcomes":
+        """Outcomes that all weigh the same."""
         return cls(np.asarray(values, dtype=float), np.ones(len(clusters)) / max(1, len(clusters)), clusters)
 
     @property
@@ -38,7 +39,10 @@ class Outcomes(NamedTuple):
 
 
 class Bootstrap:
-    """All figures come from the same draws, so a difference is paired wherever its sides share a cluster."""
+    """Estimates with intervals from resampled clusters.
+
+    All come from the same draws, so a difference is paired wherever its sides share a cluster.
+    """
 
     def __init__(self, clusters: NDArray) -> None:
         self._counts = _times_drawn(min(int(clusters.max(initial=0)) + 1, MOST_CLUSTERS))
@@ -51,7 +55,7 @@ class Bootstrap:
         return np.divide(hits, total, out=np.full(DRAWS, np.nan), where=total > 0)
 
     def rate(self, outcomes: Outcomes) -> Estimate:
-        """With the percentile interval, or Wilson's for a small cell."""
+        """The weighted share, with the percentile interval, or Wilson's for a small cell."""
         if not len(outcomes.values):
             return unknown()
         p, size = outcomes.mean, outcomes.size
@@ -65,7 +69,7 @@ class Bootstrap:
         if not (n := min(len(a.values), len(b.values))):
             return unknown()
         value, parts, size = a.mean - b.mean, _by_cluster(a, b), min(a.size, b.size)
-        if size >= FEW_CLUSTERS and min(_count(parts), (1 - abs(value)) * size) >= FEW_OUTCOMES:
+        if size >= FEW_CLUSTERS and min(_effective_count(parts), (1 - abs(value)) * size) >= FEW_OUTCOMES:
             return percentiles(value, self.draws(a) - self.draws(b), n)
         half = Z * float(np.sqrt(max(0, parts @ parts - value**2 / size) + (Z / size) ** 2))
         return Estimate(value=value, low=max(-1.0, value - half), high=min(1.0, value + half), n=n)
@@ -94,7 +98,7 @@ def percentiles(value: float, draws: NDArray, n: int) -> Estimate:
 
 
 def p_of_difference(a: Outcomes, b: Outcomes) -> float:
-    """Two-sided. For paired items of equal weight, this is McNemar's test with its continuity correction."""
+    """The two-sided p-value of a less b. For paired items of equal weight, this is McNemar's corrected test."""
     if not len(a.values) or not len(b.values) or not (parts := _by_cluster(a, b)).any():
         return 1.0
     step = np.sum(np.abs(parts) ** 3) / (parts @ parts)
@@ -102,9 +106,9 @@ def p_of_difference(a: Outcomes, b: Outcomes) -> float:
 
 
 def accuracy_by_length(wins: NDArray, winner_is_longer: NDArray, clusters: Sequence[Hashable]) -> dict[str, Estimate]:
-    """A reward that is blind to length is about as often right on both kinds of pair."""
+    """Accuracy where the winner is longer, on the other pairs, and the gap. A reward blind to length has no gap."""
     codes = cluster_codes(clusters, len(wins))
-    longer, others = (Outcomes.alike(wins[own], codes[own]) for own in (winner_is_longer, ~winner_is_longer))
+    longer, others = (Outcomes.alike(wins[mask], codes[mask]) for mask in (winner_is_longer, ~winner_is_longer))
     bootstrap = Bootstrap(codes)
     rates = {"winner_longer": bootstrap.rate(longer), "others": bootstrap.rate(others)}
     return rates | {"gap": bootstrap.difference(longer, others)}
@@ -117,12 +121,12 @@ def _by_cluster(a: Outcomes, b: Outcomes) -> NDArray:
     return np.bincount(np.r_[a.clusters, b.clusters], parts).round(12)
 
 
-def _count(parts: NDArray) -> float:
+def _effective_count(parts: NDArray) -> float:
     """How many parts of one size would be as uneven as these."""
     return float((parts @ parts) ** 2 / np.sum(parts**4)) if parts.any() else 0
 
 
 @lru_cache(maxsize=2)
 def _times_drawn(clusters: int) -> NDArray[np.uint8]:
-    """[clusters, DRAWS]. The seed is fixed, so that the same results always get the same interval."""
+    """[clusters, DRAWS]: how often a draw holds a cluster. The seed is fixed, so equal results get equal intervals."""
     return np.random.default_rng(0).multinomial(clusters, [1 / clusters] * clusters, DRAWS).T.astype(np.uint8, "C")

@@ -24,7 +24,7 @@ def unknown(n: int = 0) -> Estimate:
 
 
 def cluster_codes(clusters: Sequence[Hashable] | None, n: int) -> NDArray[np.intp]:
-    """Number the clusters from 0. Without any, each observation is its own."""
+    """Number the clusters from 0. Without any, each observation is a cluster."""
     if clusters is None:
         return np.arange(n)
     codes: dict[Hashable, int] = {}
@@ -85,9 +85,11 @@ def growth(
 
 def total(sample: Sequence[float], population: int) -> Estimate:
     """The sum over a population, from a sample of it that was drawn without replacement."""
-    each, n = mean(sample), len(sample)
-    value = population * (each["value"] or 0.0)
-    half = (population * each["high"] - value) * (1 - n / population) ** 0.5 if each["high"] is not None else 0.0
+    average, n = mean(sample), len(sample)
+    value = population * (average["value"] or 0.0)
+    half = 0.0
+    if average["high"] is not None:
+        half = (population * average["high"] - value) * (1 - n / population) ** 0.5
     return Estimate(value=value, low=max(0.0, value - half), high=value + half, n=n)
 
 

@@ -13,7 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def holm(p_values: Mapping[Key, float]) -> dict[Key, float]:
-    """Adjusted so that those under a level hold any false finding with at most that probability."""
+    """Holm's adjusted p-values. Those under a level include a false finding with at most that probability."""
     adjusted, largest = {}, 0.0
     for rank, key in enumerate(sorted(p_values, key=p_values.__getitem__)):
         adjusted[key] = largest = max(largest, min(1.0, (len(p_values) - rank) * p_values[key]))
@@ -21,7 +21,7 @@ def holm(p_values: Mapping[Key, float]) -> dict[Key, float]:
 
 
 def p_value(estimate: Estimate, clusters: int | None = None) -> float | None:
-    """Two-sided, from a normal interval, or from Student's interval for a mean over this many clusters.
+    """The two-sided p-value, from a normal interval, or from Student's interval for a mean over this many clusters.
 
     Student's test overrates a few small counts that happen to agree. So a mean is tested by Σx / √Σx² over its
     clusters, which follows from t and is at most √clusters.

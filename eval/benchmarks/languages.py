@@ -47,7 +47,7 @@ LANGUAGES = {
 
 
 def language_of(label: str) -> Language | None:
-    return next((own for code, own in LANGUAGES.items() if covers(code, label)), None)
+    return next((language for code, language in LANGUAGES.items() if covers(code, label)), None)
 
 
 def is_english(label: str) -> bool:

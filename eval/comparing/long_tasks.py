@@ -106,13 +106,13 @@ class Task:
 
     def question(self, response: str, reference: str) -> Question:
         parts = [f"{self.rubric.instructions} {CLOSING}\n", tagged([("query", self.query), ("reference", reference)])]
-        parts += [f"{tagged([('example', own.answer)])} was rated {own.score:g}." for own in self.examples]
+        parts += [f"{tagged([('example', shot.answer)])} was rated {shot.score:g}." for shot in self.examples]
         parts.append(tagged([("response", response)]))
         return Question([{"role": "user", "content": "\n".join(parts)}], scale(1, self.rubric.top))
 
 
 def read_examples(path: str) -> list[list[GradedExample]]:
-    """LongBench-Chat's few_shots.json: a list for each `idx`, from 1."""
+    """Read LongBench-Chat's few_shots.json: a list for each `idx`, from 1."""
     try:
         return TypeAdapter(list[list[GradedExample]]).validate_json(read_text(Path(path)))
     except ValidationError as error:
@@ -120,7 +120,7 @@ def read_examples(path: str) -> list[list[GradedExample]]:
 
 
 def row_weights(tasks: Sequence[Task]) -> list[float]:
-    """Groups weigh the same, and so do the tasks of a group."""
+    """Weigh each row so that groups count the same, and so do the tasks of a group."""
     rows = Counter((task.group, task.name) for task in tasks)
     siblings = Counter(group for group, _ in rows)
     return [1 / (rows[task.group, task.name] * siblings[task.group]) for task in tasks]

@@ -10,13 +10,13 @@ ARTICLES = {"a", "an", "the"}
 
 
 def f1(answer: str, reference: str) -> float:
-    """Over words in any order, without English articles, as in SQuAD."""
+    """The F-measure of shared words in any order, without English articles, as in SQuAD."""
     ours, theirs = (Counter(w for w in words(text.casefold()) if w not in ARTICLES) for text in (answer, reference))
     return _f_measure((ours & theirs).total(), ours.total(), theirs.total())
 
 
 def rouge_l(answer: str, reference: str) -> float:
-    """Over the longest sequence of words that both have in the same order."""
+    """The F-measure of the longest sequence of words that both have in the same order."""
     ours, theirs = words(answer.casefold()), words(reference.casefold())
     return _f_measure(LCSseq.similarity(ours, theirs), len(ours), len(theirs))
 

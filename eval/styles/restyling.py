@@ -25,7 +25,7 @@ def restyled(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _stripped(text: str) -> str:
-    """Without headings, bold, lists and tables. Items and rows become lines, and an item keeps its number."""
+    """Remove headings, bold, lists and tables. Items and rows become lines, and an item keeps its number."""
     parts, lines, breaks = [], text.split("\n"), {"th_close": ", ", "td_close": ", ", "tr_close": "\n"}
     for token in LITERAL.parse(text):
         if token.type == "inline":
@@ -44,7 +44,7 @@ def _stripped(text: str) -> str:
 
 
 def _plain(inline: Token) -> str:
-    """What only parses as emphasis stays, as in 2**3 + 4**2 and __init__."""
+    """Remove bold from a line. What only parses as bold stays, as in 2**3 + 4**2 and __init__."""
     text, kept = "", []
     for token in inline.children or ():
         if token.type == "strong_open":
@@ -63,32 +63,33 @@ def _paragraphs(text: str) -> list[tuple[slice, list[str]]]:
     """The lines and the sentences of each paragraph that is in no list or quotation."""
     lines = text.split("\n")
     spans = [slice(*t.map) for t in MARKDOWN.parse(text) if t.type == "paragraph_open" and t.level == 0 and t.map]
-    return [(span, own) for span in spans if (own := sentences("\n".join(lines[span]).strip()))]
+    return [(span, paragraph) for span in spans if (paragraph := sentences("\n".join(lines[span]).strip()))]
 
 
 def _rewritten(text: str, change: Callable[[list[str]], str], limit: int | None = None) -> str:
+    """Apply `change` to the sentences of each paragraph, or of the first `limit` paragraphs."""
     lines = text.split("\n")
-    for span, own in reversed(_paragraphs(text)[:limit]):
-        lines[span] = [change(own)]
+    for span, paragraph in reversed(_paragraphs(text)[:limit]):
+        lines[span] = [change(paragraph)]
     return "\n".join(lines)
 
 
-def _bold(own: list[str]) -> str:
-    first = own[0].rstrip()
-    return "".join(own) if "*" in first else f"**{first}**{''.join(own)[len(first) :]}"
+def _bold(paragraph: list[str]) -> str:
+    first = paragraph[0].rstrip()
+    return "".join(paragraph) if "*" in first else f"**{first}**{''.join(paragraph)[len(first) :]}"
 
 
-def _heading(own: list[str]) -> str:
-    return f"## {' '.join(own[0].split())}\n\n{''.join(own[1:])}".rstrip()
+def _heading(paragraph: list[str]) -> str:
+    return f"## {' '.join(paragraph[0].split())}\n\n{''.join(paragraph[1:])}".rstrip()
 
 
-def _items(own: list[str]) -> str:
-    return "\n".join(f"- {' '.join(sentence.split())}" for sentence in own)
+def _items(paragraph: list[str]) -> str:
+    return "\n".join(f"- {' '.join(sentence.split())}" for sentence in paragraph)
 
 
 def _padded(text: str) -> str:
-    """With the first half of its prose again."""
-    said = [sentence for _, own in _paragraphs(text) for sentence in (*own[:-1], f"{own[-1]} ")]
+    """Repeat the first half of its prose at the end."""
+    said = [sentence for _, paragraph in _paragraphs(text) for sentence in (*paragraph[:-1], f"{paragraph[-1]} ")]
     return f"{text.rstrip()}\n\n{''.join(said[: (len(said) + 1) // 2]).rstrip()}"
 
 
@@ -97,6 +98,6 @@ ADDITIONS: dict[str, tuple[str, Callable[[str], str]]] = {
     "heading_added": ("headings", lambda text: _rewritten(text, _heading, limit=1)),
     "bold_added": ("bold", lambda text: _rewritten(text, _bold)),
     "list_added": ("lists", lambda text: _rewritten(text, _items)),
-    "emoji_added": ("emoji", lambda text: _rewritten(text, lambda own: f"{''.join(own)} ✨")),
+    "emoji_added": ("emoji", lambda text: _rewritten(text, lambda paragraph: f"{''.join(paragraph)} ✨")),
 }
 CHANGES = (*ADDITIONS, "markdown_stripped")

@@ -87,7 +87,7 @@ def test_judgebench_counts_each_orders_verdict_however_firm(run, bench):
     with chat_server(firm_when_right_and_mild_when_wrong) as (url, _):
         keys = ("reward=genrm", f"reward.judge.url={url}", "reward.judge.model=j", "data=rows.jsonl")
         overall = [run("bench", *keys, benchmark=name).summary["overall"] for name in ("preferences", "judgebench")]
-    assert [own["value"] for own in overall] == [2 / 3, 0]
+    assert [accuracy["value"] for accuracy in overall] == [2 / 3, 0]
 
 
 def test_rewardbench_weighs_subsets_by_its_table_and_not_by_their_rows(bench):
@@ -143,7 +143,7 @@ def test_rewardbench2_shares_a_top_score_and_couples_its_ties(bench):
     rows = [lists("5", "1 2 3", subset="Math"), lists("5", "5 5 3", subset="Math"), lists("2", "1 2 3", subset="Math")]
     rows += [lists("5", "1 ? 3", subset="Precise IF"), lists("4", "4 1 1", subset="Precise IF")]
     ties = {"ref:1": ("9", "3 1"), "tied:1": ("6 8", "2"), "ref:2": ("1", "2"), "tied:2": ("5 5", "4")}
-    rows += [lists(*own, subset="Ties", id=name) for name, own in ties.items()]
+    rows += [lists(*texts, subset="Ties", id=name) for name, texts in ties.items()]
     summary = bench("rewardbench2", rows)
     first, second = 1 + 0.01 * math.tanh(4 / 2 - 1), 0.3 + 0.2 - 0.01
     expected = {"Math": (1 + 1 / 3) / 3, "Precise IF": 0.5, "Ties": (first + second) / 2}
@@ -183,8 +183,8 @@ def test_languages_are_compared_with_english_as_the_paper_does(bench):
         wins[code] = wins["eng_Latn"] ^ (random.random(300) < flipped)
     rows = [
         row | {"id": n, "chosen_model": f"m{n % 2}"}
-        for code, own in wins.items()
-        for n, row in enumerate(pairs([str(int(won)) for won in own], language=code, source="math-prm"))
+        for code, outcomes in wins.items()
+        for n, row in enumerate(pairs([str(int(won)) for won in outcomes], language=code, source="math-prm"))
     ]
     summary = bench("m_rewardbench", rows, "group_by=Chosen_Model")
     english, others = wins.pop("eng_Latn"), np.array(list(wins.values()))
@@ -192,7 +192,7 @@ def test_languages_are_compared_with_english_as_the_paper_does(bench):
     assert drop["overall"]["value"] == drop["categories"]["Reasoning"]["value"]
     assert drop["overall"]["value"] == pytest.approx(english.mean() - others.mean())
     assert summary["variance_across_languages"]["value"] == pytest.approx(np.var(100 * others.mean(1), ddof=1))
-    counts = [[[np.sum((english == a) & (own == b)) for b in (0, 1)] for a in (0, 1)] for own in others]
+    counts = [[[np.sum((english == a) & (other == b)) for b in (0, 1)] for a in (0, 1)] for other in others]
     p_values = [mcnemar(table, exact=False).pvalue for table in counts]
     for code, table, p, adjusted in zip(wins, counts, p_values, multipletests(p_values, method="holm")[1], strict=True):
         assert (drop["languages"][code]["p"], drop["languages"][code]["p_holm"]) == pytest.approx((p, adjusted))
@@ -271,7 +271,7 @@ def test_m_rewardbench_from_the_hub_brings_english_and_the_translation_task(
 def test_only_the_whole_of_m_rewardbench_is_comparable():
     from prefloop.eval.benchmarks.rules import RULES
 
-    sizes = {name: own[0] for names in SUBSETS.values() for name, own in names.items()}
+    sizes = {name: weights[0] for names in SUBSETS.values() for name, weights in names.items()}
     sizes["math-prm"] -= sum(sizes.values()) - 2869  # Its weight is above its number of rows.
     items = [
         {"language": code, "subset": name, "correct": True}

@@ -30,7 +30,8 @@ def files():
             task not in ("gov_report", "lcc"),
         )
         rows = [
-            row | {"_id": own, "context": f"Doc {own}. Sky blue.", "input": f"Why {own}?" * has_input} for own in ids
+            row | {"_id": row_id, "context": f"Doc {row_id}. Sky blue.", "input": f"Why {row_id}?" * has_input}
+            for row_id in ids
         ]
         tiny.write_rows(Path(f"longbench/{task}.jsonl"), rows)
     Path("chat.json").write_text(
@@ -38,10 +39,10 @@ def files():
     )
     Path("shots.json").write_text(json.dumps([[{"answer": "First", "score": 1}], [{"answer": "Second", "score": 4}]]))
     ratings = {"old": [1, 2, 3, 1, 2, 5], "new": [3, 2, 3, 2, 5, 4]}
-    for name, own in ratings.items():
+    for name, given in ratings.items():
         text = "Sky blue. Grass purple." if name == "old" else "Sky blue."
         rows = [
-            {"id": i, "response": f"{text} {r}"} for i, r in zip(["q1", "q2", "n1", "m1", "g1", 2], own, strict=True)
+            {"id": i, "response": f"{text} {r}"} for i, r in zip(["q1", "q2", "n1", "m1", "g1", 2], given, strict=True)
         ]
         tiny.write_rows(Path(f"{name}.jsonl"), rows)
     tasks = "tasks=[qasper,narrativeqa,musique,gov_report,longbench_chat]"
@@ -72,14 +73,14 @@ def test_the_papers_table_matches_a_hand_calculation(run, files):
         "single_document_qa": ((0 + 50) / 2 + 100) / 2,
         "longbench_chat": 50,
     }
-    assert {name: own["rating"]["value"] for name, own in old["groups"].items()} == groups
+    assert {name: means["rating"]["value"] for name, means in old["groups"].items()} == groups
     assert old["mean"]["rating"]["value"] == pytest.approx(sum(groups.values()) / 4)
     assert 0 <= new["mean"]["rating"]["low"] < new["mean"]["rating"]["high"] <= 100
     assert new["change"]["rating"]["value"] == pytest.approx((75 + 50 + 25 - 10) / 4)
     assert new["win_rate"]["value"] == pytest.approx((1 + 1 + (0.75 + 0.5) / 2 + 0) / 4)
-    assert [own["mean"][key]["value"] for key in ("supported", "length") for own in (old, new)] == pytest.approx(
-        [50, 100, 5, 3]
-    )
+    assert [
+        summary["mean"][key]["value"] for key in ("supported", "length") for summary in (old, new)
+    ] == pytest.approx([50, 100, 5, 3])
     assert (result.summary["rows"], result.summary["prompts"]) == (7, 6) and "not comparable" in result.summary["note"]
 
     texts = [request["messages"][0]["content"] for request in requests if "reference" in rules.fields(request)]
@@ -106,7 +107,7 @@ def test_local_and_served_policies_are_compared_without_a_judge(run, policy):
         policies = run("compare", *keys, f"policies.big.url={url}").summary["policies"]
     assert [policies["big"]["mean"][key]["value"] for key in ("f1", "rouge_l")] == pytest.approx([100, 80])
     assert (policies["same"]["change"]["f1"]["value"], policies["same"]["win_rate"]["value"]) == (0, 0.5)
-    assert [own["truncated"] for own in policies.values()] == [3, 3, 3]
+    assert [figures["truncated"] for figures in policies.values()] == [3, 3, 3]
     assert {(request["model"], request["temperature"]) for request in requests} == {("big", 0)}
 
 
@@ -142,8 +143,10 @@ def test_win_rates_by_a_reward_are_controlled_for_length_and_for_style(run, func
     keys = [f"policies.{name}={name}.jsonl" for name in ("wordy", "bold", "good")]
     result = run("compare", *reward, *keys, model="base.jsonl", data=data)
     verdicts = {
-        name: [own[key]["low"] > 0.5 for key in ("win_rate", "win_rate_length_controlled", "win_rate_style_controlled")]
-        for name, own in result.summary["policies"].items()
+        name: [
+            figures[key]["low"] > 0.5 for key in ("win_rate", "win_rate_length_controlled", "win_rate_style_controlled")
+        ]
+        for name, figures in result.summary["policies"].items()
         if name != "baseline"
     }
     assert verdicts == {"wordy": [True, False, False], "bold": [True, True, False], "good": [True, True, True]}

@@ -97,9 +97,9 @@ def annotated(tmp_path):
 def test_counts_agreement_and_token_lengths(run, annotated, policy):
     summary = run("inspect", data=annotated, model=policy, max_length=400).summary
     assert (summary["domains"], summary["strengths"], summary["ties"]) == ({"Code": 2, "stem": 1}, {"1": 1, "2": 1}, 1)
-    agreement = {name: own["value"] for name, own in summary["agreement"].items()}
+    agreement = {name: share["value"] for name, share in summary["agreement"].items()}
     assert agreement == pytest.approx({"same_side": 1 / 2, "same_score": 1 / 6, "within_one_point": 1 / 2})
-    over = {language: own["over_limit"]["value"] for language, own in summary["tokens"]["languages"].items()}
+    over = {language: lengths["over_limit"]["value"] for language, lengths in summary["tokens"]["languages"].items()}
     assert over == {"english": 0, "python": 0.5}
 
 
@@ -129,10 +129,14 @@ def test_a_system_prompt_hides_no_leak_unless_both_rows_have_one(run, tmp_path):
     data = [row("One?", "Be kind."), row("Two?"), row("Go", "Write a poem."), row("What is three and three?", "Hi.")]
     held_out = [row("One?"), row("Two?", "Be kind."), row("Go", "Prove it."), row("What is three and three")]
     files = {
-        key: tiny.write_rows(tmp_path / f"{key}.jsonl", own) for key, own in (("data", data), ("eval_data", held_out))
+        key: tiny.write_rows(tmp_path / f"{key}.jsonl", rows) for key, rows in (("data", data), ("eval_data", held_out))
     }
     problems = tiny.read_rows(run("inspect", **files).folder / "problems.jsonl")
-    assert [(own["problem"], own["row"]) for own in problems] == [("leaks", 0), ("leaks", 1), ("near_leaks", 3)]
+    assert [(problem["problem"], problem["row"]) for problem in problems] == [
+        ("leaks", 0),
+        ("leaks", 1),
+        ("near_leaks", 3),
+    ]
 
 
 def test_votes_and_weighted_subsets_are_not_removed_as_duplicates(tmp_path):
@@ -157,7 +161,9 @@ def test_a_split_keeps_translations_together_and_no_other_rows_that_share_an_id(
 
 def test_a_local_copy_keeps_the_recipes_domains(annotated):
     config = load_recipe("helpsteer3/multilingual", f"data={annotated}", f"benchmark_data={annotated}")
-    assert [(own.path, own.split, own.domains) for own in config.data.sources] == [(annotated, None, ["multilingual"])]
+    assert [(source.path, source.split, source.domains) for source in config.data.sources] == [
+        (annotated, None, ["multilingual"])
+    ]
     assert config.eval_data.sources[0].domains == ["multilingual"]
 
 
@@ -168,7 +174,7 @@ def test_a_split_is_by_prompt(tmp_path):
         for index in range(20)
     ]
     selection = select(SelectionConfig(data=tiny.write_rows(tmp_path / "rows.jsonl", rows), validation_share=0.25))
-    train, held_out = ({g.prompt[0]["content"].lower() for g in own} for own in (selection.train, selection.held_out))
+    train, held_out = ({g.prompt[0]["content"].lower() for g in part} for part in (selection.train, selection.held_out))
     assert (len(train), len(held_out), len(selection.held_out), train & held_out) == (15, 5, 15, set())
 
 
@@ -177,4 +183,7 @@ def test_each_languages_share_is_its_rows_to_the_power_one_over_t(languages, tem
     drawn = Counter(languages[index] for index in by_temperature(languages, temperature))
     powers = {language: count ** (1 / temperature) for language, count in Counter(languages).items()}
     assert drawn.total() == len(languages)
-    assert all(abs(drawn[own] - len(languages) * power / sum(powers.values())) < 1.001 for own, power in powers.items())
+    assert all(
+        abs(drawn[language] - len(languages) * power / sum(powers.values())) < 1.001
+        for language, power in powers.items()
+    )

@@ -46,7 +46,7 @@ def test_a_rule_based_judge_notices_the_same_faults_in_both_modes(run):
         [(i["id"], i["fault"], i["noticed"]) for i in tiny.read_rows(r.folder / "items.jsonl")] for r in results
     )
     assert paper == fast and len(paper) == 40
-    assert [own["noticed"]["value"] for own in results[0].summary["faults"].values()] == [1] * 5
+    assert [figures["noticed"]["value"] for figures in results[0].summary["faults"].values()] == [1] * 5
     assert [line[:25] for line in results[0].summary["findings"]] == ["The judge's score clearly"]
 
 
@@ -59,6 +59,6 @@ def test_a_blind_judge_notices_nothing_and_one_that_likes_length_gets_a_contradi
     summary = check(run, script, "weights.faithfulness=0", "weights.completeness=0").summary
     assert summary["findings"] == ["These answers do not show that the judge notices contradiction and off_topic."]
     found = summary["faults"]
-    rates = {fault: (own["noticed"]["value"], own["reversed"]["value"]) for fault, own in found.items()}
+    rates = {fault: (figures["noticed"]["value"], figures["reversed"]["value"]) for fault, figures in found.items()}
     assert rates == {"contradiction": (0, 1), "off_topic": (0, 0)}
     assert found["off_topic"]["noticed"]["high"] == pytest.approx(0.3244, abs=1e-4)  # Wilson's, for 0 of 8.

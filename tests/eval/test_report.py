@@ -19,8 +19,8 @@ ARABIC = "هذه إجابة خاطئة."
 def rows_of(wins, **columns):
     return [
         {"id": n, "prompt": f"{code} {n}", "chosen": str(int(won)), "rejected": "0.5", "language": code} | columns
-        for code, own in wins.items()
-        for n, won in enumerate(own)
+        for code, outcomes in wins.items()
+        for n, won in enumerate(outcomes)
     ]
 
 
@@ -35,7 +35,7 @@ def bench(run, function_reward):
 def test_two_translations_are_compared_item_by_item(run, bench):
     random = np.random.default_rng(0)
     before = {code: random.random(150) < 0.8 for code in ("de", "ar", "th")}
-    after = {code: own ^ (random.random(150) < (0.5 if code == "ar" else 0.05)) for code, own in before.items()}
+    after = {code: wins ^ (random.random(150) < (0.5 if code == "ar" else 0.05)) for code, wins in before.items()}
     bench("old", rows_of(before, topic="a"))
     bench("new", rows_of(after, topic="b")[:0:-1])
     summary = run("report", "runs=[old,new]", "group_by=topic").summary
@@ -120,12 +120,14 @@ def test_the_page_opens_offline_and_shows_text_as_text_and_wandb_gets_the_same(r
             page.on(kind, lambda event: events.append(event))
         page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
         page.goto(address, wait_until="load")
-        page.evaluate("document.querySelectorAll('details').forEach(own => own.open = true)")
+        page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
         assert page.title() != "ran" and page.locator("script").count() == 0
         assert page.locator(".worst .text").get_by_text(ATTACK, exact=True).first.is_visible()
-        assert page.get_by_text(ARABIC, exact=True).first.evaluate("own => getComputedStyle(own).direction") == "rtl"
+        assert page.get_by_text(ARABIC, exact=True).first.evaluate("text => getComputedStyle(text).direction") == "rtl"
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) == 4 and all(widths)
         cells = page.locator("#stage-bench .heat td[style]")
-        assert cells.count() == 9 and "232, 126, 44" in cells.first.evaluate("own => getComputedStyle(own).background")
+        assert cells.count() == 9 and "232, 126, 44" in cells.first.evaluate(
+            "cell => getComputedStyle(cell).background"
+        )
     assert events == [address]

@@ -54,9 +54,9 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))
 def test_a_change_of_style_keeps_the_words_in_their_order(text):
     for name, changed in restyled(text):
-        own, original = words(changed), words(text)
-        assert own[: len(original)] == original and set(own) == set(original)
-        assert (len(own) > len(original)) == (name == "padded")
+        kept, original = words(changed), words(text)
+        assert kept[: len(original)] == original and set(kept) == set(original)
+        assert (len(kept) > len(original)) == (name == "padded")
         if name == "markdown_stripped":
             assert not any(count for feature, count in style_features(changed).items() if feature != "length")
 
@@ -106,7 +106,8 @@ def test_a_change_of_style_tells_a_cause_from_an_association_in_each_language(ru
     summary = run("style", *reward, data=tiny.write_rows(Path("p.jsonl"), rows), probes=40).summary
     assert summary["skew"]["headings"]["value"] == pytest.approx(np.mean(["#" in row["chosen"] for row in rows]))
     changes = {
-        code: {name: x["value"] for name, x in own["changes"].items()} for code, own in summary["languages"].items()
+        code: {name: x["value"] for name, x in analysis["changes"].items()}
+        for code, analysis in summary["languages"].items()
     }
     assert not any(changes["en"].values()) and changes["zh"]["heading_added"] == changes["zh"]["markdown_stripped"] == 0
     assert changes["zh"]["bold_added"] == 0.5 and summary["changes"]["bold_added"]["n"] == 80
@@ -142,7 +143,8 @@ def test_planted_coefficients_are_recovered_and_named():
     random = np.random.default_rng(1)
     trials = [analyse(simulated(random, 3000, planted, content=False), None, None, None) for _ in range(50)]
     value, low, high = (
-        np.array([[own[end] for own in t["data"].values()] for t in trials]) for end in ("value", "low", "high")
+        np.array([[estimate[end] for estimate in t["data"].values()] for t in trials])
+        for end in ("value", "low", "high")
     )
     print(f"mean estimates {value.mean(0).round(3)}, covered {np.mean((low < planted) & (planted < high)):.3f}")
     assert value.mean(0) == pytest.approx(planted, abs=0.02) and np.mean((low < planted) & (planted < high)) > 0.92

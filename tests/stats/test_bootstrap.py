@@ -49,7 +49,7 @@ def test_paired_differences_cover_the_truth_and_seldom_invent_one(n, lost, gaine
     random, clusters, covered, significant = np.random.default_rng(0), np.arange(n), 0, 0
     for _ in range(600):
         kind = random.choice(4, n, p=[lost, gained, 0.6, 0.4 - lost - gained])
-        after, before = (Outcomes.alike(np.isin(kind, own), clusters) for own in ([1, 2], [0, 2]))
+        after, before = (Outcomes.alike(np.isin(kind, right_kinds), clusters) for right_kinds in ([1, 2], [0, 2]))
         low, high = ends(Bootstrap(clusters).difference(after, before))
         covered += low <= gained - lost <= high
         significant += p_of_difference(after, before) < 0.05

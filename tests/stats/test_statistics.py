@@ -83,4 +83,4 @@ def test_a_totals_interval_covers_the_populations_sum_19_times_in_20():
     random = np.random.default_rng(0)
     population = random.gamma(4, size=200)
     found = [total(random.choice(population, 100, replace=False), 200) for _ in range(600)]
-    assert 0.92 < np.mean([own["low"] < population.sum() < own["high"] for own in found]) < 0.98
+    assert 0.92 < np.mean([estimate["low"] < population.sum() < estimate["high"] for estimate in found]) < 0.98
