@@ -68,8 +68,11 @@ class RunFolder:
         same = (record.get("job"), record.get("identity")) == (job, identity)
         return same and (not finished or record["status"] == "finished")
 
-    def is_finished(self, job: str, identity: dict[str, Any]) -> bool:
-        """Whether this very run has finished here. Refuses a folder that holds anything else."""
+    def is_finished(self, job: str, identity: dict[str, Any], has_stages: bool = False) -> bool:
+        """Whether this very run has finished here. Refuses a folder that holds anything else.
+
+        A job that `has_stages` may change its settings: its results are in its stages, and it keeps the earlier ones.
+        """
         record = self.record()
         contents = {
             entry.name
@@ -85,8 +88,7 @@ class RunFolder:
         finished = record["status"] == "finished"
         if self.holds(job, identity):
             return finished
-        # A loop's results are in its stages, and it keeps those of other settings.
-        if record["job"] == job == "loop" or (not finished and contents <= BOOKKEEPING):
+        if (has_stages and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
             return False
         before, now = record["identity"] | {"job": record["job"]}, identity | {"job": job}
         differences = [
@@ -94,7 +96,7 @@ class RunFolder:
             for key in sorted(before.keys() | now.keys())
             if before.get(key) != now.get(key)
         ]
-        raise UserError("\n".join([f"out: {self.path} holds another run. Choose a new folder.", *differences]))
+        raise UserError("\n".join([f"{self.path} holds another run. Choose a new folder.", *differences]), key="out")
 
     def start(self, job: str, identity: dict[str, Any]) -> None:
         versions = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}

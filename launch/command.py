@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rich.console import Console
 
 from ..core import ranks
-from ..core.errors import RunError, UserError
+from ..core.errors import UserError
+from ..core.job import job_of, load_job
 from ..core.signals import interruptible
 from . import overrides, recipes
 from .cli.help import USAGE, key_lines, recipe_lines, suggestion
 from .cluster import membership
-from .jobs import as_recipe, job_named, validate
+from .jobs import as_recipe, job_name, validate
 from .logs import configure_logging
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
@@ -59,7 +60,7 @@ def _run(options: argparse.Namespace) -> None:
         recipes.resolve(options.recipe, changes) for changes in overrides.parse(options.overrides, options.multirun)
     ]
     if options.help:
-        _show(key_lines(job_named(runs[0].get("job")).name, runs[0]))
+        _show(key_lines(job_name(runs[0]), runs[0]))
         return
     if options.cfg:
         _show(["\n---\n".join(recipes.to_yaml(_with_defaults(keys)).removesuffix("\n") for keys in runs)])
@@ -85,13 +86,11 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
     from .cli import terminal  # These take seconds to import, and --help needs neither.
     from .runner import run_job
 
-    result = run_job(config, name)
-    if result.job == "serve" or not ranks.is_first():
+    job, result = job_of(config), run_job(config, name)
+    if not ranks.is_first():
         return
-    if result.job == "doctor":
-        terminal.print_checks(result.summary["checks"])
-        if failed := result.summary["failed"]:
-            raise RunError(f"{failed} of the checks failed.")
+    if not job.has_folder:
+        job.show(result.summary)
     elif "plan" in result.summary:
         terminal.print_plan(result.summary["plan"])
     elif "forecast" in result.summary:
@@ -99,7 +98,7 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
     elif slurm := result.summary.get("slurm"):
         print(f"Slurm job {slurm['job']} will write {result.folder}" if "job" in slurm else slurm["script"].rstrip())
     else:
-        terminal.print_result(result.job, result.summary, result.folder.resolve())
+        terminal.print_result(job, result.summary, result.folder.resolve())
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
@@ -111,7 +110,7 @@ def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     except UserError as error:
         if not all("is required" in line for line in str(error).splitlines()):
             raise
-    fields = job_named(keys["job"]).config_type().model_fields
+    fields = load_job(keys["job"]).config.model_fields
     defaults = {
         name: "???" if field.is_required() else to_jsonable_python(field.default) for name, field in fields.items()
     }

@@ -1,16 +1,16 @@
 """The `loop` job: rounds of stages, each a job in a folder of its own, and the promotion of each round's policy."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig, nested_identity
-from ..core.errors import UserError
-from ..core.job import Job
+from ..core.config import STAGE_REFERENCE, Config, JobConfig, nested_identity
+from ..core.errors import UserError, under_key
+from ..core.job import Job, job_of
 from ..core.run_folder import RunFolder
+from ..llm.judges import JudgeConfig
+from ..train.pairs import PairsConfig
 from . import gpu_memory, reuse
-from .jobs import job_of
 from .runner import Result, run_in
 from .stages import Stages, StagesConfig
 
@@ -21,7 +21,7 @@ class LoopConfig(StagesConfig):
     """Each key but `out` is the default of every stage that has it."""
 
     def model_post_init(self, context: Any) -> None:
-        stages: dict[str, Any] = self.stage_configs()
+        stages = self.stage_configs()
         if not stages:
             raise UserError("there is none to run", key="stages")
         self.stage_configs(Path("out"))
@@ -41,7 +41,7 @@ class LoopConfig(StagesConfig):
         if self.rounds > 1:
             self._check_rounds(stages)
 
-    def _check_rounds(self, stages: dict[str, Any]) -> None:
+    def _check_rounds(self, stages: Stages) -> None:
         renewed, compared = self.renewed(), self.candidate().compared
         if (
             compared
@@ -49,10 +49,11 @@ class LoopConfig(StagesConfig):
             and (self.gates.no_language_worse or self.gates.max_length_growth is not None)
         ):
             raise UserError(
-                f"stages.{compared[0]}.model: must be {self.start()}, for the gates to judge each round by the last"
+                f"must be {self.start()}, for the gates to judge each round by the last",
+                key=f"stages.{compared[0]}.model",
             )
         for name, stage in stages.items():
-            if job_of(stage).name != "pairs":
+            if not isinstance(stage, PairsConfig):
                 continue
             if name not in renewed:
                 log.warning("stages.%s does not sample %s, so no round samples the newest policy.", name, self.start())
@@ -100,12 +101,10 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
 
 
 def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
-    try:
+    with under_key(f"stages.{name}"):
         folder, identity = Path(str(stage.out)), stage.identity()
         reuse.prepare(folder, job_of(stage).name, identity, other_loops)
         result = run_in(stage, identity, RunFolder(folder))
-    except UserError as error:
-        raise UserError(str(error), key=f"stages.{name}") from error
     gpu_memory.release()
     return result
 
@@ -116,26 +115,37 @@ def _outcome(own: dict[str, Any]) -> str:
 
 
 def forecast(config: LoopConfig) -> dict[str, Any]:
-    """Empty for a stage that has no dry run, or whose rows come from a stage that has not finished in `out`."""
-    folder, spent = Path(config.out or "out"), {}
-    for (name, stage), placed in zip(
-        config.stage_configs().items(), config.stage_configs(folder).values(), strict=True
-    ):
-        inputs = [earlier for _, earlier in STAGE_REFERENCE.findall(str(stage.model_dump(include={"data"})))]
-        records = [RunFolder(folder / earlier).record() if config.out else None for earlier in inputs]
-        if isinstance(stage, PaidJobConfig) and all(record and record["status"] == "finished" for record in records):
-            spent |= {f"stages.{name}.{key}": own for key, own in job_of(stage).forecast(placed).items()}
-        elif isinstance(stage, PaidJobConfig) or any(hasattr(own, "judge") for own in _rewards(stage)):
+    """What the stages will spend, by the key of each LLM.
+
+    A stage's entry is empty if it has no dry run, or if its rows come from a stage that has not finished in `out`.
+    """
+    placed = config.stage_configs(Path(config.out or "out"))
+    spent: dict[str, Any] = {}
+    for name, stage in config.stage_configs().items():
+        forecast_of = job_of(stage).forecast
+        if forecast_of and _has_its_rows(stage, config.out):
+            spent |= {f"stages.{name}.{key}": figures for key, figures in forecast_of(placed[name]).items()}
+        elif forecast_of or _has_a_judge(stage):
             spent[f"stages.{name}"] = {}
-    return spent | ({"any round after the first": {}} if spent and config.rounds > 1 else {})
+    if spent and config.rounds > 1:
+        spent["any round after the first"] = {}
+    return spent
 
 
-def _rewards(config: Any) -> Iterator[Any]:
-    """Those of a stage, of its monitor, and inside them."""
-    keys = ("reward", "monitor", "second_reward", "training_reward", "base")
-    for inner in filter(None, [*(getattr(config, key, None) for key in keys), *getattr(config, "parts", {}).values()]):
-        yield inner
-        yield from _rewards(inner)
+def _has_its_rows(stage: JobConfig, loop_folder: str | None) -> bool:
+    """Whether all stages that this one's `data` names have finished."""
+    for _, earlier in STAGE_REFERENCE.findall(str(stage.model_dump(include={"data"}))):
+        record = RunFolder(Path(loop_folder, earlier)).record() if loop_folder else None
+        if not record or record["status"] != "finished":
+            return False
+    return True
+
+
+def _has_a_judge(value: Any) -> bool:
+    """Whether a judge is among these keys at any depth, as in the monitor's reward or a part of a mix."""
+    if isinstance(value, JudgeConfig):
+        return True
+    return isinstance(value, Config | dict) and any(map(_has_a_judge, dict(value).values()))
 
 
 JOB = Job("loop", LoopConfig, loop, forecast=forecast, stages=lambda config: config.stage_configs().values())

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core import bad_rows, disk_cache, ranks
-from ..core.config import JobConfig
+from ..core.config import JobConfig, PaidJobConfig
 from ..core.context import changed_context
-from ..core.errors import BudgetError, RunError, UserError, first_line
+from ..core.errors import BudgetError, RunError, UserError, first_line, under_key
 from ..core.files import digest, write_json, write_text
+from ..core.job import Job, Summary, job_of
 from ..core.run_folder import BAD_ROWS_FILE, RunFolder
-from ..data.benchmarks import BenchmarkConfig
 from ..eval.benchmarks.items import Benchmark
 from ..eval.pages.page import page
 from ..models.kernels.checks import sdpa_without_cudnn
@@ -27,7 +27,7 @@ from ..models.loading.placement import spread_over
 from . import gpu_memory
 from .cluster import membership, slurm
 from .cluster.processes import needs_processes, run_in_processes
-from .jobs import as_recipe, job_of, validate
+from .jobs import as_recipe, is_training, validate
 from .recipes import to_yaml
 from .tracking import tracked
 
@@ -54,32 +54,36 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     nothing, and its summary is a `forecast`, or for training a `plan`. That of a job handed to Slurm is `slurm`.
     Under torchrun or another launcher, every rank calls this.
     """
-    gpu_memory.use_expandable_segments(_jobs_in(config))
+    job = job_of(config)
+    gpu_memory.use_expandable_segments(job.stages(config) if job.stages else [config])
     if ranks.is_launched():
-        membership.join(config := _as_launched(config))
-    job = job_of(config).name
-    if not job_of(config).folder:
+        config = _as_launched(config)
+        membership.join(config)
+    if not job.has_folder:
         with _applying(config):
-            return Result(job, Path(), job_of(config).function()(config))
-    dry_run = getattr(config, "dry_run", False)
+            return Result(job.name, Path(), dict(job.function(config)))
+    dry_run = (is_training(config) or isinstance(config, PaidJobConfig)) and config.dry_run
     with membership.together(), disk_cache.read_only(dry_run):
         identity = config.identity()
-    run = RunFolder(Path(config.out or f"runs/{name or job}-{digest([job, identity])[:10]}"))
+    run = RunFolder(Path(config.out or f"runs/{name or job.name}-{digest([job.name, identity])[:10]}"))
     if dry_run:
         with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code), disk_cache.read_only():
-            return Result(job, run.path, job_of(config).dry_run(config))
+            return Result(job.name, run.path, _dry_run(job, config))
     return run_in(config, identity, run)
 
 
-def _jobs_in(config: Any) -> list[JobConfig]:
-    """A loop's stages, or the one job."""
-    return list(config.stage_configs().values()) if job_of(config).name == "loop" else [config]
+def _dry_run(job: Job, config: JobConfig) -> Summary:
+    if job.plan:
+        return {"plan": job.plan(config)}
+    if job.forecast:
+        return {"forecast": job.forecast(config)}
+    raise UserError(f"`{job.name}` has no dry run", key="dry_run")
 
 
 def _as_launched(config: JobConfig) -> JobConfig:
     """With the processes that a launcher has in fact started."""
     launch, started = config.launch, int(os.environ["WORLD_SIZE"])
-    if job_of(config).name == "loop":
+    if job_of(config).stages:
         raise UserError("a loop starts each stage's processes itself. Run it once, without a launcher", key="launch")
     if launch.kind == "slurm":
         raise UserError("submits a new Slurm job. Inside one, under a launcher, use launch=local", key="launch")
@@ -90,24 +94,25 @@ def _as_launched(config: JobConfig) -> JobConfig:
 
 
 def run_in(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Result:
-    job, slurm_job = job_of(config).name, None
-    if ranks.connected() or job == "loop" or (config.launch.kind == "local" and not needs_processes(config)):
+    """Run a job in this folder: in this process, in processes that it starts, or through Slurm."""
+    job, slurm_job = job_of(config), None
+    if ranks.connected() or job.stages or (config.launch.kind == "local" and not needs_processes(config)):
         _run_here(config, identity, run)
-    elif run.holds(job, identity, finished=True):
-        log.info("%s has already finished in %s.", job, run.path)
+    elif run.holds(job.name, identity, finished=True):
+        log.info("%s has already finished in %s.", job.name, run.path)
     elif config.launch.kind == "local":
         if config.launch.nodes == 1:  # The first rank will refuse the same, but only when all have started.
             with run.locked():
-                run.is_finished(job, identity)
+                run.is_finished(job.name, identity)
         run_in_processes(config, identity, run)
     else:
         slurm_job = slurm.hand_over(config, identity, run)
-    return Result(job, run.path, {"slurm": slurm_job} if slurm_job else run.summary())
+    return Result(job.name, run.path, {"slurm": slurm_job} if slurm_job else run.summary())
 
 
 def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
     """In this process, alone or as a rank. The first rank holds the folder and keeps its record."""
-    job, started = job_of(config).name, time.monotonic()
+    job, started = job_of(config), time.monotonic()
 
     def end(error: BaseException | None = None) -> None:
         paused = isinstance(error, KeyboardInterrupt | BudgetError)
@@ -117,7 +122,7 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
 
     with ExitStack() as held:
         with membership.together(), _out_of_room():
-            if len(set(ranks.gather(digest([job, identity])))) > 1:
+            if len(set(ranks.gather(digest([job.name, identity])))) > 1:
                 raise UserError("the nodes were given different settings or files", key="launch")
             finished = ranks.is_first() and _claim(job, identity, run, held)
         if ranks.from_first(finished):
@@ -132,14 +137,14 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
         ranks.wait()
 
 
-def _claim(job: str, identity: dict[str, Any], run: RunFolder, held: ExitStack) -> bool:
+def _claim(job: Job, identity: dict[str, Any], run: RunFolder, held: ExitStack) -> bool:
     """Lock the folder, and say whether this run has already finished there."""
     held.enter_context(run.locked())
-    if run.is_finished(job, identity):
-        log.info("%s has already finished in %s.", job, run.path)
+    if run.is_finished(job.name, identity, has_stages=job.stages is not None):
+        log.info("%s has already finished in %s.", job.name, run.path)
         return True
-    log.info("Running %s in %s", job, run.path)
-    run.start(job, identity)
+    log.info("Running %s in %s", job.name, run.path)
+    run.start(job.name, identity)
     return False
 
 
@@ -153,20 +158,33 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
     for earlier in job.earlier_jobs(config, run):
         run_job(earlier)
         gpu_memory.release()
-    function = job.function()
-    if (benchmarks := getattr(config, "benchmarks", None)) is not None:
-        function = partial(function, evaluations={name: _benchmark(name, own) for name, own in benchmarks.items()})
-    deepspeed: Any = getattr(config, "deepspeed", None) if hasattr(config, "trainer") else None
-    with changed_context(started=run.started()), deepspeed.in_force() if deepspeed else nullcontext():
+    function = _with_evaluations(job.function, config) if is_training(config) else job.function
+    sharding = config.deepspeed.in_force() if is_training(config) else nullcontext()
+    with changed_context(started=run.started()), sharding:
         if not ranks.is_first():
             function(config, run)
             return
         with tracked(config, run):
-            summary = function(config, run)
+            summary = dict(function(config, run))
             if skipped := bad_rows.so_far():
                 summary["bad_rows"] = len(skipped)
             write_json(run.path / "summary.json", summary)
     write_text(run.path / "report.html", page(run, job.name))
+
+
+def _with_evaluations(
+    function: Callable[..., Mapping[str, Any]], config: JobConfig
+) -> Callable[..., Mapping[str, Any]]:
+    """Hand a training job its `benchmarks`, ready to score, so that `train` need not import `eval`."""
+    from ..train.callbacks.benchmarking import BenchmarkedConfig  # Other jobs should not wait for the trainers.
+
+    if not isinstance(config, BenchmarkedConfig):
+        return function
+    evaluations = {}
+    for name, benchmark in config.benchmarks.items():
+        with under_key(f"benchmarks.{name}"):
+            evaluations[name] = Benchmark(benchmark)
+    return partial(function, evaluations=evaluations)
 
 
 @contextmanager
@@ -182,7 +200,7 @@ def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
 @contextmanager
 def _applying(config: JobConfig) -> Generator[None]:
     """The keys that hold wherever a job loads a model."""
-    devices = 1 if job_of(config).name == "loop" else config.launch.devices  # Its stages may run elsewhere.
+    devices = 1 if job_of(config).stages else config.launch.devices  # A loop's stages may run elsewhere.
     with _out_of_room(), spread_over(devices), remote_code(config.trust_remote_code), sdpa_without_cudnn():
         yield
 
@@ -199,10 +217,3 @@ def _out_of_room() -> Generator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise RunError(f"{error.strerror}. Make room, and the same command goes on from what was saved.") from error
-
-
-def _benchmark(name: str, config: BenchmarkConfig) -> Benchmark:
-    try:
-        return Benchmark(config)
-    except UserError as error:
-        raise UserError(str(error), key=f"benchmarks.{name}") from error

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -9,17 +10,20 @@ from pydantic import Field
 
 from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig
 from ..core.errors import UserError
+from ..core.job import MODULES, Job, load_job
 from ..data.sources import DataConfig
-from ..eval.findings import ALIGNING
+from ..eval.compare import CompareConfig
 from ..eval.gates import Candidate, Gates
 from ..models.chat.template import ChatConfig
 from ..models.loading.adapters import LoraConfig
 from ..models.sampling.generation import derived_seed
+from ..train.callbacks.monitor import MonitoredConfig
+from ..train.engine.config import TrainConfig
 from ..train.engine.parallel import DeepSpeedConfig
-from .jobs import Job, job_named, validate
+from .jobs import job_name, validate
 from .overrides import expanded
 
-# These describe the loop's policy, so they do not reach a stage that names a model of its own.
+# These describe the loop's policy, so they do not reach a stage that names another model.
 POLICY_KEYS = {"model", "max_length", *ChatConfig.model_fields}
 Stages = dict[str, JobConfig]
 
@@ -49,122 +53,143 @@ class StagesConfig(ChatConfig, PaidJobConfig):
     def stage_configs(
         self, folder: Path | None = None, earlier: Sequence[Stages] = (), policy: str | None = None
     ) -> Stages:
-        """With a folder, each stage gets its place in it, and `stage:NAME` becomes that path.
+        """Each stage's config for the next round.
 
-        `earlier` is the rounds so far, and `policy` the folder of the newest promoted one. A stage to which a
-        round brings nothing new keeps its last folder.
+        With a folder, each stage gets its place in it, and `stage:NAME` becomes that path. `earlier` is the rounds so
+        far, and `policy` the folder of the newest promoted one. A stage to which a round brings nothing new keeps its
+        last folder.
         """
         configs: Stages = {}
         renewed = self.renewed() if earlier else ()
-        for name, keys in self._keys().items():
-
-            def place(reference: str, name: str = name) -> str:
-                kind, _, other = reference.partition(":")
-                if kind == "stage" and other not in configs:
-                    raise UserError(f"stage:{other} is not an earlier stage", key=f"stages.{name}")
-                if kind == "rounds" and (not self.stages.get(other) or other == name):
-                    raise UserError(f"rounds:{other} is not another stage", key=f"stages.{name}")
-                if kind == "rounds" and folder:
-                    raise UserError(f"rounds:{other} can only be a source of `data`", key=f"stages.{name}")
-                return str(configs[other].out) if folder else reference
-
+        for name, keys in self._stage_keys().items():
             if folder and "rounds" in dict(STAGE_REFERENCE.findall(str(keys.get("data")))):
-                keys["data"] = _grown(keys["data"], [*earlier, configs])
-            keys = _with_references(keys, place)
+                keys["data"] = _with_all_rounds(keys["data"], [*earlier, configs])
+            keys = _with_references(keys, partial(self._resolve, stage=name, before=configs, placed=bool(folder)))
             if name in renewed:
-                keys |= {"seed": derived_seed(keys["seed"], "round", len(earlier))} | (
-                    {"model": policy} if policy else {}
-                )
+                keys["seed"] = derived_seed(keys["seed"], "round", len(earlier))
+                keys["model"] = policy or keys["model"]
             last, prefix = earlier[-1][name] if earlier else None, f"stages.{name}."
             if last and validate(keys | {"out": last.out}, prefix) == last:
                 configs[name] = last
             else:
-                own = f"{name}.round{len(earlier) + 1}" if earlier else name
-                configs[name] = validate(keys | {"out": folder and str(folder / own)}, prefix)
+                folder_name = f"{name}.round{len(earlier) + 1}" if earlier else name
+                configs[name] = validate(keys | {"out": folder and str(folder / folder_name)}, prefix)
         return configs
 
+    def _resolve(self, reference: str, stage: str, before: Stages, placed: bool) -> str:
+        """Check a reference that `stage` makes. Once stages are `placed` in folders, give the folder that it means."""
+        kind, _, other = reference.partition(":")
+        if kind == "stage" and other not in before:
+            raise UserError(f"stage:{other} is not an earlier stage", key=f"stages.{stage}")
+        if kind == "rounds" and (not self.stages.get(other) or other == stage):
+            raise UserError(f"rounds:{other} is not another stage", key=f"stages.{stage}")
+        if kind == "rounds" and placed:
+            raise UserError(f"rounds:{other} can only be a source of `data`", key=f"stages.{stage}")
+        return str(before[other].out) if placed else reference
+
     def candidate(self) -> Candidate:
-        stages = self._keys()
-        aligning = [name for name, keys in stages.items() if keys["job"] in ALIGNING]
-        if not aligning or (name := self.promote or aligning[-1]) not in aligning:
-            raise UserError(f"must be a stage whose job is one of {', '.join(ALIGNING)}", key="promote")
-        configs: dict[str, Any] = self.stage_configs()
-        compared = [
-            (stage, own)
-            for stage in stages
-            if stages[stage]["job"] == "compare"
-            for own, policy in configs[stage].policies.items()
-            if policy.model == f"stage:{name}"
-        ]
-        chain = [name]
+        """The stage whose policy a round puts forward, and where the gates find its measurements."""
+        stages = self._stage_keys()
+        aligning = [name for name, keys in stages.items() if load_job(keys["job"]).aligns_policy]
+        if not aligning or (promoted := self.promote or aligning[-1]) not in aligning:
+            jobs = [name for name in MODULES if load_job(name).aligns_policy]
+            raise UserError(f"must be a stage whose job is one of {', '.join(jobs)}", key="promote")
+        configs = self.stage_configs()
+        chain = [promoted]  # The aligning stages that lead to it, each of which starts from the one before.
         while (found := STAGE_REFERENCE.fullmatch(stages[chain[0]]["model"])) and found[2] in aligning:
             chain.insert(0, found[2])
-        return Candidate(name, {own: bool(configs[own].monitor.data) for own in chain}, next(iter(compared), None))
+        monitored = {name: _is_monitored(configs[name]) for name in chain}
+        return Candidate(promoted, monitored, _comparison_of(promoted, configs))
 
     def start(self) -> str:
         """The policy from which the aligning starts."""
-        return self._keys()[next(iter(self.candidate().monitored))]["model"]
+        first_aligning = next(iter(self.candidate().monitored))
+        return self._stage_keys()[first_aligning]["model"]
 
     def renewed(self) -> list[str]:
-        """The stages that work with that policy. Reward models keep their own base."""
-        stages, start = self._keys(), self.start()
+        """The stages that take the newest policy in later rounds. Reward models keep their base."""
+        start = self.start()
         return [
             name
-            for name, keys in stages.items()
-            if keys.get("model") in (start, {"model": start}) and keys["job"] not in ("rm", "genrm")
+            for name, keys in self._stage_keys().items()
+            if keys.get("model") in (start, {"model": start}) and not load_job(keys["job"]).trains_reward_model
         ]
 
-    def _keys(self) -> dict[str, dict[str, Any]]:
-        return {name: self._with_defaults(name, expanded(own)) for name, own in self.stages.items() if own is not None}
+    def _stage_keys(self) -> dict[str, dict[str, Any]]:
+        """The keys of each stage that is not skipped, with the loop's as their defaults."""
+        return {
+            name: self._with_defaults(name, expanded(keys)) for name, keys in self.stages.items() if keys is not None
+        }
 
     def _with_defaults(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
-        if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
-            raise UserError("choose another name, of letters, digits, _ and -", key=f"stages.{name}")
-        job = job_named(keys.get("job"), f"stages.{name}.")
-        if job.name == "serve":
-            raise UserError("`serve` never ends, so it cannot be a stage", key=f"stages.{name}")
-        if not job.folder:
-            raise UserError(f"`{job.name}` writes no run folder, so it cannot be a stage", key=f"stages.{name}")
-        if job.name == "loop" or keys.keys() & {"out", "dry_run"}:
-            raise UserError(
-                "a stage is no loop, and `out` and `dry_run` are set for the whole loop", key=f"stages.{name}"
-            )
-        own_model = keys.get("model") not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(keys["model"]))
-        own_model |= job.name == "inspect"  # It counts tokens only for a model that it names.
-        inherited = job.config_type().model_fields.keys() - {"out"} - (POLICY_KEYS if own_model else set())
-        defaults = self.model_dump(include=set(inherited), exclude_none=True)
-        if not getattr(job.config_type(), "splits_rows", True):
+        job = _job_of_stage(name, keys)
+        model = keys.get("model")
+        has_other_model = model not in (None, self.model) and not STAGE_REFERENCE.fullmatch(str(model))
+        inherited = set(job.config.model_fields) - {"out"}
+        if has_other_model or not job.inherits_policy:
+            inherited -= POLICY_KEYS
+        defaults = self.model_dump(include=inherited, exclude_none=True)
+        if issubclass(job.config, TrainConfig) and not job.config.splits_rows:
             del defaults["deepspeed"]["sequence_parallel"]
-        return defaults | keys | {"launch": self._launch(job, keys)}
+        return defaults | keys | {"launch": self._launch(job, keys.get("launch") or {})}
 
-    def _launch(self, job: Job, keys: dict[str, Any]) -> Any:
-        """The stage's own resources, key by key over those of the loop that its job can use."""
-        kind, own = job.config_type(), keys.get("launch") or {}
-        unusable = (
-            {"devices"} if "trainer" in kind.model_fields else set() if kind.has_ranks else {"processes", "nodes"}
-        )
+    def _launch(self, job: Job, stage_launch: Any) -> Any:
+        """The stage's resources, key by key over those of the loop that its job can use."""
+        if not isinstance(stage_launch, dict) or not isinstance(sbatch := stage_launch.get("sbatch", {}), dict):
+            return stage_launch  # Validation will say what is wrong with it.
+        unusable = set() if job.config.has_ranks else {"processes", "nodes"}
+        if job.config.trains:
+            unusable.add("devices")
         launch = self.launch.model_dump(exclude=unusable)
-        if not isinstance(own, dict) or not isinstance(sbatch := own.get("sbatch", {}), dict):
-            return own
-        return launch | own | {"sbatch": launch["sbatch"] | sbatch, "wait": True}
+        return launch | stage_launch | {"sbatch": launch["sbatch"] | sbatch, "wait": True}
 
 
-def _grown(data: Any, rounds: Sequence[Stages]) -> dict[str, Any]:
-    """A source `rounds:NAME` becomes one for each folder that NAME has so far."""
+def _job_of_stage(name: str, keys: dict[str, Any]) -> Job:
+    """The stage's job. Refuses what cannot be a stage."""
+    key = f"stages.{name}"
+    if not re.fullmatch(r"[\w-]+", name) or name in ("progress", "wandb"):
+        raise UserError("choose another name, of letters, digits, _ and -", key=key)
+    job = load_job(job_name(keys, f"{key}."))
+    if not job.ends:
+        raise UserError(f"`{job.name}` never ends, so it cannot be a stage", key=key)
+    if not job.has_folder:
+        raise UserError(f"`{job.name}` writes no run folder, so it cannot be a stage", key=key)
+    if job.stages or keys.keys() & {"out", "dry_run"}:
+        raise UserError("a stage is no loop, and `out` and `dry_run` are set for the whole loop", key=key)
+    return job
+
+
+def _is_monitored(config: JobConfig) -> bool:
+    return isinstance(config, MonitoredConfig) and config.monitor.data is not None
+
+
+def _comparison_of(stage: str, configs: Stages) -> tuple[str, str] | None:
+    """The first `compare` stage that has this stage's policy among its `policies`, and the policy's name there."""
+    for name, config in configs.items():
+        if isinstance(config, CompareConfig):
+            for policy_name, policy in config.policies.items():
+                if policy.model == f"stage:{stage}":
+                    return name, policy_name
+    return None
+
+
+def _with_all_rounds(data: Any, rounds: Sequence[Stages]) -> dict[str, Any]:
+    """Replace a source `rounds:NAME` by one for each folder that the stage NAME has so far."""
     sources = []
     for source in cast(Any, DataConfig).expand(data)["sources"]:
         found = STAGE_REFERENCE.fullmatch(str(source["path"]))
         if found and found[1] == "rounds":
-            folders = dict.fromkeys(own[found[2]].out for own in rounds if found[2] in own)
+            folders = dict.fromkeys(stages[found[2]].out for stages in rounds if found[2] in stages)
             sources += [source | {"path": folder} for folder in folders]
         else:
             sources.append(source)
     return {"sources": sources}
 
 
-def _with_references(value: Any, place: Callable[[str], str]) -> Any:
+def _with_references(value: Any, resolve: Callable[[str], str]) -> Any:
+    """A copy of `value` in which each `stage:NAME` and `rounds:NAME`, at any depth, is resolved."""
     if isinstance(value, dict):
-        return {key: _with_references(item, place) for key, item in value.items()}
+        return {key: _with_references(item, resolve) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_references(item, place) for item in value]
-    return place(value) if isinstance(value, str) and STAGE_REFERENCE.fullmatch(value) else value
+        return [_with_references(item, resolve) for item in value]
+    return resolve(value) if isinstance(value, str) and STAGE_REFERENCE.fullmatch(value) else value

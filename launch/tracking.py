@@ -8,6 +8,7 @@ from typing import Any
 from ..core.config import JobConfig
 from ..core.errors import UserError, first_line
 from ..core.files import digest
+from ..core.job import job_of
 from ..core.run_folder import RunFolder
 from ..eval.findings import is_estimate
 from ..eval.pages.page import Section, page
@@ -21,8 +22,8 @@ ESTIMATE = ("value", "low", "high", "n")
 @contextmanager
 def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
     """Send the run's metrics as they are logged, and its report at the end. A loop's stages are runs of their own."""
-    keys = as_recipe(config)
-    if config.wandb.mode == "disabled" or keys["job"] == "loop":
+    job = job_of(config)
+    if config.wandb.mode == "disabled" or job.stages:
         yield
         return
     import wandb
@@ -35,8 +36,8 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
             name=f"{folder.parent.name}/{folder.name}",
             id=digest([str(folder), (run.record() or {})["identity"]]),
             resume="allow" if config.wandb.mode == "online" else None,
-            job_type=keys["job"],
-            config=keys,
+            job_type=job.name,
+            config=as_recipe(config),
         )
     except wandb.Error as error:
         raise UserError(f"{first_line(error)}", key="wandb") from error
@@ -45,7 +46,7 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
         run.metric_listeners.append(tracker.log)
         yield
         tracker.summary.update(run.summary())
-        tracker.log({f"report/{title.replace('/', ' ')}": own for title, own in _media(run, keys["job"])})
+        tracker.log({f"report/{title.replace('/', ' ')}": own for title, own in _media(run, job.name)})
 
 
 def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from ..jobs import JOBS
+from ...core.config import JobConfig
+from ...core.job import MODULES, load_job
 from ..recipes import built_in
 from .help import KEYS_FILE, REQUIRED, Key, shown
 
@@ -72,7 +73,7 @@ def _configs_in(annotation: Any) -> list[type[BaseModel]]:
 
 def generated() -> dict[Path, str]:
     """Each file's text."""
-    by_job = {name: list(keys_of(job.config_type())) for name, job in JOBS.items()}
+    by_job = {name: list(keys_of(load_job(name).config)) for name in MODULES}
     places = {key: place for place, key in enumerate(dict.fromkeys(chain(*by_job.values())))}
     order = ",\n".join(f'  "{job}": {[places[key] for key in keys]}' for job, keys in by_job.items())
     listed = ",\n".join(f"  {json.dumps(key, ensure_ascii=False)}" for key in places)
@@ -81,7 +82,7 @@ def generated() -> dict[Path, str]:
 
 def _page(by_job: dict[str, list[Key]]) -> str:
     """What every job has comes first, and sub-keys that several share, such as those of `reward`, come last."""
-    everywhere = [key for key in by_job["inspect"] if all(key in keys for keys in by_job.values())]
+    everywhere = [key for key in keys_of(JobConfig) if all(key in keys for keys in by_job.values())]
     page = [OPENING, *(f"| `{name}` | {purpose} |" for name, purpose in built_in().items())]
     page += _table("Every job", everywhere)
     shared: dict[str, list[Key]] = {}

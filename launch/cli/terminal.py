@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from ...core.job import Job
 from ...core.progress import console as error_console
 from ...eval.findings import caveats, findings, interval, number, sentences
 from ...eval.wording import counted
@@ -14,20 +15,20 @@ from ...stats.intervals import Estimate
 COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
 
 
-def print_result(job: str, summary: dict[str, Any], folder: Path) -> None:
+def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
     table = Table("stage", "measure", box=None, pad_edge=False)
     for heading in ("value", "95% interval", "n"):
         table.add_column(heading, justify="right", no_wrap=True)
-    for stage, measure, estimate in findings(job, job, summary):
+    for stage, measure, estimate in findings(job.name, job.name, summary):
         table.add_row(stage, measure, number(estimate["value"]), interval(estimate), number(estimate["n"]))
     shown = [key for key in COUNTS_SHOWN if key in summary and (summary[key] or key != "lists")]
     if counts := [f"{key} {number(summary[key])}" for key in shown]:
         print(", ".join(counts))
     if table.row_count:
         _print(table)
-    for stage, lines in sentences(job, job, summary).items():
-        print("\n".join(f"{stage}: {line}" if job == "loop" else line for line in lines))
-    for line in caveats(job, job, summary):
+    for stage, lines in sentences(job.name, job.name, summary).items():
+        print("\n".join(f"{stage}: {line}" if job.stages else line for line in lines))
+    for line in caveats(job.name, job.name, summary):
         print(f"Note, {line}")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...core import ranks
 from ...core.errors import BudgetError, RunError, UserError, exit_status, message_of
+from ..jobs import trainer_options
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from ...core.config import JobConfig
@@ -51,7 +52,7 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
     import torch
     import torch.distributed as dist
 
-    options = getattr(config, "trainer", {})
+    options = trainer_options(config)
     if on_gpu := not options.get("use_cpu") and torch.cuda.is_available():
         first, devices = int(os.environ["LOCAL_RANK"]) * config.launch.devices, config.launch.devices
         if first + devices > (visible := torch.cuda.device_count()):

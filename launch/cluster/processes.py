@@ -14,22 +14,23 @@ from typing import Any
 from ...core.config import JobConfig
 from ...core.errors import RunError, UserError
 from ...core.files import read_json, write_json
+from ...core.job import job_of
 from ...core.run_folder import RunFolder
 from ...core.signals import on_sigterm
-from ..jobs import as_recipe, job_of
+from ..jobs import as_recipe, is_training, trainer_options
 from .membership import KINDS, SECONDS_TO_STOP
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
 
-def needs_processes(config: Any) -> bool:
-    return config.launch.ranks > 1 or (hasattr(config, "trainer") and config.deepspeed.settings() is not None)
+def needs_processes(config: JobConfig) -> bool:
+    return config.launch.ranks > 1 or (is_training(config) and config.deepspeed.settings() is not None)
 
 
 def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
     """When a rank fails, all stop, and its error is raised here. SIGTERM is passed on, and they may take their time."""
     keys = as_recipe(config)
-    environment = _environment(config, keys.get("trainer", {}).get("use_cpu", False))
+    environment = _environment(config)
     with tempfile.TemporaryDirectory() as name:
         mailbox, job = Path(name), {"keys": keys, "identity": identity, "folder": str(run.path), "owner": os.getpid()}
         write_json(mailbox / "job.json", job)
@@ -74,10 +75,11 @@ def _torchrun(config: JobConfig) -> list[str]:
     return command + (["--local-addr=127.0.0.1"] if str(endpoint).partition(":")[0] in LOOPBACK else [])
 
 
-def _environment(config: JobConfig, use_cpu: bool) -> dict[str, str]:
+def _environment(config: JobConfig) -> dict[str, str]:
     import torch
 
-    gpus, launch = 0 if use_cpu else torch.cuda.device_count(), config.launch
+    launch = config.launch
+    gpus = 0 if trainer_options(config).get("use_cpu") else torch.cuda.device_count()
     if 0 < gpus < (needed := launch.processes * launch.devices):
         raise UserError(f"needs {needed} GPUs, and {gpus} are visible", key="launch.processes")
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // launch.processes))}

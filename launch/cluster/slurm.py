@@ -12,8 +12,9 @@ from typing import Any
 from ...core.config import JobConfig
 from ...core.errors import RunError, UserError
 from ...core.files import digest, read_json, read_text, write_json, write_text
+from ...core.job import job_of
 from ...core.run_folder import SLURM_FOLDER, RunFolder
-from ..jobs import as_recipe, job_of
+from ..jobs import as_recipe, trainer_options
 from ..recipes import to_yaml
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def script(config: JobConfig, run: RunFolder) -> str:
             f"the job would be told to save as it starts. Lower launch.grace_seconds, which is {launch.grace_seconds}",
             key="launch.sbatch.time",
         )
-    on_gpus = not keys.get("trainer", {}).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
+    on_gpus = not trainer_options(config).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
     options: dict[str, Any] = {
         "job-name": f"{job}-{folder.name.removeprefix(f'{job}-')}",
         "nodes": launch.nodes,

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from ...core.config import JobConfig
-from ...core.errors import UserError
+from ...core.errors import RunError, UserError
 from ...core.job import Job
 from ...models.kernels.chosen import failure
+from ..cli.terminal import print_checks
 from . import machine
 from .check import Check
 from .kernel_speed import check_kernels
@@ -50,4 +51,11 @@ def _guarded(name: str, run: Callable[[], Iterable[Check]]) -> list[Check]:
     return checks
 
 
-JOB = Job("doctor", DoctorConfig, doctor, has_folder=False)
+def show(summary: dict[str, Any]) -> None:
+    """Print the checks, and fail the command if any of them has failed."""
+    print_checks(summary["checks"])
+    if summary["failed"]:
+        raise RunError(f"{summary['failed']} of the checks failed.")
+
+
+JOB = Job("doctor", DoctorConfig, doctor, has_folder=False, show=show)

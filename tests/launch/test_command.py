@@ -11,11 +11,11 @@ import tiny
 import yaml
 
 from prefloop.core.errors import UserError
+from prefloop.core.job import MODULES
 from prefloop.core.run_folder import RunFolder
 from prefloop.launch import recipes
 from prefloop.launch.cli import reference
 from prefloop.launch.command import main
-from prefloop.launch.jobs import JOBS
 from prefloop.launch.recipes import load_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def prefloop(capsys):
 
 
 def test_recipes_are_listed_and_each_has_help_and_shows_its_config(prefloop):
-    assert set(re.findall(r"^  (\w+)  ", prefloop(), re.MULTILINE)) == {*JOBS, "demo"}
+    assert set(re.findall(r"^  (\w+)  ", prefloop(), re.MULTILINE)) == {*MODULES, "demo"}
     assert re.search(r"^  longreward/pairs +LongReward's pairs", prefloop(), re.MULTILINE)
     for name in recipes.built_in():
         assert "seed = 0\n    The seed of everything." in prefloop(name, "--help")

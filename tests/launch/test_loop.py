@@ -61,7 +61,7 @@ def test_a_mistake_in_a_late_stage_is_found_before_the_first_runs(loop):
 
 
 def test_a_loop_goes_on_after_a_failed_stage_without_repeating_the_finished_ones(loop):
-    with pytest.raises(UserError, match=r"stages\.dpo: max_length"):
+    with pytest.raises(UserError, match=r"stages\.dpo\.max_length: "):
         loop("stages.dpo.max_length=99999")
     trained = Path("loop/rm/summary.json").stat().st_mtime_ns
     loop("stages.ppo=null", "stages.bench_ppo=null", "~stages.style.policies.ppo")

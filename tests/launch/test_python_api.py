@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from pkgutil import resolve_name
 
-from prefloop.launch.jobs import JOBS
+from prefloop.core.job import MODULES, load_job
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text("utf-8")
 
@@ -13,7 +13,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text("utf-8")
 def test_every_name_exists_and_every_job_has_its_config():
     names = re.findall(r"`((?:launch|train|eval|rewards|models|data)\.\w+\.[\w.]+)`", PAGE)
     found = {resolve_name(f"prefloop.{name}") for name in names}
-    assert {job.config_type() for job in JOBS.values()} < found
+    assert {load_job(name).config for name in MODULES} < found
 
 
 def test_the_examples_run_with_a_tiny_model(policy, preferences, capsys):

@@ -51,7 +51,7 @@ def test_the_ways_to_name_benchmarks_and_their_mistakes(run, policy, preferences
     assert (own.benchmark, own.data.sources[0].path, own.data.sources[0].limit) == ("preferences", "偏好 (1).jsonl", 3)
     with pytest.raises(UserError, match="rmbench is none of"):
         load_recipe("rm", *keys, "benchmarks=[rmbench]")
-    with pytest.raises(UserError, match=r"benchmarks\.rm_bench: data: row 0: RM-Bench has three"):
+    with pytest.raises(UserError, match=r"benchmarks\.rm_bench\.data: row 0: RM-Bench has three"):
         run("rm", *keys, f"benchmarks.rm_bench={preferences}")
 
 
