@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from . import bad_rows
-from .errors import UserError
+from .errors import InvalidKeyError, under_key
 
 STAGE_REFERENCE = re.compile(r"(stage|rounds):([\w-]+)")
 
@@ -67,17 +67,15 @@ class Config(BaseModel):
 
 
 def nested_identity(name: str, config: Config) -> dict[str, Any]:
-    try:
+    """The identity of the config at the key `name`, with that key in front of its keys and of its errors'."""
+    with under_key(name):
         return {f"{name}.{key}": value for key, value in config.identity().items()}
-    except UserError as error:
-        raise UserError(f"{name}.{error}") from error
 
 
 def _fingerprint(key: str, value: Any, fingerprint: Callable[[Any], str]) -> str:
-    try:
+    """The fingerprint of what `value` points to. A loop's stage has written nothing yet, so it counts by name."""
+    with under_key(key):
         return value if STAGE_REFERENCE.fullmatch(value) else fingerprint(value)
-    except UserError as error:
-        raise UserError(str(error), key=key) from error
 
 
 class WandbConfig(Config):
@@ -154,7 +152,7 @@ class JobConfig(Config):
     @model_validator(mode="after")
     def _can_be_launched(self) -> Self:
         if self.launch.ranks > 1 and not self.has_ranks:
-            raise ValueError("launch: this job runs in one process, on one node")
+            raise InvalidKeyError("this job runs in one process, on one node", key="launch")
         return self
 
     def identity(self) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from pydantic import ValidationError
@@ -33,6 +34,14 @@ class BudgetError(RunError):
     """A run that has spent what it was allowed to, and can be resumed. The command exits with status 3."""
 
 
+class InvalidKeyError(JobError, ValueError):
+    """What a config's validator raises to name one of that config's keys. pydantic collects it, as a `ValueError`."""
+
+
+class MissingKeyError(InvalidKeyError):
+    """The same for a key that the other keys make necessary."""
+
+
 @contextmanager
 def under_key(parent: str) -> Generator[None]:
     """Name the user's mistakes in this block as those of the key `parent`, or of its sub-keys."""
@@ -58,14 +67,79 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def explain(error: ValidationError, prefix: str = "") -> str:
-    """One line for each wrong key. Values are left out, since one may be a secret or a whole document."""
-    wording = {"missing": "is required", "extra_forbidden": "is not a known key"}
-    lines = []
-    for problem in error.errors():
-        key = prefix + ".".join(map(str, problem["loc"]))
-        cause = wording.get(problem["type"], problem["msg"].removeprefix("Value error, "))
-        if problem["type"] == "union_tag_not_found":
-            cause = f"is required before its keys, as in {key}=model"
-        lines.append(f"{key}: {cause}" if key else cause)
-    return "\n".join(lines)
+class Problem(NamedTuple):
+    """One of the mistakes that pydantic has found. The value is left out: it may be a secret or a whole document."""
+
+    key: str
+    """Empty if the mistake is in how several keys go together."""
+    cause: str
+    is_missing: bool
+    is_unknown: bool
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.cause}" if self.key else self.cause
+
+
+def problems(error: ValidationError, prefix: str = "", validated_type: Any = Any) -> list[Problem]:
+    """Each mistake with its dotted key. Given the type that was validated, a key is as the user would write it."""
+    found = []
+    for details in error.errors():
+        names, raised = _key_names(details["loc"], validated_type), details.get("ctx", {}).get("error")
+        if isinstance(raised, InvalidKeyError) and raised.key:
+            names.append(raised.key)
+        key = (prefix + ".".join(names)).removesuffix(".")
+        wording = {
+            "missing": "is required",
+            "union_tag_not_found": f"is required before its keys, as in {key}=model",
+            "extra_forbidden": "is not a known key",
+        }
+        if isinstance(raised, InvalidKeyError):
+            cause = raised.message
+        elif details["type"] == "value_error":
+            cause = str(raised)
+        else:
+            cause = wording.get(details["type"], details["msg"])
+        is_missing = details["type"] in ("missing", "union_tag_not_found") or isinstance(raised, MissingKeyError)
+        found.append(Problem(key, cause, is_missing, is_unknown=details["type"] == "extra_forbidden"))
+    return found
+
+
+def explain(error: ValidationError, prefix: str = "", validated_type: Any = Any) -> str:
+    """One line for each of the `problems`."""
+    return "\n".join(map(str, problems(error, prefix, validated_type)))
+
+
+def _key_names(location: Sequence[int | str], annotation: Any) -> list[str]:
+    """Follow pydantic's location through the types, and leave out the steps that only choose a member of a union."""
+    names = []
+    for step in location:
+        members = _members(annotation)
+        if len(members) > 1:
+            annotation = next((member for member in members if _kind_of(member) == step), Any)
+        else:
+            names.append(str(step))
+            annotation = _type_at(members[0], step)
+    return names
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The types that a value may have, other than None."""
+    if get_origin(annotation) is Annotated:
+        return _members(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [member for option in get_args(annotation) if option is not NoneType for member in _members(option)]
+    return [annotation]
+
+
+def _kind_of(annotation: Any) -> str | None:
+    """The tag by which a union knows this config."""
+    field = getattr(annotation, "model_fields", {}).get("kind")
+    return field and field.default
+
+
+def _type_at(annotation: Any, step: int | str) -> Any:
+    """The type of a list's or a dictionary's items, or of a config's key."""
+    if get_origin(annotation) in (list, dict):
+        return get_args(annotation)[-1]
+    field = getattr(annotation, "model_fields", {}).get(step)
+    return field.annotation if field else Any

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,10 +14,11 @@ from ..core import ranks
 from ..core.errors import UserError
 from ..core.job import job_of, load_job
 from ..core.signals import interruptible
-from . import overrides, recipes
+from . import overrides, recipes, tracebacks
 from .cli.help import USAGE, key_lines, recipe_lines, suggestion
 from .cluster import membership
-from .jobs import as_recipe, job_name, validate
+from .cluster.failure import KINDS
+from .jobs import IncompleteRecipeError, as_recipe, job_name, validate
 from .logs import configure_logging
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
@@ -30,23 +32,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument(tracebacks.FLAG, action="store_true")
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag. Here --cfg always resolves.
     parser.add_argument("--local_rank", "--local-rank")  # `deepspeed` passes it. The environment says the same.
     options, options.flags = parser.parse_known_intermixed_args(arguments)
     if not ranks.is_launched():
-        return guarded(lambda: _run(options))
+        return guarded(lambda: _run(options), options.traceback)
     membership.outlive_launcher()
-    membership.leave(guarded(lambda: _run(options)))
+    membership.leave(guarded(lambda: _run(options), options.traceback))
 
 
-def guarded(work: Callable[[], None]) -> int:
-    """The exit status."""
+def guarded(work: Callable[[], None], show_traceback: bool) -> int:
+    """Do the command's work, show a job's error as a message, and return the exit status."""
     configure_logging()
-    try:
-        with interruptible():
-            work()
-    except membership.KINDS as error:
-        return membership.report(error)
+    with tracebacks.switched_on(show_traceback):
+        try:
+            with interruptible():
+                work()
+        except KINDS as error:
+            return membership.report(error)
     return 0
 
 
@@ -102,14 +106,11 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """A recipe that only lacks required keys is shown too, with ??? for them as in Hydra."""
+    """Every key of a recipe with its value. A required key that it lacks is shown as ???, as in Hydra."""
     from pydantic_core import to_jsonable_python
 
-    try:
+    with suppress(IncompleteRecipeError):
         return as_recipe(validate(keys))
-    except UserError as error:
-        if not all("is required" in line for line in str(error).splitlines()):
-            raise
     fields = load_job(keys["job"]).config.model_fields
     defaults = {
         name: "???" if field.is_required() else to_jsonable_python(field.default) for name, field in fields.items()

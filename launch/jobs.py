@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
-from ..core.errors import UserError, explain
+from ..core.errors import Problem, UserError, problems
 from ..core.job import MODULES, Job, job_of, load_job
 from .cli.help import suggestion
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from ..core.config import JobConfig
     from ..train.engine.config import TrainConfig
+
+
+class IncompleteRecipeError(UserError):
+    """A recipe whose only fault is that it lacks required keys."""
 
 
 def job_name(keys: dict[str, Any], prefix: str = "") -> str:
@@ -34,35 +37,35 @@ def trainer_options(config: JobConfig) -> dict[str, Any]:
 
 
 def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
-    """The typed config of a recipe's keys, whose `job` says which."""
+    """The typed config of a recipe's keys, whose `job` says which. `prefix` is where they stand in a loop's recipe.
+
+    An error has a line for each mistake, and the key of the first.
+    """
     from pydantic import ValidationError
 
     job = load_job(job_name(keys, prefix))
-    config_type = job.config
-    unset = {name for name, field in config_type.model_fields.items() if field.is_required() and keys.get(name) is None}
+    # A recipe sets a required key to null to show that it is needed.
+    unset = {name for name, field in job.config.model_fields.items() if field.is_required() and keys.get(name) is None}
     try:
-        return config_type.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
+        return job.config.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
     except ValidationError as error:
-        # pydantic puts a reward's kind into the path of its keys.
-        message, reward = explain(error, prefix), keys.get("reward")
-        kind = reward.get("kind") if isinstance(reward, dict) else None
-        message = re.sub(rf"\breward\.{re.escape(str(kind))}(?=[.:])", "reward", message)
-        message = re.sub(r"(monitor\.\w+_reward)\.\w+(?=[.:])", r"\1", message)
-        message = re.sub(r"(reward\.base)\.\w+(?=[.:])", r"\1", message)
-        message = re.sub(r"(reward(?:\.base)?\.parts\.[^.:]+)\.\w+(?=[.:])", r"\1", message)
-        raise UserError(
-            "\n".join(_with_suggestion(line, job, prefix, kind) for line in message.splitlines())
-        ) from error
+        found = [_with_suggestion(problem, job, keys, prefix) for problem in problems(error, prefix, job.config)]
+        kind = IncompleteRecipeError if all(problem.is_missing for problem in found) else UserError
+        raise kind("\n".join([found[0].cause, *map(str, found[1:])]), key=found[0].key or None) from error
 
 
-def _with_suggestion(line: str, job: Job, prefix: str, reward: str | None) -> str:
-    name, unknown, _ = line.removeprefix(prefix).partition(": is not a known key")
-    meant = unknown and suggestion(job.name, name.replace(".sources.0.", "."), reward)
-    if unknown and not meant and job.config.trains and name in cast("TrainConfig", job.config).trainer_fields:
+def _with_suggestion(problem: Problem, job: Job, keys: dict[str, Any], prefix: str) -> Problem:
+    """Add to the problem of an unknown key the key that it may have meant."""
+    if not problem.is_unknown:
+        return problem
+    name, reward = problem.key.removeprefix(prefix), keys.get("reward")
+    reward_kind = reward.get("kind") if isinstance(reward, dict) else None
+    meant = suggestion(job.name, name.replace(".sources.0.", "."), reward_kind)
+    if not meant and job.config.trains and name in cast("TrainConfig", job.config).trainer_fields:
         meant = f"trainer.{name}"
-    if unknown and not meant and job.stages and "." not in name:
+    if not meant and job.stages and "." not in name:
         meant = f"stages.NAME.{name}"
-    return f"{line}. Did you mean {prefix}{meant}?" if meant else line
+    return problem._replace(cause=f"{problem.cause}. Did you mean {prefix}{meant}?") if meant else problem
 
 
 def as_recipe(config: JobConfig) -> dict[str, Any]:

@@ -48,9 +48,12 @@ def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str
             keys: Any = OmegaConf.to_container(compose(name, options))
         keys = OmegaConf.to_container(OmegaConf.create(overrides.apply(keys, changes)), resolve=True)
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key or recipe}: {first_line(error)}") from error
+        if error.full_key:
+            raise UserError(first_line(error), key=str(error.full_key)) from error
+        raise UserError(f"{recipe}: {first_line(error)}") from error
     except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
-        raise UserError(f"{recipe}: {' '.join(str(error).split(chr(10) * 2)[0].split())}") from error
+        first_paragraph = str(error).partition("\n\n")[0]
+        raise UserError(f"{recipe}: {' '.join(first_paragraph.split())}") from error
     return overrides.expanded(keys)
 
 

@@ -6,6 +6,7 @@ import sys
 
 import yaml
 
+from . import tracebacks
 from .command import guarded, run_and_print
 from .jobs import validate
 
@@ -19,4 +20,4 @@ def run(recipe: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(guarded(lambda: run(sys.argv[1])))
+    sys.exit(guarded(lambda: run(sys.argv[1]), show_traceback=tracebacks.FLAG in sys.argv[2:]))

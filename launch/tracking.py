@@ -40,7 +40,7 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
             config=as_recipe(config),
         )
     except wandb.Error as error:
-        raise UserError(f"{first_line(error)}", key="wandb") from error
+        raise UserError(first_line(error), key="wandb") from error
     with tracker:
         tracker.define_metric("*", step_metric="step")
         run.metric_listeners.append(tracker.log)

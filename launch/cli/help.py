@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..overrides import SHORTHANDS
 
-USAGE = "prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun]"
+USAGE = "prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun] [--traceback]"
 KEYS_FILE = Path(__file__).with_name("keys.json")
 REQUIRED = "(required)"
 # What TRL, accelerate and torchrun call our keys.

@@ -9,12 +9,15 @@ import threading
 import traceback
 from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...core import ranks
-from ...core.errors import BudgetError, RunError, UserError, exit_status, message_of
+from ...core.errors import JobError, RunError, UserError, exit_status, message_of
+from .. import tracebacks
 from ..jobs import trainer_options
+from .failure import Failure
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from ...core.config import JobConfig
@@ -26,25 +29,34 @@ SECONDS_TO_STOP = 10  # For a rank to come to an end by itself, once another has
 LOST = "Another process of this job was killed, or its node was lost. One cause is running out of main memory."
 # With these, accelerate would shard the model by settings that are in no recipe.
 FOREIGN_SETTINGS = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_MEGATRON_LM")
-KINDS = (BudgetError, UserError, RunError, KeyboardInterrupt)
-
-_beats: Any = None
-_watching = False
 
 
 def report(error: BaseException) -> int:
     """Show the error that ended the command, once on each node, and give the exit status."""
     if not ranks.connected() or os.environ["LOCAL_RANK"] == "0":
+        if tracebacks.are_shown():
+            traceback.print_exception(error)
         print(f"prefloop: {message_of(error)}", file=sys.stderr, flush=True)
     return exit_status(error)
 
 
-_report: Callable[[BaseException], int] = report
+@dataclass
+class _ThisRank:
+    """What lasts as long as the process, like torch's process groups: a rank joins once, and may then run many jobs."""
+
+    heartbeats: Any = None
+    """The process group in which the ranks' watches talk."""
+    report: Callable[[BaseException], int] = report
+    """Makes an error known, and gives the exit status, when this rank has to be stopped."""
+    is_watched: bool = False
+    """Whether it is inside `together`. Two watches would mix up each other's heartbeats."""
+
+
+_this_rank = _ThisRank()
 
 
 def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> None:
     """Take this rank's device and connect to the others. A rank that has to be stopped exits as `report` says."""
-    global _beats, _report
     if ranks.connected():
         return
     if foreign := [name for name in FOREIGN_SETTINGS if os.environ.get(name, "").lower() == "true"]:
@@ -64,30 +76,31 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
         backend = options.get("ddp_backend") or ("nccl" if on_gpu else "gloo")
         dist.init_process_group(backend, timeout=timedelta(seconds=options.get("ddp_timeout", 1800)))
     ranks.connect(dist.new_group(backend="gloo", timeout=FOREVER))
-    _beats, _report = dist.new_group(backend="gloo", timeout=SILENCE), report
+    _this_rank.heartbeats = dist.new_group(backend="gloo", timeout=SILENCE)
+    _this_rank.report = report
 
 
 @contextmanager
 def together(before_exit: Callable[[BaseException], None] = lambda _: None) -> Generator[None]:
     """The block ends when it has on all ranks. If it fails on one, it raises that error on all.
 
-    A rank may be stuck, in a collective or in long work of its own. It calls `before_exit`, and its process ends.
+    A rank may be stuck, in a collective or in long work. It calls `before_exit`, and its process ends.
     """
-    global _watching
-    if not ranks.connected() or _watching:
+    if not ranks.connected() or _this_rank.is_watched:
         yield
         return
-    watch, _watching = _Watch(before_exit), True
+    _this_rank.is_watched = True
+    watch = _Watch(before_exit)
     watch.start()
     try:
         yield
     except BaseException as error:
-        watch.failure = _portable(error)
+        watch.failure = _failure_here(error)
     watch.ended.set()
     while watch.is_alive():
         with suppress(KeyboardInterrupt):  # A launcher signals all ranks when it sees one fail.
             watch.join()
-    _watching = False
+    _this_rank.is_watched = False
     if watch.outcome:
         raise watch.outcome
 
@@ -98,21 +111,23 @@ class _Watch(threading.Thread):
     def __init__(self, before_exit: Callable[[BaseException], None]) -> None:
         super().__init__(daemon=True)
         self._before_exit, self.ended = before_exit, threading.Event()
-        self.failure: BaseException | None = None
+        self.failure: Failure | None = None
         self.outcome: BaseException | None = None
 
     def run(self) -> None:
         try:
             self.outcome = self._first_failure()
-        except RuntimeError:
+        except RuntimeError as error:
             self.outcome = RunError(LOST)
+            self.outcome.__cause__ = error
         if self.outcome and not self.ended.wait(SECONDS_TO_STOP):
             try:
                 self._before_exit(self.outcome)
             finally:
-                leave(_report(self.outcome))
+                leave(_this_rank.report(self.outcome))
 
     def _first_failure(self) -> BaseException | None:
+        """Exchange heartbeats until a rank has failed, or all have ended."""
         import torch
         import torch.distributed as dist
 
@@ -120,20 +135,22 @@ class _Watch(threading.Thread):
             working = not self.ended.wait(SECONDS_BETWEEN_BEATS)
             # While ZeRO-3 loads a model, a tensor without a device goes to the GPU, in every thread.
             flags = torch.tensor([int(working), int(self.failure is not None)], device="cpu")
-            dist.all_reduce(flags, dist.ReduceOp.MAX, _beats)
-            if flags[1]:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, _this_rank.heartbeats)
+            any_working, any_failed = flags.tolist()
+            if any_failed:
                 failures: list[Any] = [None] * ranks.count()
-                dist.all_gather_object(failures, self.failure, _beats)
-                return next(filter(None, failures))
-            if not flags[0]:
+                dist.all_gather_object(failures, self.failure, _this_rank.heartbeats)
+                return next(filter(None, failures)).as_error()
+            if not any_working:
                 return None
 
 
-def _portable(error: BaseException) -> BaseException:
-    """An error that can be sent to the other ranks, and says where it came from."""
-    if kind := next((kind for kind in KINDS if isinstance(error, kind)), None):
-        return kind(str(error) + (f" (on rank {ranks.index()})" if str(error) and not ranks.is_first() else ""))
-    return RunError(f"Rank {ranks.index()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+def _failure_here(error: BaseException) -> Failure:
+    """The error as the other ranks get it. A job's error on a later rank says which."""
+    failure = Failure.of(error, ranks.index())
+    if isinstance(error, JobError) and not ranks.is_first():
+        return replace(failure, message=f"{failure.message} (on rank {ranks.index()})")
+    return failure
 
 
 def leave(status: int) -> NoReturn:

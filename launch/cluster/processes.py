@@ -18,7 +18,8 @@ from ...core.job import job_of
 from ...core.run_folder import RunFolder
 from ...core.signals import on_sigterm
 from ..jobs import as_recipe, is_training, trainer_options
-from .membership import KINDS, SECONDS_TO_STOP
+from .failure import Failure
+from .membership import SECONDS_TO_STOP
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
@@ -51,8 +52,8 @@ def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder
             (mailbox / "stop").touch()
             launcher.kill()
             launcher.wait()
-        for report in map(read_json, sorted(mailbox.glob("error-*.json"))):
-            raise next(kind for kind in KINDS if kind.__name__ == report["kind"])(report["message"])
+        if reports := sorted(mailbox.glob("error-*.json")):
+            raise Failure(**read_json(reports[0])).as_error()
     if launcher.returncode:
         raise RunError(f"A process of `{job_of(config).name}` failed. Its error is above.")
 

@@ -14,6 +14,7 @@ from ...core.errors import RunError, UserError
 from ...core.files import digest, read_json, read_text, write_json, write_text
 from ...core.job import job_of
 from ...core.run_folder import SLURM_FOLDER, RunFolder
+from .. import tracebacks
 from ..jobs import as_recipe, trainer_options
 from ..recipes import to_yaml
 
@@ -36,7 +37,7 @@ recipe={recipe}
 trap : TERM
 export SRUN_CPUS_PER_TASK="${{SLURM_CPUS_PER_TASK:-1}}"
 status=0 started=$(date +%s)
-srun --wait=60 {python} -P -m {module} "$recipe" || status=$?
+srun --wait=60 {python} -P -m {module} "$recipe"{flags} || status=$?
 
 # A start that saved nothing may never have the time to. A job that was cancelled or requeued is no longer running.
 saved=$(find {out} -newermt "@$started" \\( -name complete -o -path '*/progress/*' \\) -print -quit)
@@ -76,6 +77,7 @@ def script(config: JobConfig, run: RunFolder) -> str:
         recipe=shlex.quote(f"\n{to_yaml(keys)}"),
         python=shlex.quote(sys.executable),
         module=TASK_MODULE,
+        flags=f" {tracebacks.FLAG}" if tracebacks.are_shown() else "",  # sbatch may be told to pass on no variables.
         out=shlex.quote(str(folder)),
         requeues=launch.max_requeues,
         idle_requeues=min(IDLE_REQUEUES, launch.max_requeues),
@@ -155,4 +157,4 @@ def _call(*command: str) -> str:
     except FileNotFoundError as error:
         raise UserError(f"{command[0]} was not found. launch.submit=false prints the script", key="launch") from error
     except subprocess.CalledProcessError as error:
-        raise UserError(f"{error.stderr.strip()}", key="launch") from error
+        raise UserError(error.stderr.strip(), key="launch") from error

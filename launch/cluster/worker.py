@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ..jobs import validate
 from ..logs import configure_logging
 from ..runner import run_in
 from . import membership
+from .failure import KINDS, Failure
 
 SIGNALS = {"terminate": signal.SIGTERM, "interrupt": signal.SIGINT}
 
@@ -34,15 +36,15 @@ def main(mailbox: Path) -> int:
             configure_logging()
             membership.join(config := validate(job["keys"]), report)
             run_in(config, job["identity"], RunFolder(Path(job["folder"])))
-    except membership.KINDS as error:
+    except KINDS as error:
         return report(error)
     return 0
 
 
 def _report(mailbox: Path, error: BaseException) -> int:
-    """The command shows the error. Any other status than 0 would bury it under torchrun's traceback."""
-    kind = next(kind for kind in membership.KINDS if isinstance(error, kind))
-    write_json(mailbox / f"error-{os.environ['RANK']}.json", {"kind": kind.__name__, "message": str(error)})
+    """Leave the error for the command to raise. The status is 0: any other would bury it under torchrun's traceback."""
+    rank = int(os.environ["RANK"])
+    write_json(mailbox / f"error-{rank}.json", asdict(Failure.of(error, rank)))
     return 0
 
 
