@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from . import bad_rows
+from . import bad_rows, shorthands
 from .errors import InvalidKeyError, under_key
 
 STAGE_REFERENCE = re.compile(r"(stage|rounds):([\w-]+)")
@@ -34,10 +34,8 @@ class Config(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _paths_as_text(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict):
-            return keys
-        return {name: str(value) if isinstance(value, Path) else value for name, value in keys.items()}
+    def _write_out_shorthands(cls, keys: Any) -> Any:
+        return shorthands.expanded(keys) if isinstance(keys, dict) else keys
 
     def identity(self) -> dict[str, Any]:
         """The dotted keys that affect the result.

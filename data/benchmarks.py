@@ -1,10 +1,10 @@
 """The keys that name a benchmark and its rows, and where the hub keeps each."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
+from ..core import shorthands
 from ..core.config import Config
 from ..core.user_code import CODE, Target
 from .readers.rows import card_configs
@@ -50,8 +50,7 @@ class BenchmarkConfig(Config):
         """Fill in `data` with the benchmark's place on the hub, its split, and for M-RewardBench its languages."""
         if not isinstance(keys, dict) or not (hub := HUB.get(str(keys.get("benchmark")))):
             return keys
-        data = keys.get("data") or {}
-        data = {"path": str(data)} if isinstance(data, str | Path) else data
+        data = shorthands.expanded(keys).get("data") or {}
         if not isinstance(data, dict) or "sources" in data:
             return keys
         if (source := hub | data)["path"] == hub["path"]:

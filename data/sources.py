@@ -5,14 +5,13 @@ import sys
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 from typing import Annotated, Any, NamedTuple
 
 import xxhash
 from pydantic import BeforeValidator, Field, model_validator
 
-from ..core import bad_rows
+from ..core import bad_rows, shorthands
 from ..core.config import STAGE_REFERENCE, Config, nested_identity
 from ..core.errors import UserError, under_key
 from ..core.files import digest
@@ -142,23 +141,8 @@ class DataConfig(Config):
 
     @model_validator(mode="before")
     @classmethod
-    def expand(cls, value: Any) -> Any:
-        """A path, or one source's keys, stands for a list of that one source."""
-        if isinstance(value, str | Path):
-            value = {"path": str(value)}
-        if isinstance(value, list):
-            value = {"sources": value}
-        if not isinstance(value, dict):
-            return value
-        sources = value.get("sources", [{}])
-        if not isinstance(sources, list):
-            return value
-        sources = [{"path": source} if isinstance(source, str) else source for source in sources]
-        if keys := {key: item for key, item in value.items() if key != "sources"}:
-            if len(sources) != 1 or not isinstance(sources[0], dict):
-                raise ValueError(f"there are several sources, so say which: sources.0.{next(iter(keys))}")
-            sources = [sources[0] | keys]
-        return {"sources": sources}
+    def _write_out(cls, value: Any) -> Any:
+        return shorthands.sources(value)
 
     def identity(self) -> dict[str, Any]:
         if len(self.sources) == 1:  # An error then names the key as it was typed: data.path.

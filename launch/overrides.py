@@ -1,4 +1,4 @@
-"""`key=value` arguments and the shorthands of a recipe's keys."""
+"""Reading `key=value` arguments, and applying them to a recipe's keys."""
 
 import copy
 import itertools
@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from ..core.errors import UserError, first_line
+from ..core.shorthands import DATA_KEYS, INTERPOLATION, SUB_KEYS, expanded, policy
 
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
@@ -20,23 +21,10 @@ VERBATIM = re.compile(
 )
 # A regular expression is taken whole. Its quotes, brackets and commas make no string, list or sweep.
 REGULAR_EXPRESSION = re.compile(r"(^|\.)(\w*reward|base|parts\.[^.]+)\.pattern$")
-# Keys that a single word or path stands for, and the sub-key that it then fills.
-SHORTHANDS = {
-    "data": "path",
-    "eval_data": "path",
-    "benchmark_data": "path",
-    "reward": "kind",
-    "second_reward": "kind",
-    "training_reward": "kind",
-    "critic": "kind",
-    "deepspeed": "kind",
-    "launch": "kind",
-    "wandb": "mode",
-}
+# Keys that a word turns on or off.
 SWITCHES = ("critic", "deepspeed", "launch", "wandb")
 # Keys that take a model's name, and may have sub-keys such as `url` beside it.
 POLICY = re.compile(r"(^|\.)(model|winner|policies\.[^.]+)$")
-INTERPOLATION = re.compile(r"\$\{[^}]*\}")
 DELETE = object()
 
 Override = tuple[str, Any]
@@ -71,34 +59,6 @@ def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, An
             recipe = _with(recipe, parent, OmegaConf.to_container(original, resolve=True) if is_node else original)
         recipe = _with(recipe, key, value)
     return recipe
-
-
-def expanded(keys: dict[str, Any]) -> dict[str, Any]:
-    """One job's keys, and those of its stages, with each shorthand written out."""
-    keys = dict(keys)
-    for name, sub_key in SHORTHANDS.items():
-        if isinstance(value := keys.get(name), str) and not INTERPOLATION.fullmatch(value):
-            keys[name] = {sub_key: value}
-    if isinstance(reward := keys.get("reward"), dict) and isinstance(parts := reward.get("parts"), dict):
-        parts = {name: expanded({"reward": part})["reward"] for name, part in parts.items()}
-        keys["reward"] = expanded(reward) | {"parts": parts}
-    if isinstance(reward, dict) and "base" in reward:
-        keys["reward"] = expanded(reward) | {"base": expanded({"reward": reward["base"]})["reward"]}
-    if isinstance(monitor := keys.get("monitor"), dict):
-        rewards = {
-            name: expanded({"reward": own})["reward"] for name, own in monitor.items() if name.endswith("_reward")
-        }
-        keys["monitor"] = expanded(monitor) | rewards
-    if isinstance(benchmarks := keys.get("benchmarks"), dict):
-        named = {name: {"data": own} if isinstance(own, str) else own for name, own in benchmarks.items()}
-        keys["benchmarks"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in named.items()}
-    if isinstance(launch := keys.get("launch"), dict) and isinstance(launch.get("setup"), str):
-        keys["launch"] = launch | {"setup": [launch["setup"]]}
-    if keys.get("lora") in ("none", "default"):
-        keys["lora"] = None if keys["lora"] == "none" else {}
-    if isinstance(stages := keys.get("stages"), dict):
-        keys["stages"] = {name: expanded(own) if isinstance(own, dict) else own for name, own in stages.items()}
-    return keys
 
 
 def _choices(argument: str, multirun: bool) -> list[Override]:
@@ -140,9 +100,9 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         if isinstance(node, dict) and node.get(place) is None:
             node[place] = {}
         if isinstance(node[place], str) and POLICY.search(".".join(parents[: depth + 1])):
-            node[place] = {"model": node[place]}
+            node[place] = policy(node[place])
         node = node[place]
-        if SHORTHANDS.get(name) == "path" and child == "sources" and isinstance(node, dict) and "path" in node:
+        if name in DATA_KEYS and child == "sources" and isinstance(node, dict) and "path" in node:
             source = dict(node)
             node.clear()
             node["sources"] = [source]
@@ -153,10 +113,10 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
         if isinstance(node, dict) and place not in node:
             raise UserError(f"~{key}: the recipe does not set this key")
         del node[place]
-    elif SHORTHANDS.get(last) == "path" and isinstance(value, str) and (filters := _filters(node, last)):
+    elif last in DATA_KEYS and isinstance(value, str) and (filters := _filters(node, last)):
         node[place] = {"path": value} | filters
     elif last in SWITCHES and isinstance(value, str) and isinstance(node, dict):
-        node[place] = _switched(node.get(place), SHORTHANDS[last], value)
+        node[place] = _switched(node.get(place), SUB_KEYS[last], value)
     elif not _names_same_reward(node, last, value):
         node[place] = copy.deepcopy(value)
     return expanded(recipe)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .. import recipes
+from ..core import shorthands
 from ..core.errors import UserError, first_line
 from . import overrides
 from .jobs import validate
@@ -54,7 +55,7 @@ def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str
     except (HydraException, yaml.YAMLError, ValueError, OSError) as error:
         first_paragraph = str(error).partition("\n\n")[0]
         raise UserError(f"{recipe}: {' '.join(first_paragraph.split())}") from error
-    return overrides.expanded(keys)
+    return shorthands.expanded(keys)
 
 
 def _search_path(recipe: str) -> tuple[AbstractContextManager, str, list[str]]:

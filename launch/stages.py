@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from pydantic import Field
 
+from ..core import shorthands
 from ..core.config import STAGE_REFERENCE, JobConfig, PaidJobConfig
 from ..core.errors import UserError
 from ..core.job import MODULES, Job, load_job
-from ..data.sources import DataConfig
 from ..eval.compare import CompareConfig
 from ..eval.gates import Candidate, Gates
 from ..models.chat.template import ChatConfig
@@ -21,7 +21,6 @@ from ..train.callbacks.monitor import MonitoredConfig
 from ..train.engine.config import TrainConfig
 from ..train.engine.parallel import DeepSpeedConfig
 from .jobs import job_name, validate
-from .overrides import expanded
 
 # These describe the loop's policy, so they do not reach a stage that names another model.
 POLICY_KEYS = {"model", "max_length", *ChatConfig.model_fields}
@@ -117,9 +116,7 @@ class StagesConfig(ChatConfig, PaidJobConfig):
 
     def _stage_keys(self) -> dict[str, dict[str, Any]]:
         """The keys of each stage that is not skipped, with the loop's as their defaults."""
-        return {
-            name: self._with_defaults(name, expanded(keys)) for name, keys in self.stages.items() if keys is not None
-        }
+        return {name: self._with_defaults(name, keys) for name, keys in self.stages.items() if keys is not None}
 
     def _with_defaults(self, name: str, keys: dict[str, Any]) -> dict[str, Any]:
         job = _job_of_stage(name, keys)
@@ -176,7 +173,7 @@ def _comparison_of(stage: str, configs: Stages) -> tuple[str, str] | None:
 def _with_all_rounds(data: Any, rounds: Sequence[Stages]) -> dict[str, Any]:
     """Replace a source `rounds:NAME` by one for each folder that the stage NAME has so far."""
     sources = []
-    for source in cast(Any, DataConfig).expand(data)["sources"]:
+    for source in shorthands.sources(data)["sources"]:
         found = STAGE_REFERENCE.fullmatch(str(source["path"]))
         if found and found[1] == "rounds":
             folders = dict.fromkeys(stages[found[2]].out for stages in rounds if found[2] in stages)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from math import ceil
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
+from ..core import shorthands
 from ..core.config import Fingerprint, JobConfig
 from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint
@@ -49,11 +49,8 @@ class PolicyConfig(EndpointConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, value: Any) -> Any:
-        """A name or a path stands for the model, or for a file of samples."""
-        if isinstance(value, str | Path):
-            return {"samples" if str(value).lower().endswith(SUFFIXES) else "model": str(value)}
-        return value
+    def _write_out(cls, value: Any) -> Any:
+        return shorthands.policy(value, SUFFIXES)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

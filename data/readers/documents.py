@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict, final
 
-from pydantic import Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, ValidationError
 
 from ...core import bad_rows
 from ...core.config import Config
@@ -34,11 +34,6 @@ class DocumentsConfig(Config):
     """Read only this many documents, from the start."""
     skip_unreadable: bool = False
     """Go on without files that cannot be read, such as scans. They are listed in skipped.jsonl."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        return {"path": str(value)} if isinstance(value, str | Path) else value
 
     def identity(self) -> dict[str, Any]:
         with under_key("path"):

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..overrides import SHORTHANDS
+from ...core.shorthands import SUB_KEYS
 
 USAGE = "prefloop RECIPE [key=value ...] [--help | --cfg job | --multirun] [--traceback]"
 KEYS_FILE = Path(__file__).with_name("keys.json")
@@ -58,7 +58,7 @@ def key_lines(job: str, recipe: dict[str, Any]) -> Iterator[str]:
     yield f"Usage: {USAGE}\n"
     for key in keys:
         own = values if key.kind in (None, values.get("reward.kind")) else {}
-        value = own.get(key.name) or own.get(f"{key.name}.{SHORTHANDS.get(key.name.rpartition('.')[2])}") or key.default
+        value = own.get(key.name) or own.get(f"{key.name}.{SUB_KEYS.get(key.name.rpartition('.')[2])}") or key.default
         value = "" if value == REQUIRED and any(name.startswith(f"{key.name}.") for name in own) else value
         yield (f"{key.name} = {value}" if value else key.name) + (f"\n    {text}" if (text := key.explained()) else "")
     listed = {"job", "reward.kind", *(key.name for key in keys)}

@@ -8,6 +8,7 @@ from pydantic import field_validator
 from torch import nn
 from transformers import TrainerCallback, TrainerControl
 
+from ...core import shorthands
 from ...core.config import Config
 from ...core.files import read_jsonl
 from ...core.run_folder import BENCHMARKS_FILE
@@ -28,20 +29,8 @@ class BenchmarkedConfig(Config):
 
     @field_validator("benchmarks", mode="before")
     @classmethod
-    def _expand(cls, value: Any) -> Any:
-        """A benchmark's own name chooses its rule, and a path stands for its data."""
-        value = [value] if isinstance(value, str) else value
-        if isinstance(value, list):
-            if unknown := [name for name in value if name not in BENCHMARK_NAMES]:
-                raise ValueError(f"{unknown[0]} is none of {', '.join(BENCHMARK_NAMES[1:])}. Try benchmarks.NAME=FILE")
-            value = {name: {} for name in value}
-        if not isinstance(value, dict):
-            return value
-        value = {name: {"data": own} if isinstance(own, str) else own for name, own in value.items()}
-        return {
-            name: {"benchmark": name} | own if name in BENCHMARK_NAMES and isinstance(own, dict) else own
-            for name, own in value.items()
-        }
+    def _write_out(cls, value: Any) -> Any:
+        return shorthands.benchmarks(value, BENCHMARK_NAMES)
 
 
 class Benchmarking(TrainerCallback):
