@@ -26,7 +26,7 @@ OPERATIONAL = object()
 
 
 class Config(BaseModel):
-    """A key's docstring is its line in `--help`."""
+    """A group of keys, validated once and then frozen. A key's docstring is its line in `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     short_keys: ClassVar[dict[str, str]] = {}
@@ -164,7 +164,7 @@ class JobConfig(Config):
 
 
 class PaidJobConfig(JobConfig):
-    """A job that may call an LLM. Its module has `forecast(config)`: what to expect, by the key of each LLM."""
+    """A job that may call an LLM. Its record's `forecast` says what to expect."""
 
     dry_run: Annotated[bool, OPERATIONAL] = False
     """Print the calls, tokens and price to expect, and neither call a model nor write a file."""

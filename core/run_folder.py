@@ -52,7 +52,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Generator[None]:
-        """The operating system frees the lock when its holder dies."""
+        """Keep other jobs out of the folder. The operating system frees the lock when its holder dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -64,6 +64,7 @@ class RunFolder:
             yield
 
     def holds(self, job: str, identity: dict[str, Any], finished: bool = False) -> bool:
+        """Whether the folder is this very run's, and with `finished`, whether that has finished too."""
         record = self.record() or {}
         same = (record.get("job"), record.get("identity")) == (job, identity)
         return same and (not finished or record["status"] == "finished")
@@ -99,15 +100,19 @@ class RunFolder:
         raise UserError("\n".join([f"{self.path} holds another run. Choose a new folder.", *differences]), key="out")
 
     def start(self, job: str, identity: dict[str, Any]) -> None:
+        """Record that the run is running. A resumed run keeps its first start and the seconds that it has used."""
         versions = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}
-        record = {"format_version": FORMAT_VERSION, "job": job, "status": "running", "identity": identity}
-        before = {"started": datetime.now().astimezone().isoformat(timespec="seconds"), "seconds": 0} | (
-            self.record() or {}
-        )
-        write_json(
-            self.path / "run.json",
-            record | {"versions": versions} | {key: before[key] for key in ("started", "seconds")},
-        )
+        before = self.record() or {}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "job": job,
+            "status": "running",
+            "identity": identity,
+            "versions": versions,
+            "started": before.get("started", datetime.now().astimezone().isoformat(timespec="seconds")),
+            "seconds": before.get("seconds", 0),
+        }
+        write_json(self.path / "run.json", record)
 
     def started(self) -> datetime:
         """When the run first started, however often it has been resumed."""

@@ -77,9 +77,11 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _refuse_flag(flag: str, recipe: str | None) -> NoReturn:
+    """Refuse an unknown flag, and name the key that it may have meant."""
     name = flag.lstrip("-").partition("=")[0].replace("-", "_")
     job = recipes.resolve(recipe).get("job") if recipe in recipes.built_in() else None
-    raise UserError(f"{flag}: is no flag. Settings are given as {(job and suggestion(job, name)) or name}=VALUE")
+    meant = suggestion(job, name) if job else None
+    raise UserError(f"{flag}: is no flag. Settings are given as {meant or name}=VALUE")
 
 
 def _show(lines: Iterable[str]) -> None:

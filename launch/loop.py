@@ -21,19 +21,20 @@ class LoopConfig(StagesConfig):
     """Each key but `out` is the default of every stage that has it."""
 
     def model_post_init(self, context: Any) -> None:
+        """Check every stage, so that a mistake in a late one is found before the first has run."""
         stages = self.stage_configs()
         if not stages:
             raise UserError("there is none to run", key="stages")
-        self.stage_configs(Path("out"))
-        for name, launch in ((name, stage.launch) for name, stage in stages.items()):
-            if launch.kind == "local" and launch.nodes > 1:
+        self.stage_configs(Path("out"))  # Some references are checked only when the stages get folders.
+        for name, stage in stages.items():
+            if stage.launch.kind == "local" and stage.launch.nodes > 1:
                 raise UserError("a loop starts several nodes only with launch=slurm", key=f"stages.{name}.launch.nodes")
-            if not launch.submit:
+            if not stage.launch.submit:
                 raise UserError(
                     "a stage's script needs the results before it. Print a single job's", key="launch.submit"
                 )
         if self.out and self.model:
-            out, model = (Path(own).expanduser().resolve() for own in (self.out, self.model))
+            out, model = Path(self.out).expanduser().resolve(), Path(self.model).expanduser().resolve()
             if model == out or any(model.is_relative_to(out / name) for name in stages):
                 raise UserError("holds `model`, which this loop would replace. Choose a new folder", key="out")
         if self.promotes:
@@ -42,12 +43,10 @@ class LoopConfig(StagesConfig):
             self._check_rounds(stages)
 
     def _check_rounds(self, stages: Stages) -> None:
+        """Check that later rounds sample the newest policy, and are compared with it."""
         renewed, compared = self.renewed(), self.candidate().compared
-        if (
-            compared
-            and compared[0] not in renewed
-            and (self.gates.no_language_worse or self.gates.max_length_growth is not None)
-        ):
+        gates_compare = self.gates.no_language_worse or self.gates.max_length_growth is not None
+        if compared and gates_compare and compared[0] not in renewed:
             raise UserError(
                 f"must be {self.start()}, for the gates to judge each round by the last",
                 key=f"stages.{compared[0]}.model",
@@ -72,20 +71,24 @@ class LoopConfig(StagesConfig):
 
 
 def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
+    """Run each round's stages. A round's policy that passes the gates is where the next round starts."""
     # Without `out`, a changed setting means a new folder, beside those that have the unchanged stages.
-    others = [] if config.out else sorted(run.path.parent.iterdir())
-    results: dict[str, Result] = {}
+    other_loops = [] if config.out else sorted(run.path.parent.iterdir())
+    results: dict[str, Result] = {}  # By the name of the stage's folder, as is `policy`.
+    policy: str | None = None
     earlier: list[Stages] = []
-    rounds, policy = [], None
+    rounds: list[dict[str, Any]] = []
     for number in range(1, config.rounds + 1):
-        earlier.append(stages := config.stage_configs(run.path, earlier, policy and str(run.path / policy)))
+        stages = config.stage_configs(run.path, earlier, policy and str(run.path / policy))
+        earlier.append(stages)
         folders = {name: Path(str(stage.out)).name for name, stage in stages.items()}
         for name, stage in stages.items():
             if folders[name] not in results:
-                results[folders[name]] = _run_stage(name, stage, others)
+                results[folders[name]] = _run_stage(name, stage, other_loops)
         if config.promotes:
             candidate = config.candidate()
-            gates = config.gates.verdicts(candidate, {name: results[own].summary for name, own in folders.items()})
+            summaries = {name: results[folder].summary for name, folder in folders.items()}
+            gates = config.gates.verdicts(candidate, summaries)
             promoted = all(gate["passed"] for gate in gates)
             rounds.append({"round": number, "promoted": promoted, "gates": gates, "stages": folders})
             policy = folders[candidate.stage] if promoted else policy
@@ -94,10 +97,10 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
         "jobs": {name: result.job for name, result in results.items()},
         "stages": {name: result.summary for name, result in results.items()},
     }
-    last = f"The loop's policy is that of {policy}." if policy else "No policy was promoted."
-    return summary | (
-        {"rounds": rounds, "policy": policy, "findings": [*map(_outcome, rounds), last]} if rounds else {}
-    )
+    if rounds:
+        conclusion = f"The loop's policy is that of {policy}." if policy else "No policy was promoted."
+        summary |= {"rounds": rounds, "policy": policy, "findings": [*map(_outcome, rounds), conclusion]}
+    return summary
 
 
 def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
@@ -109,9 +112,11 @@ def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
     return result
 
 
-def _outcome(own: dict[str, Any]) -> str:
-    reasons = "; ".join(gate["reason"] for gate in own["gates"] if not gate["passed"])
-    return f"Round {own['round']} was " + ("promoted." if own["promoted"] else f"not promoted: {reasons}.")
+def _outcome(round_record: dict[str, Any]) -> str:
+    if round_record["promoted"]:
+        return f"Round {round_record['round']} was promoted."
+    reasons = "; ".join(gate["reason"] for gate in round_record["gates"] if not gate["passed"])
+    return f"Round {round_record['round']} was not promoted: {reasons}."
 
 
 def forecast(config: LoopConfig) -> dict[str, Any]:

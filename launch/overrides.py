@@ -39,10 +39,9 @@ def parse(arguments: Sequence[str], multirun: bool = False) -> list[list[Overrid
 def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
     """Set each key, whole keys before their sub-keys so that the order of arguments does not matter."""
     recipe, later = expanded(recipe), []
+    turned_off = [key for key, value in overrides if value in (None, "none")]
     for key, value in sorted(overrides, key=lambda override: override[0].count(".")):
-        if off := next(
-            (whole for whole, given in overrides if given in (None, "none") and key.startswith(f"{whole}.")), None
-        ):
+        if off := next((parent for parent in turned_off if key.startswith(f"{parent}.")), None):
             if off.endswith("lora"):
                 raise UserError(f"has no effect with {off}=none", key=key)
             if re.fullmatch(r"stages\.[^.]+", off):  # A skipped stage stays skipped.
@@ -62,6 +61,7 @@ def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, An
 
 
 def _choices(argument: str, multirun: bool) -> list[Override]:
+    """Read one argument: its key with its value, or with each value of a sweep."""
     key, equals, text = argument.lstrip("+").partition("=")
     if key.startswith("~"):
         return [(key[1:], DELETE)]
@@ -83,6 +83,7 @@ def _choices(argument: str, multirun: bool) -> list[Override]:
 
 
 def _interpolated_parent(recipe: dict[str, Any], key: str) -> str | None:
+    """The key above this one whose value is `${other.key}`, if there is one."""
     node: Any = recipe
     parents = key.split(".")[:-1]
     for depth, name in enumerate(parents, 1):
@@ -93,21 +94,8 @@ def _interpolated_parent(recipe: dict[str, Any], key: str) -> str | None:
 
 
 def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    *parents, last = key.split(".")
-    node: Any = recipe
-    for depth, (name, child) in enumerate(zip(parents, [*parents[1:], last], strict=False)):
-        place = _place(node, name, key)
-        if isinstance(node, dict) and node.get(place) is None:
-            node[place] = {}
-        if isinstance(node[place], str) and POLICY.search(".".join(parents[: depth + 1])):
-            node[place] = policy(node[place])
-        node = node[place]
-        if name in DATA_KEYS and child == "sources" and isinstance(node, dict) and "path" in node:
-            source = dict(node)
-            node.clear()
-            node["sources"] = [source]
-        if not isinstance(node, dict | list):
-            raise UserError(f"{'.'.join(parents[: depth + 1])} is {node}, which has no keys. Set it first", key=key)
+    """The recipe with one dotted key set or deleted."""
+    node, last = _parent_of(recipe, key), key.rpartition(".")[2]
     place = _place(node, last, key)
     if value is DELETE:
         if isinstance(node, dict) and place not in node:
@@ -122,26 +110,47 @@ def _with(recipe: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     return expanded(recipe)
 
 
+def _parent_of(recipe: dict[str, Any], key: str) -> Any:
+    """Find the dictionary or list that holds a dotted key, and make those on the way that are missing."""
+    names = key.split(".")
+    node: Any = recipe
+    for depth, (name, child) in enumerate(itertools.pairwise(names), 1):
+        place, parent_key = _place(node, name, key), ".".join(names[:depth])
+        if isinstance(node, dict) and node.get(place) is None:
+            node[place] = {}
+        if isinstance(node[place], str) and POLICY.search(parent_key):
+            node[place] = policy(node[place])
+        node = node[place]
+        if name in DATA_KEYS and child == "sources" and isinstance(node, dict) and "path" in node:
+            source = dict(node)
+            node.clear()
+            node["sources"] = [source]
+        if not isinstance(node, dict | list):
+            raise UserError(f"{parent_key} is {node}, which has no keys. Set it first", key=key)
+    return node
+
+
 def _switched(keys: Any, sub_key: str, value: str) -> Any:
-    """Turning a thing on keeps the recipe's settings for it, but for a file or a model that belongs to another kind."""
+    """Turn a thing on, and keep the recipe's settings for it, but for a file or a model of another kind."""
     if not isinstance(keys, dict) or value in ("none", "local") or INTERPOLATION.fullmatch(value):
         return value
     stale = () if keys.get(sub_key) == value else ("config", "path")
-    return {name: own for name, own in keys.items() if name not in stale} | {sub_key: value}
+    return {name: setting for name, setting in keys.items() if name not in stale} | {sub_key: value}
 
 
 def _filters(node: Any, name: str) -> dict[str, Any]:
-    """Which rows a recipe takes holds for a local copy of its data too."""
+    """The filters of a recipe's data, which also hold for a local copy that is given in its place."""
     source = node.get(name)
     return {key: source[key] for key in ("domains", "languages") if isinstance(source, dict) and key in source}
 
 
 def _names_same_reward(node: Any, name: str, value: Any) -> bool:
-    """Naming the kind that a reward already has keeps its settings."""
+    """Whether `value` is the kind that this reward already has, so that it keeps its settings."""
     return name.endswith("reward") and isinstance(node.get(name), dict) and node[name].get("kind") == value
 
 
 def _place(node: Any, name: str, key: str) -> Any:
+    """A part of a dotted key as a dictionary's key or a list's index."""
     if isinstance(node, dict):
         return name
     if not name.isdigit() or int(name) >= len(node):

@@ -59,6 +59,7 @@ def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str
 
 
 def _search_path(recipe: str) -> tuple[AbstractContextManager, str, list[str]]:
+    """Where Hydra finds a recipe: the context to compose it in, its name there, and Hydra's options."""
     if recipe in built_in():
         return initialize_config_module(recipes.__name__, version_base="1.3"), recipe, []
     file = Path(recipe).expanduser()

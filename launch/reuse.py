@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def prepare(folder: Path, job: str, identity: dict[str, Any], other_loops: Iterable[Path]) -> None:
-    """Afterwards `folder` holds this run or no results. Nothing is deleted."""
+    """Make `folder` hold this run, if it can be found, or else no results. Nothing is deleted.
+
+    Another run is set aside. This one may have been set aside earlier, or have finished in one of the `other_loops`.
+    """
     if RunFolder(folder).holds(job, identity):
         return
     if RunFolder(folder).record():

@@ -81,7 +81,7 @@ def _dry_run(job: Job, config: JobConfig) -> Summary:
 
 
 def _as_launched(config: JobConfig) -> JobConfig:
-    """With the processes that a launcher has in fact started."""
+    """The config with the number of processes that a launcher has in fact started."""
     launch, started = config.launch, int(os.environ["WORLD_SIZE"])
     if job_of(config).stages:
         raise UserError("a loop starts each stage's processes itself. Run it once, without a launcher", key="launch")
@@ -111,14 +111,18 @@ def run_in(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Resul
 
 
 def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
-    """In this process, alone or as a rank. The first rank holds the folder and keeps its record."""
+    """Run the job in this process, alone or as a rank. The first rank holds the folder and keeps its record."""
     job, started = job_of(config), time.monotonic()
 
     def end(error: BaseException | None = None) -> None:
-        paused = isinstance(error, KeyboardInterrupt | BudgetError)
-        if ranks.is_first():
-            with suppress(*[OSError] if error else []):  # The disk may be full.
-                run.end("interrupted" if paused else "failed" if error else "finished", time.monotonic() - started)
+        if not ranks.is_first():
+            return
+        seconds = time.monotonic() - started
+        if error is None:
+            run.end("finished", seconds)
+            return
+        with suppress(OSError):  # The disk may be full.
+            run.end("interrupted" if isinstance(error, KeyboardInterrupt | BudgetError) else "failed", seconds)
 
     with ExitStack() as held:
         with membership.together(), _out_of_room():
@@ -149,6 +153,7 @@ def _claim(job: Job, identity: dict[str, Any], run: RunFolder, held: ExitStack) 
 
 
 def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
+    """Call the job's function on every rank. The first rank then writes the summary and the report."""
     job = job_of(config)
     # Listing the folder also makes a network file system look again.
     if run.path / "run.json" not in run.path.glob("*.json") or not run.holds(job.name, identity):
@@ -189,6 +194,7 @@ def _with_evaluations(
 
 @contextmanager
 def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
+    """Apply `on_bad_row`, and write the skipped rows to the run's folder, also if the job fails."""
     with bad_rows.handled(config.on_bad_row):
         try:
             yield
@@ -199,7 +205,7 @@ def _keeping_bad_rows(config: JobConfig, run: RunFolder) -> Generator[None]:
 
 @contextmanager
 def _applying(config: JobConfig) -> Generator[None]:
-    """The keys that hold wherever a job loads a model."""
+    """Put in force the keys that hold wherever a job loads a model."""
     devices = 1 if job_of(config).stages else config.launch.devices  # A loop's stages may run elsewhere.
     with _out_of_room(), spread_over(devices), remote_code(config.trust_remote_code), sdpa_without_cudnn():
         yield
@@ -207,6 +213,7 @@ def _applying(config: JobConfig) -> Generator[None]:
 
 @contextmanager
 def _out_of_room() -> Generator[None]:
+    """Turn a lack of memory or of disk space into a message that says what to do."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -41,6 +41,7 @@ class Key(NamedTuple):
 
 @cache
 def keys_of(job: str) -> list[Key]:
+    """A job's keys as `make reference` has saved them, since its config class takes seconds to import."""
     saved = json.loads(KEYS_FILE.read_bytes())
     return [Key(*saved["keys"][place]) for place in saved["jobs"][job]]
 
@@ -52,36 +53,45 @@ def recipe_lines(recipes: dict[str, str]) -> Iterator[str]:
 
 
 def key_lines(job: str, recipe: dict[str, Any]) -> Iterator[str]:
-    """Each with its value in the recipe, or else its default. What else the recipe sets comes last."""
+    """List the job's keys, each with its value in the recipe or else its default. The recipe's other keys come last."""
     values = dict(_leaves(recipe))
     keys = sorted(keys_of(job), key=lambda key: (key.kind is not None, key.name.startswith(("wandb.", "launch."))))
     yield f"Usage: {USAGE}\n"
     for key in keys:
-        own = values if key.kind in (None, values.get("reward.kind")) else {}
-        value = own.get(key.name) or own.get(f"{key.name}.{SUB_KEYS.get(key.name.rpartition('.')[2])}") or key.default
-        value = "" if value == REQUIRED and any(name.startswith(f"{key.name}.") for name in own) else value
-        yield (f"{key.name} = {value}" if value else key.name) + (f"\n    {text}" if (text := key.explained()) else "")
+        applies = key.kind in (None, values.get("reward.kind"))
+        value = _value_of(key, values if applies else {})
+        line = f"{key.name} = {value}" if value else key.name
+        yield f"{line}\n    {key.explained()}" if key.explained() else line
     listed = {"job", "reward.kind", *(key.name for key in keys)}
     yield from (f"{name} = {value}" for name, value in values.items() if name not in listed)
 
 
+def _value_of(key: Key, values: dict[str, str]) -> str:
+    """What to show beside a key: its value, that of its shorthand, or its default."""
+    sub_key = SUB_KEYS.get(key.name.rpartition(".")[2])
+    value = values.get(key.name) or values.get(f"{key.name}.{sub_key}") or key.default
+    has_sub_keys = any(name.startswith(f"{key.name}.") for name in values)
+    return "" if value == REQUIRED and has_sub_keys else value
+
+
 def suggestion(job: str, name: str, reward: str | None = None) -> str | None:
-    """A key of like spelling, or one that ends alike, as trainer.learning_rate does for learning_rate."""
+    """The key that `name` may have meant: one of like spelling, or of like ending, as trainer.optim is for optim."""
     if inner := re.fullmatch(r"(reward\.(?:base|parts\.[^.]+))(\..+)", name):  # These are rewards themselves.
         meant = suggestion(job, f"reward{inner[2]}") or ""
         return inner[1] + meant.removeprefix("reward") if meant.startswith("reward.") else None
-    names = [key.name for key in keys_of(job) if not reward or key.kind in (None, reward)]
-    if name in names:
+    known = [key.name for key in keys_of(job) if not reward or key.kind in (None, reward)]
+    if name in known:
         return None
     if habit := next((ours for ours, theirs in HABITS.items() if name in theirs.split()), None):
-        return habit if habit in names or habit.rpartition(".")[0] in names else None
-    parents = [own.rpartition(".")[0] for own in names]
-    ending = [own for own in names if own.endswith(f".{name.rpartition('.')[2]}")]
-    close = difflib.get_close_matches(name, [*names, *parents], 1, 0.8)
-    return next((own for own in close + sorted(ending, key=len) if own != name), None)
+        return habit if habit in known or habit.rpartition(".")[0] in known else None
+    parents = [key.rpartition(".")[0] for key in known]
+    like_spelling = difflib.get_close_matches(name, [*known, *parents], 1, 0.8)
+    like_ending = sorted((key for key in known if key.endswith(f".{name.rpartition('.')[2]}")), key=len)
+    return next((key for key in like_spelling + like_ending if key != name), None)
 
 
 def _leaves(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each dotted key that has no sub-keys, with its value as text."""
     for name, value in keys.items():
         if isinstance(value, dict) and value:
             yield from _leaves(value, f"{prefix}{name}.")

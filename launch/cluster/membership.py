@@ -82,9 +82,9 @@ def join(config: JobConfig, report: Callable[[BaseException], int] = report) -> 
 
 @contextmanager
 def together(before_exit: Callable[[BaseException], None] = lambda _: None) -> Generator[None]:
-    """The block ends when it has on all ranks. If it fails on one, it raises that error on all.
+    """Wait at the end of the block for all ranks. If it fails on one, raise that error on all.
 
-    A rank may be stuck, in a collective or in long work. It calls `before_exit`, and its process ends.
+    A rank that is then stuck, in a collective or in long work, calls `before_exit`, and its process ends.
     """
     if not ranks.connected() or _this_rank.is_watched:
         yield

@@ -25,11 +25,15 @@ LOOPBACK = ("127.0.0.1", "localhost")
 
 
 def needs_processes(config: JobConfig) -> bool:
+    """Whether the job cannot run in the command's process. DeepSpeed needs a launcher even for one rank."""
     return config.launch.ranks > 1 or (is_training(config) and config.deepspeed.settings() is not None)
 
 
 def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
-    """When a rank fails, all stop, and its error is raised here. SIGTERM is passed on, and they may take their time."""
+    """Start this node's ranks and wait for them.
+
+    When a rank fails, all stop, and its error is raised here. SIGTERM is passed on, and they may take their time.
+    """
     keys = as_recipe(config)
     environment = _environment(config)
     with tempfile.TemporaryDirectory() as name:
@@ -59,6 +63,7 @@ def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder
 
 
 def _pass_on(mailbox: Path) -> None:
+    """Hand SIGTERM to the ranks."""
     if not (mailbox / "started").exists():  # The node is still starting, or waits for the others.
         raise KeyboardInterrupt
     (mailbox / "terminate").touch()

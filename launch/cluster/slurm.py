@@ -70,8 +70,9 @@ def script(config: JobConfig, run: RunFolder) -> str:
         "signal": f"TERM@{launch.grace_seconds}",
     }
     keys |= {"out": str(folder), "launch": launch.model_dump(include={"processes", "nodes", "devices", "rendezvous"})}
+    directives = [_directive(name, value) for name, value in (options | launch.sbatch).items()]
     return SCRIPT.format(
-        directives="\n".join(filter(None, (_directive(*option) for option in (options | launch.sbatch).items()))),
+        directives="\n".join(filter(None, directives)),
         folder=shlex.quote(str(Path.cwd())),
         setup="".join(f"{line}\n" for line in launch.setup),
         recipe=shlex.quote(f"\n{to_yaml(keys)}"),
@@ -85,7 +86,7 @@ def script(config: JobConfig, run: RunFolder) -> str:
 
 
 def _seconds(limit: Any) -> int:
-    """Of a time as sbatch reads it: M, M:S, H:M:S, or D-H with :M and :S. 0 for any other."""
+    """The seconds of a time as sbatch reads it: M, M:S, H:M:S, or D-H with :M and :S. 0 for any other."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
         return 0
     parts = list(map(int, found[2].split(":")))
@@ -94,7 +95,7 @@ def _seconds(limit: Any) -> int:
 
 
 def _directive(name: str, value: Any) -> str | None:
-    """sbatch reads these lines itself. To it, a backslash escapes any character, and no variable is expanded."""
+    """An option's #SBATCH line. To sbatch, a backslash escapes any character, and no variable is expanded."""
     if value is None or isinstance(value, bool):
         return f"#SBATCH --{name}" if value else None
     text = str(value)
@@ -106,10 +107,14 @@ def _directive(name: str, value: Any) -> str | None:
 
 
 def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> dict[str, Any] | None:
-    """The `script` alone, the id of the `job`, or None if that was waited for. A run is in the queue only once."""
-    folder, text, ours = run.path / SLURM_FOLDER, script(config, run), digest([job_of(config).name, identity])
+    """Submit the run, unless it is in the queue already.
+
+    Returns the id of the Slurm `job`, or None if that was waited for, or with launch.submit=false only the `script`.
+    """
+    folder, text = run.path / SLURM_FOLDER, script(config, run)
+    run_hash = digest([job_of(config).name, identity])
     queued = _queued(run) if config.launch.submit else None
-    if queued and queued["run"] != ours:
+    if queued and queued["run"] != run_hash:
         raise UserError(f"Slurm job {queued['job']} is to write another run to {run.path}", key="out")
     if queued and read_text(folder / "job.sbatch") != text:
         raise UserError(
@@ -125,7 +130,7 @@ def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> di
                 return {"script": text}
             write_text(folder / "job.sbatch", text)
         job = _call("sbatch", "--parsable", str(folder.resolve() / "job.sbatch")).partition(";")[0]
-        write_json(folder / RECORD, queued := {"job": job, "run": ours})
+        write_json(folder / RECORD, queued := {"job": job, "run": run_hash})
     log.info("Slurm job %s is in the queue. Its log will be in %s.", queued["job"], folder)
     return _wait(queued["job"], run) if config.launch.wait else {"job": queued["job"]}
 
@@ -139,7 +144,7 @@ def _queued(run: RunFolder) -> dict[str, str] | None:
 
 
 def _wait(job: str, run: RunFolder) -> None:
-    """Also through its requeues. A controller that does not answer is asked again."""
+    """Wait until the Slurm job has ended, through its requeues. A controller that does not answer is asked again."""
     while True:
         time.sleep(SECONDS_BETWEEN_LOOKS)
         try:

@@ -37,7 +37,7 @@ def doctor(config: DoctorConfig) -> dict[str, Any]:
 
 
 def _guarded(name: str, run: Callable[[], Iterable[Check]]) -> list[Check]:
-    """On a broken machine anything may raise, and the later checks still have something to say."""
+    """Run checks, and count an exception as a failed one. On a broken machine the later ones still have a use."""
     checks: list[Check] = []
     try:
         checks.extend(run())

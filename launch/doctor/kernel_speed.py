@@ -28,7 +28,7 @@ ADVICE = "Results stay right, and jobs are slower. Another release of torch or o
 
 
 def check_kernels(model: str | None) -> Iterator[Check]:
-    """For the attention heads of `model`, if there is one."""
+    """Check and time each fused kernel, at the size of `model`'s attention heads if there is one."""
     if not uses_bf16():
         yield Check("kernels", "note", "the fused ones need a GPU with bf16")
         return

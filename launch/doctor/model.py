@@ -46,7 +46,7 @@ def check_model(name: str | None) -> Iterator[Check]:
 
 
 def _random_model() -> nn.Module:
-    """Loaded as a job would load it. On a CPU it is narrow, to be quick."""
+    """Two random layers of Llama's shape, loaded as a job would load them. On a CPU it is narrow, to be quick."""
     heads = 16 if torch.cuda.is_available() else 2
     sizes: dict[str, Any] = {"hidden_size": 128 * heads, "intermediate_size": 448 * heads, "vocab_size": 8192}
     config = LlamaConfig(num_hidden_layers=2, num_attention_heads=heads, num_key_value_heads=heads // 2, **sizes)
@@ -57,7 +57,10 @@ def _random_model() -> nn.Module:
 
 
 class _Paths:
-    """Two right computations in bf16 differ by their rounding, so both are held to a plain forward in fp32."""
+    """Checks a model's fast paths against its plain forward.
+
+    Two right computations in bf16 differ by their rounding, so both are held to a plain forward in fp32.
+    """
 
     def __init__(self, model: nn.Module, scorer: bool) -> None:
         self._model, self._scorer = model, scorer

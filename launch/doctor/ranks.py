@@ -38,7 +38,7 @@ ADVICE = {
 
 
 class RankCheck:
-    """Each rank writes a file for each step that it has passed, or with the reason why it has not."""
+    """Starts the ranks and reads their results: a file for each step that a rank has passed or failed."""
 
     def __init__(self) -> None:
         gpus = torch.cuda.device_count()
@@ -56,7 +56,7 @@ class RankCheck:
                 yield self._result(folder, "DeepSpeed", silence)
 
     def _launch(self, folder: Path) -> str:
-        """Returns what to say of a rank that has written nothing."""
+        """Run the ranks until they end or time is up. Returns what to say of a rank that has written nothing."""
         command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={self._count}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         on_cpu = {"DS_ACCELERATOR": "cpu"} if self._backend == "gloo" else {}

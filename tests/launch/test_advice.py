@@ -104,7 +104,7 @@ def test_a_benchmark_of_ones_own(run, function_reward):
         {"prompt": "B?", "chosen": ["12345"], "rejected": ["1", "12"], "gap": 2},
     ]
     source = "def grade(chosen, rejected, meta):\n"
-    source += "    return sum(own >= max(rejected) + meta['gap'] for own in chosen) / len(chosen)\n"
+    source += "    return sum(score >= max(rejected) + meta['gap'] for score in chosen) / len(chosen)\n"
     Path("own.py").write_text(source + "def wrong(chosen, rejected, meta):\n    return 7\n")
     keys = ["bench", *function_reward("len(r)"), f"data={tiny.write_rows(Path('rows.jsonl'), rows)}"]
     result = run(*keys, "grader=own.py:grade")
@@ -123,4 +123,4 @@ def test_each_users_file_gets_the_modules_beside_it(run, preferences, module):
         Path(folder, "r.py").write_text(f"from {module} import VALUE\ndef r(prompt, texts): return [VALUE] * 2\n")
         return run("score", "reward=function", f"reward.target={folder}/r.py:r", data=preferences).summary["score"]
 
-    assert [score(*own)["value"] for own in (("a", 1), ("b", 2), ("a", 30))] == [1, 2, 30]
+    assert [score(*case)["value"] for case in (("a", 1), ("b", 2), ("a", 30))] == [1, 2, 30]

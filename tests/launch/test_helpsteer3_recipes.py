@@ -19,16 +19,16 @@ def files(tmp_path):
 
 
 def test_rloo(run, policy, scorer, files):
-    data = [f"{key}.{own}" for key in ("data", "monitor.data") for own in (f"path={files}", "config=null")]
+    data = [f"{key}.{setting}" for key in ("data", "monitor.data") for setting in (f"path={files}", "config=null")]
     summary = run("helpsteer3/rloo", *SMALL, *data, f"reward.path={scorer}", model=policy, max_length=256).summary
     assert (summary["rollouts"], summary["monitor"]["prompts"]) == (2 * 4 * 4, 4)
 
 
 def test_rounds_add_the_judges_pairs_to_the_reward_models_data(run, policy, files):
     data = [
-        f"{key}.{own}"
+        f"{key}.{setting}"
         for key in ("pairs.data", "rm.eval_data", "rloo.data", "compare.data")
-        for own in (f"path={files}", "config=null")
+        for setting in (f"path={files}", "config=null")
     ]
     keys = [*data, f"rm.data.sources=[{files}/train.jsonl,'rounds:pairs']", *(f"rloo.{key}" for key in SMALL)]
     keys += ["pairs.data.weight=1", "pairs.sampling.max_new_tokens=5", "pairs.allow_cut_off=true"]

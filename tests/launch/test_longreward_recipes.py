@@ -38,7 +38,7 @@ def test_the_loop_goes_from_a_folder_of_documents_to_a_comparison(run, policy):
         keys = [f"model={policy}", "out=out", *(f"stages.{key}" for key in keys)]
         forecast = run("longreward/loop", *keys, dry_run=True).summary["forecast"]
         counted = {"questions.writer": True, "judge_check": False, "pairs": False, "compare.judge": True}
-        assert {key.removeprefix("stages."): bool(own) for key, own in forecast.items()} == counted and not requests
+        assert {key.removeprefix("stages."): bool(spent) for key, spent in forecast.items()} == counted and not requests
         stages = run("longreward/loop", *keys).summary["stages"]
     assert "stages.pairs.reward.judge" in run("longreward/loop", *keys, dry_run=True).summary["forecast"]
     assert list(stages) == ["questions", "judge_check", "sft", "pairs", "dpo", "compare"]

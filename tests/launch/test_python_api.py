@@ -22,4 +22,4 @@ def test_the_examples_run_with_a_tiny_model(policy, preferences, capsys):
     for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
         exec(example.replace("Qwen/Qwen3-8B", str(policy)), {})
         printed.append(capsys.readouterr().out)
-    assert [own[:9] for own in printed] == ["runs/dpo ", "{'value':", "[tensor(["]
+    assert [text[:9] for text in printed] == ["runs/dpo ", "{'value':", "[tensor(["]

@@ -65,7 +65,7 @@ def test_a_loop_that_was_killed_in_its_second_round_ends_with_the_same_weights(r
     weights.assert_same("killed/align.round2", "whole/align.round2", atol=0)
     assert resumed["stages"]["compare.round2"] == whole["stages"]["compare.round2"]
 
-    assert whole["policy"] == "align.round2" and [own["promoted"] for own in whole["rounds"]] == [True, True]
+    assert whole["policy"] == "align.round2" and [row["promoted"] for row in whole["rounds"]] == [True, True]
     assert model_of("whole/pairs.round2") == model_of("whole/align.round2") != model_of("whole/align")
     assert model_of("whole/rm.round2") == model_of("whole/rm")
     assert (whole["stages"]["rm"]["rows"], whole["stages"]["rm.round2"]["rows"]) == (8, 16)
@@ -77,7 +77,7 @@ def test_a_loop_that_was_killed_in_its_second_round_ends_with_the_same_weights(r
 def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, keys):
     gates = ("gates.require=['rm.rows > 10']", "gates.max_length_growth=9", "rounds=3", "lora=default")
     summary = run(*keys, *gates, "stages.align.trainer.max_steps=2", out="loop").summary
-    assert [own["promoted"] for own in summary["rounds"]] == [False, True, True]
+    assert [row["promoted"] for row in summary["rounds"]] == [False, True, True]
     assert model_of("loop/align.round2") == model_of("loop/align") != model_of("loop/align.round3")
     assert read_metadata("loop/align.round3").reference.endswith("align.round2/model")
     assert Path("loop/pairs/scored.jsonl").read_text() != Path("loop/pairs.round2/scored.jsonl").read_text()
@@ -110,7 +110,7 @@ def test_a_changed_setting_reruns_only_what_depends_on_it_and_loses_nothing(run,
 def test_an_adapter_keeps_its_base_when_that_stage_is_set_aside_or_its_loop_is_deleted(run, policy, preferences):
     stages = {"sft": {"job": "sft"}, "dpo": {"job": "dpo", "model": "stage:sft", "lora": "default"}}
     stages = {
-        name: own | {"data": str(preferences), "trainer": {"learning_rate": 0.01}} for name, own in stages.items()
+        name: keys | {"data": str(preferences), "trainer": {"learning_rate": 0.01}} for name, keys in stages.items()
     }
     Path("own.yaml").write_text(json.dumps({"job": "loop", "model": str(policy), "stages": stages}))
 
@@ -154,8 +154,8 @@ def verdict(run, function_reward, gates, old, new):
     """The gate's, on answers that start with their reward, by language."""
     rows = [{"id": f"{code}{n}", "prompt": f"{code} {n}", "language": code} for code in old for n in range(30)]
     for name, answers in {"old": old, "new": new}.items():
-        own = [{"id": f"{code}{n}", "response": answer(n)} for code, answer in answers.items() for n in range(30)]
-        tiny.write_rows(Path(f"{name}.jsonl"), own)
+        samples = [{"id": f"{code}{n}", "response": answer(n)} for code, answer in answers.items() for n in range(30)]
+        tiny.write_rows(Path(f"{name}.jsonl"), samples)
     keys = ("model=old.jsonl", "policies.new=new.jsonl", f"data={tiny.write_rows(Path('rows.jsonl'), rows)}")
     summary = run("compare", *keys, *function_reward("float(r.split()[0]) if r[0].isdigit() else None")).summary
     (found,) = Gates(**gates).verdicts(Candidate("a", {"a": False}, ("compare", "new")), {"a": {}, "compare": summary})
@@ -178,8 +178,8 @@ def test_what_could_not_be_measured_fails_its_gate(run, function_reward):
     quiet, warning = {"warnings": [], "too_few": False}, {"warnings": [{"message": "it is bad"}]}
     for first, passed in [({}, True), ({"too_few": True}, False), (warning, False)]:
         summaries = {"a": {"monitor": quiet | first}, "b": {"monitor": quiet}}
-        (own,) = Gates(no_warnings=True).verdicts(Candidate("b", {"a": True, "b": True}, None), summaries)
-        assert own["passed"] == passed
+        (gate,) = Gates(no_warnings=True).verdicts(Candidate("b", {"a": True, "b": True}, None), summaries)
+        assert gate["passed"] == passed
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(0.2, False), (0.3, True)])
