@@ -46,7 +46,7 @@ def tracked(config: JobConfig, run: RunFolder) -> Generator[None]:
         run.metric_listeners.append(tracker.log)
         yield
         tracker.summary.update(run.summary())
-        tracker.log({f"report/{title.replace('/', ' ')}": own for title, own in _media(run, job.name)})
+        tracker.log({f"report/{title.replace('/', ' ')}": media for title, media in _media(run, job.name)})
 
 
 def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
@@ -61,10 +61,10 @@ def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
 
     section, summary = Section.of(job, job, run.path), run.summary()
     for table in section.tables:
-        rows: list[Any] = [[name, *numbers(own)] for name, own in table.rows.items()]
+        rows: list[Any] = [[name, *numbers(cell)] for name, cell in table.rows.items()]
         yield table.title, wandb.Table(["name", *ESTIMATE], rows)
     for grid in section.grids:
-        rows = [[name, column, *numbers(own)] for name, row in grid.rows.items() for column, own in row.items()]
+        rows = [[name, column, *numbers(cell)] for name, row in grid.rows.items() for column, cell in row.items()]
         yield grid.title, wandb.Table(["row", "column", *ESTIMATE], rows)
     for title, figure in section.figures.items():
         yield f"plot of {title}", wandb.Image(Image.open(io.BytesIO(as_image(figure, "png"))))
@@ -72,7 +72,7 @@ def _media(run: RunFolder, job: str) -> Iterator[tuple[str, Any]]:
         rows = [list((row | {"id": str(row["id"])}).values()) for row in section.worst]
         yield "worst mistakes", wandb.Table(list(section.worst[0]), rows)
     if section.responses:
-        rows = [[row["title"], *own.values()] for row in section.responses for own in row["responses"]]
+        rows = [[row["title"], *response.values()] for row in section.responses for response in row["responses"]]
         yield "sampled responses", wandb.Table(["of", *SHOWN], rows)
     if summary.get("findings"):
         yield "findings", wandb.Table(["finding"], [[line] for line in summary["findings"]])

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -104,8 +105,11 @@ def failing(second_rank):
 )
 def test_one_ranks_error_stops_all_and_is_shown(run, preferences, second_rank, kind, message):
     started = time.monotonic()
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match=message) as caught:
         run("score", *failing(second_rank), data=preferences)
+    if kind is UserError:
+        assert caught.value.key == "reward.target"
+        assert 'failing.py", line 4, in reward' in "".join(traceback.format_exception(caught.value))
     assert time.monotonic() - started < 200
     with (folder := RunFolder(Path("run"))).locked():
         assert folder.record()["status"] in ("failed", "interrupted")
