@@ -26,6 +26,10 @@ class UserError(JobError):
     """A mistake in a recipe or an input. The command exits with status 2."""
 
 
+class IncompleteRecipeError(UserError):
+    """A recipe whose only fault is that it lacks required keys."""
+
+
 class RunError(JobError):
     """A run that cannot go on and stay right, such as one with a NaN gradient. The command exits with status 1."""
 
@@ -104,9 +108,15 @@ def problems(error: ValidationError, prefix: str = "", validated_type: Any = Any
     return found
 
 
-def explain(error: ValidationError, prefix: str = "", validated_type: Any = Any) -> str:
+def as_user_error(found: Sequence[Problem]) -> UserError:
+    """One error with a line for each problem, and the key of the first."""
+    kind = IncompleteRecipeError if all(problem.is_missing for problem in found) else UserError
+    return kind("\n".join([found[0].cause, *map(str, found[1:])]), key=found[0].key or None)
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
     """One line for each of the `problems`."""
-    return "\n".join(map(str, problems(error, prefix, validated_type)))
+    return "\n".join(map(str, problems(error, prefix)))
 
 
 def _key_names(location: Sequence[int | str], annotation: Any) -> list[str]:

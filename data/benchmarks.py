@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from ..core import shorthands
 from ..core.config import Config
+from ..core.errors import InvalidKeyError
 from ..core.user_code import CODE, Target
 from .readers.rows import card_configs
 from .sources import DataConfig, Names
@@ -41,7 +42,9 @@ class BenchmarkConfig(Config):
     @model_validator(mode="after")
     def _one_rule(self) -> Self:
         if self.grader and self.benchmark != "preferences":
-            raise ValueError(f"grader: takes the place of a benchmark's rule, so unset benchmark={self.benchmark}")
+            raise InvalidKeyError(
+                f"takes the place of a benchmark's rule, so unset benchmark={self.benchmark}", key="grader"
+            )
         return self
 
     @model_validator(mode="before")

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rich.console import Console
 
 from ..core import ranks
-from ..core.errors import UserError
+from ..core.errors import IncompleteRecipeError, UserError
 from ..core.job import job_of, load_job
 from ..core.signals import interruptible
 from . import overrides, recipes, tracebacks
 from .cli.help import USAGE, key_lines, recipe_lines, suggestion
 from .cluster import membership
 from .cluster.failure import KINDS
-from .jobs import IncompleteRecipeError, as_recipe, job_name, validate
+from .jobs import as_recipe, job_name, validate
 from .logs import configure_logging
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.

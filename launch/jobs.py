@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
-from ..core.errors import Problem, UserError, problems
+from ..core.errors import Problem, UserError, as_user_error, problems
 from ..core.job import MODULES, Job, job_of, load_job
 from .cli.help import suggestion
 
 if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from ..core.config import JobConfig
     from ..train.engine.config import TrainConfig
-
-
-class IncompleteRecipeError(UserError):
-    """A recipe whose only fault is that it lacks required keys."""
 
 
 def job_name(keys: dict[str, Any], prefix: str = "") -> str:
@@ -37,10 +33,7 @@ def trainer_options(config: JobConfig) -> dict[str, Any]:
 
 
 def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
-    """The typed config of a recipe's keys, whose `job` says which. `prefix` is where they stand in a loop's recipe.
-
-    An error has a line for each mistake, and the key of the first.
-    """
+    """The typed config of a recipe's keys, whose `job` says which. `prefix` is where they stand in a loop's recipe."""
     from pydantic import ValidationError
 
     job = load_job(job_name(keys, prefix))
@@ -50,8 +43,7 @@ def validate(keys: dict[str, Any], prefix: str = "") -> JobConfig:
         return job.config.model_validate({key: value for key, value in keys.items() if key not in {"job", *unset}})
     except ValidationError as error:
         found = [_with_suggestion(problem, job, keys, prefix) for problem in problems(error, prefix, job.config)]
-        kind = IncompleteRecipeError if all(problem.is_missing for problem in found) else UserError
-        raise kind("\n".join([found[0].cause, *map(str, found[1:])]), key=found[0].key or None) from error
+        raise as_user_error(found) from error
 
 
 def _with_suggestion(problem: Problem, job: Job, keys: dict[str, Any], prefix: str) -> Problem:

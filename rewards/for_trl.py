@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from torch import distributed
 
-from ..core.errors import UserError, explain
+from ..core.errors import UserError, as_user_error, problems
 from ..data.readers.recognition import to_group
 from ..data.records import Group
 from ..models.loading.hub import remote_code
@@ -27,7 +27,7 @@ def reward_function(kind: str, *, trust_remote_code: bool = False, **keys: Any) 
     try:
         config = TypeAdapter(RewardConfig).validate_python({"kind": kind} | keys)
     except ValidationError as error:
-        raise UserError(explain(error, "reward.").replace(f"reward.{kind}.", "reward.")) from error
+        raise as_user_error(problems(error, "reward.", RewardConfig)) from error
     with remote_code(trust_remote_code):
         config.check([])
         reward = config.load()

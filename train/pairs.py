@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig
-from ..core.errors import RunError
+from ..core.errors import InvalidKeyError, MissingKeyError, RunError
 from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
@@ -72,15 +72,21 @@ class PairsConfig(PairingRules, ChatConfig, PaidJobConfig):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if not (self.reward or self.winner):
-            raise ValueError("reward: is required, unless `winner` is set")
+            raise MissingKeyError("is required, unless `winner` is set", key="reward")
         if self.winner and (self.reward or self.hide_document or self.min_gap or self.max_length_ratio):
-            raise ValueError("winner: nothing is scored, so unset reward, hide_document, min_gap and max_length_ratio")
+            raise InvalidKeyError(
+                "nothing is scored, so unset reward, hide_document, min_gap and max_length_ratio", key="winner"
+            )
         if not (self.model or self.samples or self.sampling.url):
-            raise ValueError("model: is required, unless `samples` or `sampling.url` is set")
+            raise MissingKeyError("is required, unless `samples` or `sampling.url` is set", key="model")
         if self.sampling.url and not self.samples and self.max_length and not self.model:
-            raise ValueError("model: is required, for its tokenizer, to hold a served policy's prompts to `max_length`")
+            raise MissingKeyError(
+                "is required, for its tokenizer, to hold a served policy's prompts to `max_length`", key="model"
+            )
         if self.reward and not self.samples and self.min_scored > self.sampling.n:
-            raise ValueError(f"min_scored: {self.min_scored} is more than sampling.n, which is {self.sampling.n}")
+            raise InvalidKeyError(
+                f"{self.min_scored} is more than sampling.n, which is {self.sampling.n}", key="min_scored"
+            )
         return self
 
     def identity(self) -> dict[str, Any]:

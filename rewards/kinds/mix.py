@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from ...core.errors import UserError
+from ...core.errors import MissingKeyError, UserError
 from ...core.run_folder import RunFolder
 from ...core.store import in_chunks
 from ...data.records import Group
@@ -52,7 +52,7 @@ class MixRewardConfig(RewardKind):
         if not any(self.weights.get(name, 1) for name in self.parts):
             raise ValueError("every weight is 0")
         if (self.normalise == "data") != bool(self.data):
-            raise ValueError("`data` is required with normalise=data, and has no effect without")
+            raise MissingKeyError("`data` is required with normalise=data, and has no effect without")
         return self
 
     @property

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ...core.config import OPERATIONAL
-from ...core.errors import UserError
+from ...core.errors import MissingKeyError, UserError
 from ...core.run_folder import RunFolder
 from ...data.messages import openai_messages
 from ...data.records import Group, Response, as_messages
@@ -33,9 +33,9 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if not self.url:
-            raise ValueError("`url` is required")
+            raise MissingKeyError("`url` is required")
         if (self.api == "vllm") != bool(self.model):
-            raise ValueError("`model` is required with api=vllm, and has no effect without")
+            raise MissingKeyError("`model` is required with api=vllm, and has no effect without")
         return self
 
     def identity(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import uvicorn
 from pydantic import Field, model_validator
 
 from ...core.config import JobConfig
-from ...core.errors import UserError
+from ...core.errors import InvalidKeyError, UserError
 from ...core.files import digest
 from ...core.job import Job
 from ...llm.server import VARIABLE_NAME
@@ -50,7 +50,7 @@ class ServeConfig(JobConfig):
         if self.out or self.wandb.mode != "disabled":
             raise ValueError("`serve` writes no run, so `out` and `wandb` have no effect")
         if self.launch.kind == "slurm":
-            raise ValueError("launch: `serve` runs where it is started")
+            raise InvalidKeyError("`serve` runs where it is started", key="launch")
         return self
 
 
