@@ -94,5 +94,7 @@ def job_of(config: JobConfig) -> Job:
     for config_type in type(config).__mro__:
         job = getattr(sys.modules.get(config_type.__module__), "JOB", None)
         if isinstance(job, Job) and job.config is config_type:
+            if job.name not in MODULES:  # Ranks and reports find a job by its name.
+                raise UserError(f"the job `{job.name}` is not listed in MODULES of prefloop.core.job")
             return job
     raise UserError(f"{type(config).__name__} is no job's config, and extends none")

@@ -51,6 +51,12 @@ def test_a_config_that_extends_another_jobs_runs_the_job_that_declares_it(counti
         run_job(counting.CountConfig(model=policy, data=preferences, dry_run=True))
 
 
+def test_a_job_that_is_not_listed_is_refused_and_not_taken_for_its_parent(counting, monkeypatch):
+    monkeypatch.delitem(MODULES, "count")
+    with pytest.raises(UserError, match="`count` is not listed"):
+        run_job(counting.CountConfig(model="m", data="d"))
+
+
 def test_a_plain_subclass_runs_the_nearest_job_whatever_its_name(counting, policy, preferences):
     class Doubled(counting.CountConfig):
         times: int = 2
