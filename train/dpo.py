@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import version
 from itertools import chain
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -202,4 +203,11 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str
     return trainer.summary() | monitor.summary() | benchmarking.summary()
 
 
-JOB = Job("dpo", DpoConfig, dpo, aligns_policy=True, leaves_out_problems=True)
+JOB = Job(
+    "dpo",
+    DpoConfig,
+    dpo,
+    aligns_policy=True,
+    leaves_out_problems=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("dpo", config),
+)

@@ -1,6 +1,7 @@
 """The `genrm` job: a generative reward model, from an optional supervised warm start and then GRPO."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, ClassVar, Self
 
 import trl
@@ -177,4 +178,12 @@ def genrm(config: GenrmConfig, run: RunFolder) -> dict[str, Any]:
     return summary
 
 
-JOB = Job("genrm", GenrmConfig, genrm, earlier_jobs=earlier_jobs, trains_reward_model=True, leaves_out_problems=True)
+JOB = Job(
+    "genrm",
+    GenrmConfig,
+    genrm,
+    earlier_jobs=earlier_jobs,
+    trains_reward_model=True,
+    leaves_out_problems=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("genrm", config),
+)

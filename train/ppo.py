@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Self
@@ -219,4 +220,10 @@ def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str
     return PpoTrainer(model, args, config, chat, run, task, separate or ValueHead(model)).align(evaluations)
 
 
-JOB = Job("ppo", PpoConfig, ppo, aligns_policy=True)
+JOB = Job(
+    "ppo",
+    PpoConfig,
+    ppo,
+    aligns_policy=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("ppo", config),
+)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from importlib import import_module
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
@@ -193,4 +194,10 @@ def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> dict[s
     return RlooTrainer(model, args, config, chat, run, task).align(evaluations)
 
 
-JOB = Job("rloo", RlooConfig, rloo, aligns_policy=True)
+JOB = Job(
+    "rloo",
+    RlooConfig,
+    rloo,
+    aligns_policy=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("rloo", config),
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -198,4 +199,11 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, 
     return summary
 
 
-JOB = Job("rm", RmConfig, rm, trains_reward_model=True, leaves_out_problems=True)
+JOB = Job(
+    "rm",
+    RmConfig,
+    rm,
+    trains_reward_model=True,
+    leaves_out_problems=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("rm", config),
+)

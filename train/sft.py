@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
@@ -194,4 +195,10 @@ def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
     return trainer.summary()
 
 
-JOB = Job("sft", SftConfig, sft, validates_by_loss=True)
+JOB = Job(
+    "sft",
+    SftConfig,
+    sft,
+    validates_by_loss=True,
+    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("sft", config),
+)
