@@ -21,10 +21,11 @@ from prefloop.models.kernels.norms import fuse_norms
 from prefloop.models.loading.adapters import LoraConfig, with_adapters
 from prefloop.models.passes import TokenGroup, sequence_scores, share_prompts
 from prefloop.models.sampling.sampler import Sampler, SampleRequest
-from prefloop.train.dpo import DpoConfig, DpoTrainer
+from prefloop.train.dpo import Dpo, DpoConfig
 from prefloop.train.engine.schedule import Schedule
+from prefloop.train.engine.trainer import Engine
 from prefloop.train.preference.pair_data import PairData
-from prefloop.train.rm import RewardTrainer, RmConfig
+from prefloop.train.rm import BradleyTerry, RmConfig
 
 from .gpu_models import DEVICE, END, Config, random_model, save_random_model, tokenizer
 from .measure import Meter
@@ -92,13 +93,14 @@ def step(meter: Meter, job: str, config: Config, data: str, batch: int) -> dict[
     pairs = PairData.of(select(settings), chat.for_scorer if scorer else chat.for_policy)
     reference_pass = Meter(meter.folder)
 
-    class Timed(RewardTrainer if scorer else DpoTrainer):
-        def precompute(self) -> None:
+    class TimedDpo(Dpo):
+        def precompute(self, engine: Engine) -> None:
             with reference_pass:
-                super().precompute()
+                super().precompute(engine)
 
     network = as_loaded(_stock_model(config, scorer), lora=True, scorer=scorer)
-    trainer = Timed(network, args, settings, chat, RunFolder(meter.folder), pairs)
+    objective = BradleyTerry(settings, pairs, chat.max_length) if scorer else TimedDpo(settings, pairs)
+    trainer = Engine(network, args, settings, chat, RunFolder(meter.folder), objective).trainer
     return _train(meter, trainer, reference_pass)
 
 

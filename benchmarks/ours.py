@@ -14,9 +14,10 @@ from prefloop.models.chat.template import ChatTemplate
 from prefloop.models.loading.weights import load_trainable
 from prefloop.models.passes import TokenGroup, sequence_scores
 from prefloop.models.sampling.sampler import Sampler, SampleRequest
-from prefloop.train.dpo import DpoConfig, DpoTrainer
+from prefloop.train.dpo import Dpo, DpoConfig
+from prefloop.train.engine.trainer import Engine
 from prefloop.train.preference.pair_data import PairData
-from prefloop.train.rm import RewardTrainer, RmConfig
+from prefloop.train.rm import BradleyTerry, RmConfig
 
 from .measure import Meter
 from .settings import ALPHA, BETA, RANK, TRAINER, score_figures, step_figures, with_seeded_weights
@@ -32,7 +33,8 @@ def step(meter: Meter, job: str, model: str, data: str, sampling: dict[str, Any]
     args, chat = config.training_arguments(meter.folder), ChatTemplate(model, scorer=scorer)
     pairs = PairData.of(select(config), chat.for_scorer if scorer else chat.for_policy)
     network = load_trainable(chat, config.lora, bf16=False, scorer=scorer)
-    trainer = (RewardTrainer if scorer else DpoTrainer)(network, args, config, chat, RunFolder(meter.folder), pairs)
+    objective = BradleyTerry(config, pairs, chat.max_length) if scorer else Dpo(config, pairs)
+    trainer = Engine(network, args, config, chat, RunFolder(meter.folder), objective).trainer
     with_seeded_weights(network)
     figures = _sample(meter, network, **sampling) if sampling else {}
     with meter:

@@ -51,13 +51,13 @@ def _start(keys: list[str], folder: Path) -> Start:
 
 def _run_to_the_first_step(result: Path, keys: list[str]) -> None:
     from prefloop.launch.command import main
-    from prefloop.train.engine.trainer import GroupTrainer
+    from prefloop.train.engine.trainer import Engine
 
-    def stop(*_: Any, **__: Any) -> float:
+    def stop(*_: Any, **__: Any) -> None:
         result.write_text(json.dumps({"time": time.time(), "cpu_seconds": time.process_time()}))
         os._exit(0)  # As a job that is killed.
 
-    GroupTrainer.accumulate = stop
+    Engine.accumulate = stop
     main(keys)
 
 

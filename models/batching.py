@@ -28,18 +28,18 @@ def pack(groups: Sequence[TokenGroup], budget: int, shared: bool) -> list[list[i
     return batches
 
 
-def deal_passes(groups: Sequence[TokenGroup], ranks: int, budget: int, shared: bool) -> list[list[list[int]]]:
+def deal_passes(groups: Sequence[TokenGroup], ranks: int, budget: int | None, shared: bool) -> list[list[list[int]]]:
     """Deal the groups to passes and ranks. Returns the groups' indices for each pass, and within it for each rank.
 
     With ZeRO, every rank waits for the slowest one in each pass. So long groups go into the same pass, and when one
-    is over the budget, the other ranks may take as many tokens as it has.
+    is over the budget, the other ranks may take as many tokens as it has. Without a budget, a rank takes one group.
     """
-    if ranks == 1:
+    if ranks == 1 and budget:
         return [[batch] for batch in pack(groups, budget, shared)]
     costs = [tokens_computed([group], shared) for group in groups]
     passes, left = [], sorted(range(len(groups)), key=lambda index: -costs[index])
     while left:
-        room, waiting, left = max(budget, costs[left[0]]), left, []
+        room, waiting, left = max(budget, costs[left[0]]) if budget else 0, left, []
         batches: list[list[int]] = [[] for _ in range(ranks)]
         for index in waiting:
             lightest = min(batches, key=lambda batch: sum(costs[member] for member in batch))

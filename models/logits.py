@@ -10,14 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 2**26  # 256 MiB in fp32: 523 tokens of Llama 3's vocabulary.
 
+Measure = Callable[[Tensor, Tensor, float], Tensor]
+"""From logits, targets and the temperature to something for each token. `logprobs_of` is the usual one."""
 
-def chunked_logprobs(hf_model: Any, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """[tokens]: the log-probability of each target, from the states [tokens, size] that predict them."""
+
+def chunked_logprobs(hf_model: Any, states: Tensor, targets: Tensor, temperature: float, measure: Measure) -> Tensor:
+    """[tokens, ...]: the `measure` of each target, from the states [tokens, size] that predict them."""
     size, head = max(1, CHUNK_LOGITS // hf_model.config.get_text_config().vocab_size), hf_model.get_output_embeddings()
 
     def in_chunks(project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         def chunk_logprobs(states: Tensor, targets: Tensor) -> Tensor:
-            return logprobs_of(_adjusted(hf_model, project(states)), targets, temperature)
+            return measure(_adjusted(hf_model, project(states)), targets, temperature)
 
         *earlier, last = zip(states.split(size), targets.split(size), strict=True)
         # The backward pass starts with the last chunk, and computes the others' logits again in their turn.

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .attention import SHARED_ATTENTION, Layout, SharedRow
 from .kernels.checks import kernels_of
 from .kernels.chosen import FLASH
-from .logits import chunked_logprobs, logprobs_of
+from .logits import Measure, chunked_logprobs, logprobs_of
 from .private import of_transformers
 from .uploads import upload
 from .verification import is_causal, why_not_shared
@@ -85,17 +85,17 @@ def response_logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
 
 
 def logprobs_and_states(
-    model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0
+    model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0, measure: Measure = logprobs_of
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`token_logprobs`, and for each response the hidden states [tokens, size] from which its tokens are predicted."""
     hf_model = unwrapped(model)
     responses = [response for group in groups for response in group.responses]
     if shares_prompts(model):
         states = response_states(model, groups)
-        logprobs = chunked_logprobs(hf_model, states, upload(torch.cat(responses), states.device), temperature)
+        logprobs = chunked_logprobs(hf_model, states, upload(torch.cat(responses), states.device), temperature, measure)
     else:
         logits, states = _plain_logits_and_states(hf_model, groups)
-        logprobs = logprobs_of(logits, torch.cat(responses), temperature)
+        logprobs = measure(logits, torch.cat(responses), temperature)
     lengths = [len(response) for response in responses]
     return list(logprobs.split(lengths)), list(states.split(lengths))
 

@@ -1,2 +1,2 @@
-# Fine-tune a policy on responses, long and short, through TRL.
+# Fine-tune a policy on responses, long and short.
 job: sft

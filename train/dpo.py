@@ -1,213 +1,221 @@
-"""The `dpo` job: DPO, with LongReward's cross-entropy term on the chosen response."""
+"""The `dpo` job: DPO and its variants, with LongReward's cross-entropy term on the chosen response."""
 
-import gc
-import logging
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
-from importlib.metadata import version
-from itertools import chain
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-import xxhash
-from pydantic import Field
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from transformers import TrainingArguments, set_seed
+from pydantic import Field, model_validator
+from torch import Tensor
+from transformers import set_seed
 
-from ..core import ranks
-from ..core.errors import RunError
-from ..core.files import replacing
+from ..core.errors import UserError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
-from ..core.store import subset
+from ..data.cleaning.selection import select
+from ..data.labels import Comparison, comparisons
 from ..models.chat.template import ChatTemplate
-from ..models.kernels.checks import kernels_of
-from ..models.loading import sharding
-from ..models.loading.locations import ModelMetadata, OptionalModelName
-from ..models.loading.reference import check_same_tokens, load_like, reference_metadata
+from ..models.loading.reference import check_same_tokens, reference_metadata
 from ..models.loading.weights import load_trainable
-from ..models.passes import TokenGroup, response_logprobs, unwrapped
+from ..models.passes import response_logprobs
 from ..models.sampling.generation import SamplingConfig
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
-from .callbacks.benchmarking import BenchmarkedConfig, Benchmarking
-from .callbacks.monitor import Monitor, MonitoredConfig
+from .callbacks.monitor_prompts import MonitorPrompts
+from .callbacks.policy import AlignmentConfig, fit_policy
+from .dry_run.plan import Workload, plan
+from .engine.checkpoints import has_checkpoint
+from .engine.inference import values_by
 from .engine.tokenised import Tokenised
-from .engine.trainer import Terms
+from .engine.trainer import Engine, Objective, Terms
+from .preference.comparisons import Comparisons
 from .preference.pair_data import PairData
-from .preference.preferences import PreferenceConfig, PreferenceTrainer
-from .preference.reference_cache import ReferenceCache
-
-log = logging.getLogger(__name__)
-
-REFERENCE_FILE = "reference.safetensors"
+from .preference.preferences import (
+    HeldOut,
+    PreferenceConfig,
+    accuracy_findings,
+    report_validation,
+    summarise,
+    value_table,
+)
+from .preference.reference_pass import ReferencePass, keeps_lists_whole
+from .summary import TrainingSummary, last_steps
 
 
 class Loss(NamedTuple):
-    function: Callable[[Tensor, Tensor, float], Tensor]
-    per_token: bool
-    """Whether it takes each response's log π/π_ref divided by its tokens."""
+    function: Callable[[Tensor, Tensor, "DpoConfig"], Tensor]
+    """From the rewards of the chosen and the rejected responses, which are log π/π_ref, to each pair's loss."""
+    per_token: bool = False
+    """Whether a reward is divided by its response's tokens."""
+    has_reference: bool = True
+    """Without one, a reward is log π."""
 
 
-LOSSES = {"dpo": Loss(losses.dpo, False), "length_normalised": Loss(losses.dpo, True), "ipo": Loss(losses.ipo, True)}
+LOSSES = {
+    "dpo": Loss(lambda chosen, rejected, config: losses.dpo(chosen, rejected, config.beta)),
+    "length_normalised": Loss(lambda chosen, rejected, config: losses.dpo(chosen, rejected, config.beta), True),
+    "ipo": Loss(lambda chosen, rejected, config: losses.ipo(chosen, rejected, config.beta), True),
+    "simpo": Loss(
+        lambda chosen, rejected, config: losses.simpo(chosen, rejected, config.beta, config.simpo_gamma),
+        per_token=True,
+        has_reference=False,
+    ),
+}
+SIMPO_DEFAULTS = {"beta": 2.0, "ce_weight": 0}
 
 
-class DpoConfig(MonitoredConfig, BenchmarkedConfig, PreferenceConfig):
+class DpoConfig(AlignmentConfig, PreferenceConfig):
     splits_rows: ClassVar[bool] = True
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
 
-    reference: OptionalModelName = None
-    """The model to stay close to; by default the starting model."""
-    loss: Literal["dpo", "length_normalised", "ipo"] = "dpo"
-    """The last two divide each response's log π/π_ref by its tokens, and the first of them wants a β near 5."""
+    loss: Literal["dpo", "length_normalised", "ipo", "simpo"] = "dpo"
+    """The last three divide by a response's tokens. `length_normalised` wants a β near 5. `simpo` has no reference."""
     beta: float = Field(default=0.15, gt=0)
-    """DPO's β, or IPO's τ."""
+    """DPO's β, or IPO's τ. With `simpo` the default is 2."""
+    simpo_gamma: float = Field(default=1.0, ge=0)
+    """SimPO's γ, the margin by which the chosen response should win."""
+    label_smoothing: float = Field(default=0, ge=0, lt=0.5)
+    """The probability that a label is wrong, as in conservative DPO."""
     ce_weight: float = Field(default=0.1, ge=0)
-    """λ, the weight of the cross-entropy on the chosen response. 0 is plain DPO."""
+    """λ, the weight of the cross-entropy on the chosen response. 0 is plain DPO, and the default with `simpo`."""
     ce_reduction: Literal["mean", "sum"] = "mean"
     """The cross-entropy's `mean` over the step's chosen tokens, or its `sum` over each response's."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_loss(cls, keys: Any) -> Any:
+        return SIMPO_DEFAULTS | keys if isinstance(keys, dict) and keys.get("loss") == "simpo" else keys
 
-class DpoTrainer(PreferenceTrainer):
-    """The reference's log-probabilities are computed before the first step, so training holds no second model."""
+    @model_validator(mode="after")
+    def _keys_fit_the_loss(self) -> Self:
+        if self.loss != "simpo" and self.simpo_gamma != DpoConfig.model_fields["simpo_gamma"].default:
+            raise ValueError("simpo_gamma: has no effect without loss=simpo")
+        if self.reference and not LOSSES[self.loss].has_reference and not self.measures_against_reference:
+            raise ValueError(f"reference: has no effect with loss={self.loss}")
+        return self
 
-    def __init__(
-        self,
-        model: nn.Module,
-        args: TrainingArguments,
-        config: DpoConfig,
-        chat: ChatTemplate,
-        run: RunFolder,
-        data: PairData,
-    ) -> None:
-        super().__init__(model, args, config, chat, run, data)
-        self.config = config
-        self._notes = reference_metadata(config.reference or config.model)
-        self._reference: dict[str, Tensor] = {}
 
-    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
-        return self.model_wrapped(closure=lambda: response_logprobs(self.network, groups))
+class Dpo(Objective):
+    """A pair's loss plus `ce_weight` times its cross-entropy. A ranked list's is the mean over its comparisons."""
 
-    def precompute(self) -> None:
-        path = self.run.path / REFERENCE_FILE
-        if self.state.global_step and (ranks.gather(path.is_file())[0] or not self.config.resume_from):
-            if not path.is_file():
-                raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
-            with safe_open(path, "pt") as file:
-                if file.metadata() != self._reference_key():
-                    raise RunError(f"The tokens or the precision have changed since {path} was computed.")
-            self._reference = load_file(path)
-            return
-        self._reference = self._reference_pass()
-        if self.args.should_save:
-            with replacing(path) as file:
-                save_file(self._reference, file, self._reference_key())
+    def __init__(self, config: DpoConfig, data: PairData, whole_lists: bool = True) -> None:
+        self.rows, self.metadata = data.train.pairs, reference_metadata(config.reference_model)
+        self._config, self._data, self._whole_lists = config, data, whole_lists
+        self._loss = LOSSES[config.loss]
+        self._held_out = data.held_out and HeldOut(data.held_out, self._held_out_rewards)
+        self._log_ref: dict[str, Tensor] = {}
 
-    def _reference_pass(self) -> dict[str, Tensor]:
-        """Of the pairs that training will reach, and the held-out ones. A second model loads only if it is needed."""
-        name = self.config.reference or (self.config.model if self.state.global_step else None)
-        known = ReferenceCache(self._reference_model(frozen=bool(name)))
-        model = cache(lambda: load_like(name, self.network) if name else self.network)
-        if sharding.is_active():
-            model()  # All ranks load it together, whatever each finds in the cache.
-        numbers = partial(known.values, compute=lambda groups: self.numbers(model(), response_logprobs, groups))
-        used = self.rows_reached()
-        reference = {"train": torch.full((len(self.data.train.pairs), 2), torch.nan)}
-        reference["train"][used] = self.outputs("reference pass", subset(self.data.train.pairs, used), numbers)
-        if held_out := self.data.held_out:
-            reference["held_out"] = self.outputs("reference pass", held_out.pairs, numbers)
-        if known.hits:
-            log.info("The reference pass found %d pairs in %s.", known.hits, known.folder)
-        if name:
-            model.cache_clear()
-            gc.collect()  # An adapter's model is in a cycle of references.
-        return reference
+    def precompute(self, engine: Engine) -> None:
+        if self._loss.has_reference:
+            self._log_ref = ReferencePass(engine, self._data, self._config.reference, self._whole_lists).logprobs()
 
-    def _reference_model(self, frozen: bool) -> dict[str, Any]:
-        """What a pair's reference log-probabilities depend on, beyond its tokens."""
-        args, dtype = self.args, unwrapped(self.network).get_input_embeddings().weight.dtype
-        with self.accelerator.autocast():
-            kernels = kernels_of(unwrapped(self.network)).passed
-        return ({"kernels": kernels} if args.device.type == "cuda" else {}) | {
-            "weights": self._notes.reference_fingerprint,
-            "template": [self.chat.tokenizer.chat_template, self.chat.template_kwargs],
-            "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type, self.is_deepspeed_enabled],
-            # An adapter rounds differently once it is merged.
-            "form": "frozen" if frozen else "adapters" if self.config.lora else "whole",
-            "versions": [version(package) for package in ("prefloop", "torch", "transformers", "peft")],
-        }
-
-    def _reference_key(self) -> dict[str, str]:
-        """What the stored log-probabilities depend on, beyond the run's identity."""
-        tokens = xxhash.xxh3_128()
-        for pair in chain(self.data.train.pairs, self.data.held_out.pairs if self.data.held_out else ()):
-            for ids in (pair.tokens.prompt, *pair.tokens.responses):
-                tokens.update(ids.numpy().tobytes())
-        return {"tokens": tokens.hexdigest(), "bf16": str(self.args.bf16)}
-
-    def train_on(self, indices: list[int]) -> float:
-        pairs, beta = [self.data.train.pairs[index] for index in indices], self.config.beta
-        reference = {pair.index: self._reference["train"][index] for pair, index in zip(pairs, indices, strict=True)}
-        chosen_tokens = sum(len(pair.tokens.responses[0]) for pair in pairs)
-        ce_count = chosen_tokens if self.config.ce_reduction == "mean" else len(pairs)
-        loss = LOSSES[self.config.loss].function
+    def step(self, engine: Engine, indices: list[int]) -> None:
+        config, beta = self._config, self._config.beta
+        rows = [self.rows[index] for index in indices]
+        labels = {row.index: self._label(row) for row in rows}
+        log_ref = {row.index: self._reference("train", index, row) for row, index in zip(rows, indices, strict=True)}
+        ce_count = len(rows)
+        if config.ce_reduction == "mean":
+            ce_count = sum(_chosen_tokens(row, labels[row.index]) for row in rows)
 
         def terms(batch: list[Tokenised]) -> Terms:
-            log_pi = response_logprobs(self.network, [pair.tokens for pair in batch]).view(-1, 2)
-            log_ref = upload(torch.stack([reference[pair.index] for pair in batch]), log_pi.device)
-            chosen, rejected = self._log_ratios(batch, log_pi - log_ref)
-            preference = loss(chosen, rejected, beta) / len(pairs)
-            cross_entropy = -log_pi[:, 0] / ce_count
+            log_pi = response_logprobs(engine.model, [row.tokens for row in batch])
+            rewards = self._rewards(batch, log_pi, torch.cat([log_ref[row.index] for row in batch]))
+            pairs = Comparisons.of(batch, [labels[row.index] for row in batch], log_pi.device)
+            chosen, rejected = rewards[pairs.better], rewards[pairs.worse]
+            preference = pairs.row_means(self._pair_loss(chosen, rejected)) / len(rows)
+            cross_entropy = pairs.row_means(-log_pi[pairs.better]) / ce_count
             return {
-                "loss": preference + self.config.ce_weight * cross_entropy,
-                "dpo_loss": preference.detach(),
-                "cross_entropy": cross_entropy.detach(),
-                "accuracy": (chosen > rejected) / len(pairs),
-                "margin": beta * (chosen - rejected).detach() / len(pairs),
-                "chosen_reward": beta * chosen.detach() / len(pairs),
-                "rejected_reward": beta * rejected.detach() / len(pairs),
+                "loss": preference + config.ce_weight * cross_entropy,
+                "dpo_loss": preference,
+                "cross_entropy": cross_entropy,
+                "accuracy": pairs.row_means(chosen > rejected) / len(rows),
+                "margin": pairs.row_means(beta * (chosen - rejected)) / len(rows),
+                "chosen_reward": pairs.row_means(beta * chosen) / len(rows),
+                "rejected_reward": pairs.row_means(beta * rejected) / len(rows),
             }
 
-        return self.accumulate(pairs, terms)
+        engine.accumulate(rows, terms)
 
-    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
-        log_pi = self.outputs("validation pass", pairs, partial(self.numbers, self.network, response_logprobs))
-        return torch.stack(self._log_ratios(pairs, log_pi - self._reference["held_out"]), 1)
+    def _pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        def loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+            return self._loss.function(chosen, rejected, self._config)
 
-    def _log_ratios(self, pairs: Sequence[Tokenised], sums: Tensor) -> tuple[Tensor, ...]:
-        """The chosen and the rejected responses' log π/π_ref as the loss takes them, from their [pairs, 2] sums."""
-        if LOSSES[self.config.loss].per_token:
-            sums = sums / upload(torch.tensor([pair.tokens.lengths()[1:] for pair in pairs]), sums.device)
-        return sums.unbind(1)
+        smoothing = self._config.label_smoothing
+        return losses.softened(loss, chosen, rejected, 1 - smoothing) if smoothing else loss(chosen, rejected)
 
-    def notes(self) -> ModelMetadata:
-        return self._notes
+    def _rewards(self, rows: Sequence[Tokenised], log_pi: Tensor, log_ref: Tensor) -> Tensor:
+        """[responses]: each one's log π/π_ref as the loss takes it, from the sums over its tokens."""
+        rewards = log_pi - upload(log_ref, log_pi.device)
+        if not self._loss.per_token:
+            return rewards
+        lengths = [len(response) for row in rows for response in row.tokens.responses]
+        return rewards / upload(torch.tensor(lengths), log_pi.device)
+
+    def _reference(self, part: str, index: int, row: Tokenised) -> Tensor:
+        """[responses]: a row's log π_ref, which is 0 for a loss without a reference."""
+        responses = len(row.tokens.responses)
+        return self._log_ref[part][index, :responses] if self._loss.has_reference else torch.zeros(responses)
+
+    def _label(self, row: Tokenised) -> list[Comparison]:
+        return [comparison for comparison in comparisons(self._data.train.groups[row.index]) if comparison.strength]
+
+    def _held_out_rewards(self, engine: Engine, pairs: Sequence[Tokenised]) -> Tensor:
+        log_pi = value_table(engine, "validation pass", pairs, values_by(engine, engine.model, response_logprobs))
+        log_ref = torch.cat([self._reference("held_out", index, pair) for index, pair in enumerate(pairs)])
+        return self._rewards(pairs, log_pi.flatten(), log_ref).view(-1, 2)
+
+    def measures(self, engine: Engine) -> dict[str, Any]:
+        assert self._held_out is not None
+        return self._held_out.validation.accuracy(self._held_out.margins(engine))
+
+    def validate(self, engine: Engine) -> dict[str, Any]:
+        return report_validation(engine, self.measures(engine))
 
 
-def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
+def _chosen_tokens(row: Tokenised, label: list[Comparison]) -> float:
+    """The length of the chosen response, as a mean over the row's comparisons."""
+    return sum(len(row.tokens.responses[comparison.better]) for comparison in label) / len(label)
+
+
+def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
+    if config.monitor.best == "reward" and not config.monitor.training_reward and not has_checkpoint(run):
+        message = "`reward` needs monitor.training_reward. Without it, it is β times the KL, so the furthest drift wins"
+        raise UserError(message, key="monitor.best")
     args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
+    chat = ChatTemplate(config.model, config, config.max_length)
     if config.reference:
         check_same_tokens(config.reference, chat)
-    data = PairData.of(config.selection(run, args.should_save), chat.for_policy)
-    monitor = Monitor(config.monitor, chat, run, data.train.groups, SamplingConfig(), config.beta)
+    whole_lists = keeps_lists_whole(run)
+    data = PairData.of(config.selection(run), chat.for_policy, lists=whole_lists)
+    monitored = MonitorPrompts.of(config.monitor, chat, run, data.train.groups, SamplingConfig(), config.beta)
     set_seed(config.seed)
-    trainer = DpoTrainer(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, data)
-    monitor.watch(trainer, config.reference or config.model)
-    benchmarking = Benchmarking(trainer, evaluations, config.reference or config.model)
-    trainer.fit()
-    return trainer.summary() | monitor.summary() | benchmarking.summary()
+    objective = Dpo(config, data, whole_lists)
+    engine = Engine(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, objective)
+    measured = fit_policy(engine, config, monitored, evaluations)
+    return summarise(engine, data, objective.measures) | last_steps(run, "loss", "margin") | measured
+
+
+def dry_run(config: DpoConfig) -> dict[str, Any]:
+    workload = Workload(
+        lambda chat: PairData.of(select(config), chat.for_policy, lists=True).train.pairs,
+        reference=config.reference_model if config.measures_against_reference else None,
+        rewards=config.monitor.rewards(),
+    )
+    return plan(config, workload)
 
 
 JOB = Job(
     "dpo",
     DpoConfig,
     dpo,
+    partial(accuracy_findings, beside_length=False),
+    plan=dry_run,
     aligns_policy=True,
     leaves_out_problems=True,
-    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("dpo", config),
+    introduction=(
+        "DPO. A margin is β times the difference of the chosen and the rejected response's log π/π_ref, or for SimPO "
+        "of their mean log π."
+    ),
 )

@@ -1,36 +1,55 @@
 """The `genrm` job: a generative reward model, from an optional supervised warm start and then GRPO."""
 
-from collections.abc import Iterator
-from importlib import import_module
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
-import trl
+import torch
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
+from torch import Tensor
 from transformers import set_seed
 
 from ..core import ranks
 from ..core.config import Config
-from ..core.errors import UserError
-from ..core.files import write_jsonl
-from ..core.job import Job
+from ..core.errors import RunError, UserError
+from ..core.files import read_jsonl, write_jsonl
+from ..core.job import Findings, Job
 from ..core.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
-from ..data.cleaning.selection import Selection, select
-from ..data.labels import annotations, as_pairs, swapped, value_of
-from ..data.records import Group, without_ties
-from ..llm.verdicts import inert
-from ..models.chat.template import ChatTemplate, Encoder
+from ..data.cleaning.selection import select
+from ..models.chat.template import ChatTemplate
+from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
-from ..models.sampling.generation import OnPolicySampling
-from ..rewards.kinds.generative import prompt_limit
-from ..rewards.kinds.judged import shown
-from ..rewards.kinds.ranking import Verdict, requests, shortened
+from ..models.passes import TokenGroup
+from ..models.sampling.cut_off import warn_if_cut_off
+from ..models.sampling.generation import OnPolicySampling, derived_seed
+from ..stats.intervals import mean
+from . import losses
+from .dry_run.plan import Workload, plan
+from .engine.inference import share_out
+from .engine.tokenised import Tokenised
+from .engine.trainer import Engine, Objective
+from .engine.trial import with_longest_responses
 from .preference.card import write_card
 from .preference.pair_data import PairData
-from .preference.preferences import PreferenceConfig
-from .rl.verdicts import GenrmTrainer
+from .preference.preferences import (
+    HeldOut,
+    PreferenceConfig,
+    accuracy_findings,
+    report_validation,
+    summarise,
+    value_table,
+)
+from .preference.ranking_task import RankingTask, request_tokens
+from .rl import rollout_log
+from .rl.reinforce import Advantaged, reinforce
 from .sft import SftConfig
+from .summary import Quarter, TrainingSummary, quarters
 
-HELPFULNESS_COLUMNS = ("helpfulness1", "helpfulness2")
+STEPS_WITHOUT_VERDICT = 10  # In a row, after which the run stops.
+NEUTRAL_RANKING = 3.5  # Between 1, for the first response, and 6, for the second.
+
+Graded = list[dict[str, Any]]
 
 
 class GroupSamplingConfig(OnPolicySampling):
@@ -63,73 +82,106 @@ class GenrmConfig(PreferenceConfig):
 
     @model_validator(mode="after")
     def _before_the_warm_start(self) -> Self:
-        if self.batch_size % self.launch.ranks:
-            raise ValueError("`batch_size` must be a multiple of `launch.processes` over all nodes")
-        if self.trainer.get("eval_strategy", "no") != "no" and not (self.eval_data or self.validation_share):
+        if self.trainer.get("eval_strategy", "no") != "no" and not self.validates:
             raise ValueError("trainer.eval_strategy needs `eval_data`")
         return self
 
 
-class Task:
-    """What the model is asked about a pair, and what it should answer."""
+class Genrm(Objective):
+    """GRPO on verdicts, with one update a step and no KL penalty. A reply's reward is its format plus its accuracy."""
 
-    def __init__(self, config: GenrmConfig, chat: ChatTemplate, selection: Selection) -> None:
-        self._chat, self._limit = chat, prompt_limit(chat, config.sampling.max_new_tokens)
-        self.pairs = without_ties(as_pairs(selection.train))
-        rated = [_helpfulness(pair) is not None for pair in self.pairs]
-        if any(rated) and not all(rated):
-            row = self.pairs[rated.index(False)].id
-            raise UserError(f"row {row} has no {' and '.join(HELPFULNESS_COLUMNS)}, and other rows have", key="data")
-        self.helpfulness = any(rated)
-
-    @property
-    def encode(self) -> Encoder:
-        """From a pair to the tokens of its request in both orders."""
-        return Encoder(
-            self._chat,
-            lambda pair: shortened(pair, self.helpfulness, self._chat, self._limit)[1],
-            settings=("ranking request", self.helpfulness, self._limit),
-            code=(shortened, shown, inert),
+    def __init__(self, task: RankingTask, data: PairData, sampling: OnPolicySampling, max_length: int) -> None:
+        self.rows = data.train.pairs
+        self.metadata = ModelMetadata(
+            max_length=max_length, max_new_tokens=sampling.max_new_tokens, helpfulness=task.helpfulness
         )
+        self.held_out = data.held_out and HeldOut(data.held_out, self._held_out_firmness)
+        self._task, self._groups, self._sampling = task, data.train.groups, sampling
+        self._steps_without_verdict = 0
 
-    def label(self, pair: Group) -> Verdict:
-        """With the chosen response shown first."""
-        return Verdict.of(pair.strength or 0, _helpfulness(pair))
+    def step(self, engine: Engine, indices: list[int]) -> None:
+        seed, step = engine.config.seed, engine.state.global_step
+        slots = range(engine.config.batch_size)  # An epoch's short last step repeats its pairs.
+        pairs = [self.rows[indices[slot % len(indices)]] for slot in slots]
+        orders = [derived_seed(seed, "order", step, slot) % 2 for slot in slots]
+        requests = [request_tokens(pair.tokens, order) for pair, order in zip(pairs, orders, strict=True)]
 
-    def demonstrations(self) -> Iterator[dict[str, Any]]:
-        """Each annotator who agrees with the label. Their reasoning names the responses in the file's order."""
-        for pair in self.pairs:
-            flip = swapped(pair)
-            agreeing = [own for own in annotations(pair) if own.score and (own.score > 0) == flip]
-            if not (agreeing := [own for own in agreeing if (own.reasoning or "").strip()]):
-                continue
-            prompt = requests(shortened(pair, self.helpfulness, self._chat, self._limit)[0], self.helpfulness)[flip]
-            for own in agreeing:
-                verdict = Verdict.of(abs(own.score), _helpfulness(pair))
-                reasoning = inert(str(own.reasoning).strip().replace("@Response", "Response"), chat=True)
-                reply = f"{reasoning}\n{(verdict.swapped() if flip else verdict).text()}"
-                yield {"id": pair.id, "prompt": prompt, "response": reply}
+        def sample(slots: list[int]) -> list[list[Tensor]]:
+            seeds = [derived_seed(seed, step, slot) for slot in slots]
+            return engine.source.sample([requests[slot] for slot in slots], seeds, self._sampling)
 
+        sampled = share_out(engine, list(map(len, requests)), sample)
+        groups, graded = [], []
+        for pair, order, request, replies in zip(pairs, orders, requests, sampled, strict=True):
+            label = self._task.label(self._groups[pair.index])
+            about = {"step": step + 1, "id": pair.id, "swapped": bool(order)}
+            rows = [about | self._task.graded(ids, label.swapped() if order else label) for ids in replies]
+            rewards = torch.tensor([row["format"] + row["accuracy"] for row in rows])
+            groups.append(Advantaged(pair.id, TokenGroup(request, replies), losses.group_relative(rewards)))
+            graded.append(rows)
+        self._report(engine, graded)
+        engine.record({"tokens": fmean(len(reply) for replies in sampled for reply in replies)})
+        reinforce(engine, groups, self._sampling.temperature, per_token=True)
 
-def _helpfulness(pair: Group) -> tuple[int, int] | None:
-    """Of the chosen response, and of the rejected one."""
-    values = [value_of(pair, column) for column in HELPFULNESS_COLUMNS]
-    if all(value in (None, "") for value in values):
-        return None
-    if not all(str(value).strip().removesuffix(".0") in tuple("12345") for value in values):
-        raise UserError(
-            f"row {pair.id}: {' and '.join(HELPFULNESS_COLUMNS)} must be whole numbers from 1 to 5", key="data"
-        )
-    first, second = (int(float(value)) for value in values)
-    return (second, first) if swapped(pair) else (first, second)
+    def _report(self, engine: Engine, graded: list[Graded]) -> None:
+        rows = [row for replies in graded for row in replies]
+        if ranks.is_first():
+            engine.run.append(rollout_log.FILE, rows)
+        if not engine.state.global_step:
+            finished = [row["finished"] for row in rows]
+            warn_if_cut_off(finished, self._sampling.max_new_tokens, engine.chat.can_stop_thinking)
+        self._steps_without_verdict = 0 if any(row["format"] for row in rows) else self._steps_without_verdict + 1
+        if self._steps_without_verdict >= min(STEPS_WITHOUT_VERDICT, engine.state.max_steps):
+            cut_off = sum(not row["finished"] for row in rows)
+            raise RunError(
+                f"No reply of {self._steps_without_verdict} steps had a verdict, so there is nothing to learn from. "
+                f"{cut_off} of the last {len(rows)} were cut off at sampling.max_new_tokens. Raise it, or use "
+                "warm_start.enabled=true. The replies are in rollouts.jsonl."
+            )
+        means = {f"{name}_reward": fmean(row[name] for row in rows) for name in ("format", "accuracy")}
+        alike = [len({row["format"] + row["accuracy"] for row in replies}) == 1 for replies in graded]
+        engine.record({"reward": sum(means.values())} | means | {"groups_without_signal": fmean(alike)})
+
+    def largest_group(self, row: Tokenised) -> TokenGroup:
+        return with_longest_responses(request_tokens(row.tokens, 0), self._sampling.n, self._sampling.max_new_tokens)
+
+    def _held_out_firmness(self, engine: Engine, pairs: Sequence[Tokenised]) -> Tensor:
+        """[pairs, orders]: how firmly a greedy reply prefers the response shown first. It is 0 without a verdict."""
+        greedy = self._sampling.model_copy(update={"n": 1, "temperature": 0})
+
+        def firmness(groups: Sequence[TokenGroup]) -> list[list[float]]:
+            requests = [request_tokens(group, order) for group in groups for order in (0, 1)]
+            verdicts = [
+                self._task.verdict(ids) for (ids,) in engine.source.sample(requests, [0] * len(requests), greedy)
+            ]
+            values = [NEUTRAL_RANKING - verdict.ranking if verdict else 0.0 for verdict in verdicts]
+            return [values[start : start + 2] for start in range(0, len(values), 2)]
+
+        return value_table(engine, "validation verdict", pairs, firmness)
+
+    def margins(self, engine: Engine) -> NDArray:
+        """The held-out margins. A pair without a verdict in either order is no win."""
+        assert self.held_out is not None
+        return self.held_out.margins(engine) * self.held_out.rewards(engine).all(1).numpy()
+
+    def measures(self, engine: Engine) -> dict[str, Any]:
+        assert self.held_out is not None
+        validation, (first, second) = self.held_out.validation, self.held_out.rewards(engine).numpy().T
+        return validation.accuracy(self.margins(engine)) | {
+            "no_verdict": validation.share(first * second == 0),
+            "order_disagreement": validation.share(first * second > 0),
+        }
+
+    def validate(self, engine: Engine) -> dict[str, Any]:
+        return report_validation(engine, self.measures(engine))
 
 
 def earlier_jobs(config: GenrmConfig, run: RunFolder) -> list[SftConfig]:
     if not (warm := config.warm_start).enabled:
         return []
-    chat, path = ChatTemplate(config.model, config, config.max_length, now=run.started()), run.path / WARM_START_FILE
+    chat, path = ChatTemplate(config.model, config, config.max_length), run.path / WARM_START_FILE
     if ranks.is_first():
-        write_jsonl(path, Task(config, chat, select(config)).demonstrations())
+        write_jsonl(path, RankingTask(chat, select(config), config.sampling.max_new_tokens).demonstrations())
     ranks.wait()
     if not path.stat().st_size:
         raise UserError(
@@ -143,47 +195,63 @@ def earlier_jobs(config: GenrmConfig, run: RunFolder) -> list[SftConfig]:
     return [SftConfig.model_validate(keys | {"trainer": trainer})]
 
 
-def genrm(config: GenrmConfig, run: RunFolder) -> dict[str, Any]:
-    sampling, warm = config.sampling, run.path / WARM_START_FOLDER
-    args = config.training_arguments(
-        run.path,
-        trl.GRPOConfig,
-        # A pass holds one pair's replies, so that its request is computed once.
-        per_device_train_batch_size=sampling.n,
-        per_device_eval_batch_size=sampling.n,
-        gradient_accumulation_steps=config.batch_size // config.launch.ranks,
-        steps_per_generation=1,
-        num_generations=sampling.n,
-        max_completion_length=sampling.max_new_tokens,
-        temperature=sampling.temperature,
-        loss_type="grpo",
-        beta=0.0,
-        pad_to_multiple_of=None,
-    )
-    chat = ChatTemplate(
-        str(warm) if config.warm_start.enabled else config.model, config, config.max_length, now=run.started()
-    )
-    selection = config.selection(run, args.should_save)
-    task = Task(config, chat, selection)
+def genrm(config: GenrmConfig, run: RunFolder) -> TrainingSummary:
+    args, warm = config.training_arguments(run.path), run.path / WARM_START_FOLDER
+    chat = ChatTemplate(str(warm) if config.warm_start.enabled else config.model, config, config.max_length)
+    selection = config.selection(run)
+    task = RankingTask(chat, selection, config.sampling.max_new_tokens)
     data = PairData.of(selection, task.encode)
     set_seed(config.seed)
-    model = load_trainable(chat, config.lora, args.bf16)
-    trainer = GenrmTrainer(model, args, config, chat, run, data, sampling, task.label, task.helpfulness)
-    trainer.fit()
-    summary = trainer.summary()
+    objective = Genrm(task, data, config.sampling, chat.max_length)
+    engine = Engine(load_trainable(chat, config.lora, args.bf16), args, config, chat, run, objective)
+    engine.fit()
+
+    summary = summarise(engine, data, objective.measures)
+    if not ranks.is_first():
+        return summary
+    rows = read_jsonl(run.path / rollout_log.FILE)
+    summary["first_quarter"], summary["last_quarter"] = map(_quarter, quarters(rows, engine.state.global_step))
+    summary["cut_off"] = sum(not row["finished"] for row in rows)
+    if (held_out := objective.held_out) and (validation := summary.get("validation")):
+        validation["style"] = held_out.validation.style(objective.margins(engine))
     if config.warm_start.enabled:
         summary["warm_start"] = RunFolder(warm).summary()
-    if args.should_save:
-        write_card(run.path / "model", config, summary, chat.max_length)
+    write_card(run.path / "model", config, summary, chat.max_length, generative=True)
     return summary
+
+
+def _quarter(rows: Graded) -> Quarter:
+    ids = [row["id"] for row in rows]
+    return {
+        "format_reward": mean([row["format"] for row in rows], ids),
+        "accuracy_reward": mean([row["accuracy"] for row in rows], ids),
+    }
+
+
+def findings(summary: Any) -> Findings:
+    yield from accuracy_findings(summary)
+    for reward in ("format", "accuracy"):
+        for part in ("first", "last"):
+            yield f"{reward} reward, {part} quarter", summary[f"{part}_quarter"][f"{reward}_reward"]
+
+
+def dry_run(config: GenrmConfig) -> dict[str, Any]:
+    """A request counts as its pair, without the instructions."""
+    workload = Workload(lambda chat: PairData.of(select(config), chat.for_policy).train.pairs, sampling=config.sampling)
+    return plan(config, workload)
 
 
 JOB = Job(
     "genrm",
     GenrmConfig,
     genrm,
+    findings,
+    plan=dry_run,
     earlier_jobs=earlier_jobs,
     trains_reward_model=True,
     leaves_out_problems=True,
-    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("genrm", config),
+    introduction=(
+        "A generative reward model. Its format reward is 1 for a finished reply with a verdict, and its accuracy "
+        "reward is half for the right side and half for nearness to the label. Validation asks in both orders."
+    ),
 )

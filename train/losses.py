@@ -44,6 +44,36 @@ def ipo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, tau: float) -> Ten
     return (log_ratio_chosen - log_ratio_rejected - 1 / (2 * tau)) ** 2
 
 
+def simpo(mean_log_pi_chosen: Tensor, mean_log_pi_rejected: Tensor, beta: float, gamma: float) -> Tensor:
+    """−log σ(β · (log π(y_w)/|y_w| − log π(y_l)/|y_l|) − γ). All are [pairs]."""
+    return -logsigmoid(beta * (mean_log_pi_chosen - mean_log_pi_rejected) - gamma)
+
+
+def load_balancing(router_logits: Tensor, k: int) -> Tensor:
+    """Switch Transformer's N · Σ_i f_i P_i, as one number, from logits [tokens, N experts].
+
+    f_i is the share of tokens that have expert i among their top k, and P_i the router's mean probability for it.
+    """
+    p = router_logits.softmax(-1, dtype=torch.float32)
+    f = torch.zeros_like(p).scatter(1, p.topk(k).indices, 1).mean(0)
+    return p.shape[1] * (f * p.mean(0)).sum()
+
+
+def leave_one_out(r: Tensor) -> Tensor:
+    """RLOO's A_i = r_i − mean_{j≠i} r_j, over one prompt's [responses]. A response that is alone gets 0."""
+    return r - (r.sum() - r) / (len(r) - 1) if len(r) > 1 else torch.zeros_like(r)
+
+
+def group_relative(r: Tensor, scaled: bool = True) -> Tensor:
+    """GRPO's A_i = (r_i − mean r) / std r, over one prompt's [responses]. Dr. GRPO's is not `scaled`."""
+    return (r - r.mean()) / (r.std() + 1e-4 if scaled and len(r) > 1 else 1)
+
+
+def policy_gradient(log_pi: Tensor, advantages: Tensor) -> Tensor:
+    """−A · π/π_old where π_old is π: its value is −A, and its gradient REINFORCE's, −A ∇ log π."""
+    return -advantages * torch.exp(log_pi - log_pi.detach())
+
+
 def token_rewards(reward: float, log_pi: Tensor, log_ref: Tensor, kl_coef: float) -> Tensor:
     """r_t = −kl_coef · log π(a_t)/π_ref(a_t), with the response's reward added at its last token. All are [tokens]."""
     r = -kl_coef * (log_pi - log_ref)

@@ -1,36 +1,31 @@
 """The `ppo` job: PPO against any reward."""
 
-from collections.abc import Iterator, Sequence
-from copy import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
-from pathlib import Path
-from statistics import fmean
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
-from transformers import TrainingArguments, set_seed
 
 from ..core.errors import UserError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
-from ..models.chat.template import ChatTemplate
 from ..models.loading.weights import load_trainable
-from ..models.passes import TokenGroup, logprobs_and_states, shares_prompts
+from ..models.passes import TokenGroup, logprobs_and_states
 from ..models.sampling.generation import OnPolicySampling
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
-from .engine.trainer import GroupTrainer, Terms
-from .engine.trial import LargestPass
-from .rl.critic import Critic, CriticConfig, ValueHead, ValueModel, give_own_groups
-from .rl.on_policy import OnPolicyConfig, OnPolicyTrainer, Rewarded, Task
+from .engine.trainer import Engine, Terms, sum_by_example
+from .rl import on_policy, rollout_log
+from .rl.config import OnPolicyConfig
+from .rl.critic import Critic, CriticConfig, ValueHead, ValueModel
+from .rl.on_policy import OnPolicy, Rewarded, Task, mini_batches
+from .summary import TrainingSummary
 
-OWN_OPTIMISER = {"optimizer", "scheduler"}
+DEEPSPEEDS_OPTIMISER = {"optimizer", "scheduler"}
 
 
 class PpoSampling(OnPolicySampling):
@@ -70,7 +65,9 @@ class PpoConfig(OnPolicyConfig):
             raise ValueError("mini_batches: is more than the prompts of `batch_size`")
         if self.critic.kind == "model" and not self.critic_path:
             raise ValueError("critic.path: is required, unless the reward is a model")
-        if (self.critic.learning_rate or self.critic.warmup_steps) and self.deepspeed.identity().keys() & OWN_OPTIMISER:
+        if (
+            self.critic.learning_rate or self.critic.warmup_steps
+        ) and self.deepspeed.identity().keys() & DEEPSPEEDS_OPTIMISER:
             raise ValueError(
                 "critic: its learning rate and warm-up need a deepspeed.config without an optimiser or a scheduler"
             )
@@ -89,141 +86,105 @@ class Experience:
     returns: Tensor
 
     @classmethod
-    def of(cls, own: Rewarded, each_ones_values: list[Tensor], gamma: float, lam: float) -> "Experience":
-        advantages = torch.cat(
-            [
-                losses.gae(losses.token_rewards(reward, r.log_pi, r.log_ref, own.kl_coef), values, gamma, lam)
-                for r, reward, values in zip(own.rollouts, own.rewards, each_ones_values, strict=True)
-            ]
-        )
-        log_pi, values = torch.cat([r.log_pi for r in own.rollouts]), torch.cat(each_ones_values)
-        tokens = TokenGroup(own.prompt.tokens.prompt, [rollout.ids for rollout in own.rollouts])
-        return cls(own.prompt.id, tokens, log_pi, values, advantages, advantages + values)
+    def of(cls, group: Rewarded, rollout_values: list[Tensor], gamma: float, lam: float) -> "Experience":
+        by_rollout = []
+        for rollout, reward, values in zip(group.rollouts, group.rewards, rollout_values, strict=True):
+            token_rewards = losses.token_rewards(reward, rollout.log_pi, rollout.log_ref, group.kl_coef)
+            by_rollout.append(losses.gae(token_rewards, values, gamma, lam))
+        log_pi = torch.cat([rollout.log_pi for rollout in group.rollouts])
+        values, advantages = torch.cat(rollout_values), torch.cat(by_rollout)
+        return cls(group.prompt.id, group.tokens, log_pi, values, advantages, advantages + values)
 
 
-class PpoTrainer(OnPolicyTrainer, GroupTrainer):
-    config: PpoConfig
+class Ppo(OnPolicy):
+    """The clipped policy loss plus `value_weight` times the clipped value loss, as means over a mini-batch's tokens."""
 
-    def __init__(
-        self, model: nn.Module, args: TrainingArguments, config: PpoConfig, chat: ChatTemplate, run: RunFolder,
-        task: Task, critic: Critic,
-    ) -> None:  # fmt: skip
-        critic.attach(model)
-        super().__init__(model, args, config, chat, run, len(task.prompts))
-        self.config, self.task, self.critic = config, task, critic
-        self.frozen_steps = config.critic.warmup_steps
+    def __init__(self, config: PpoConfig, task: Task, critic: Critic) -> None:
+        super().__init__(config, task)
+        self.critic, self.frozen_steps = critic, config.critic.warmup_steps
+        self._ppo, self._critic = config, critic
 
-    def begin(self) -> None:
-        if self.frozen_steps >= self.state.max_steps:
-            raise UserError(f"leaves the policy none of the {self.state.max_steps} steps", key="critic.warmup_steps")
-        super().begin()
-        if self.args.activation_checkpointing and isinstance(self.critic, ValueModel):
-            keys: Any = copy(self.args.activation_checkpointing_kwargs) or {}
-            layers = {name: keys.pop(name) for name in ("every_n_layers", "offload") if name in keys}
-            self.critic.module.activation_checkpointing_enable(keys or None, **layers)
+    def prepare(self, engine: Engine) -> None:
+        if self.frozen_steps >= engine.state.max_steps:
+            raise UserError(f"leaves the policy none of the {engine.state.max_steps} steps", key="critic.warmup_steps")
+        super().prepare(engine)
+        self._critic.follow_checkpointing(engine.args)
 
-    def train_on(self, indices: list[int]) -> float:
-        config = self.config
-        experience = [
-            Experience.of(own, [self._scaled(r.others[0]) for r in own.rollouts], config.gamma, config.gae_lambda)
-            for own in self.collect(indices, self._logprobs_and_values)
-        ]
+    def step(self, engine: Engine, indices: list[int]) -> None:
+        config, experience = self._ppo, []
+        for group in self.collect(engine, indices, self._logprobs_and_values):
+            values = [self._scaled(rollout.others[0]) for rollout in group.rollouts]
+            experience.append(Experience.of(group, values, config.gamma, config.gae_lambda))
         if not experience:
-            return 0.0
-        values, advantages, returns = torch.cat(
-            [torch.stack([x.values, x.advantages, x.returns]) for x in experience], 1
-        )
+            return
+        values, returns = torch.cat([torch.stack([item.values, item.returns]) for item in experience], 1)
         if (explained := losses.explained_variance(values, returns)) is not None:
-            self.record({"explained_variance": explained})
+            engine.record({"explained_variance": explained})
         if config.whiten_advantages:
-            each = losses.whitened(advantages).split([len(item.log_pi) for item in experience])
-            experience = [replace(item, advantages=own) for item, own in zip(experience, each, strict=True)]
-        if self.state.global_step < self.frozen_steps:
-            for group in self.optimizer.param_groups:  # The scheduler sets them again after the step.
-                group["lr"] *= group["critic"]
-        step_losses = []
-        for batch in self._mini_batches(experience):
-            if step_losses:
-                self.update_weights()
-            step_losses.append(self.accumulate(batch, partial(self._terms, sum(len(item.log_pi) for item in batch))))
-        return fmean(step_losses)
+            experience = _whitened(experience)
+        if engine.state.global_step < self.frozen_steps:
+            for parameters in engine.trainer.optimizer.param_groups:  # The scheduler sets them again after the step.
+                parameters["lr"] *= parameters["critic"]
+        for batch in mini_batches(engine, experience, config.epochs, config.mini_batches):
+            engine.accumulate(batch, partial(self._terms, engine.model, sum(len(item.log_pi) for item in batch)))
 
-    def largest_pass(self) -> LargestPass:
-        return LargestPass.packed(self.longest_rollouts(), self.token_budget, shares_prompts(self.network))
-
-    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
-        return self.model_wrapped(closure=lambda: torch.cat(self._logprobs_and_values(self.network, groups), 1))
-
-    def _mini_batches(self, experience: list[Experience]) -> Iterator[list[Experience]]:
-        generator = np.random.default_rng([self.config.seed, self.state.global_step])
-        for _ in range(self.config.epochs):
-            parts = np.array_split(generator.permutation(len(experience)), self.config.mini_batches)
-            yield from ([experience[place] for place in sorted(part)] for part in parts if len(part))
-
-    def _logprobs_and_values(self, model: nn.Module, groups: Sequence[TokenGroup]) -> list[Tensor]:
-        """[2, tokens] for each response."""
-        logprobs, states = logprobs_and_states(model, groups, self.config.sampling.temperature)
-        values = self.critic.values(groups, torch.cat(states)).split([len(tokens) for tokens in logprobs])
-        return [torch.stack(pair) for pair in zip(logprobs, values, strict=True)]
-
-    def _scaled(self, values: Tensor) -> Tensor:
-        """A critic that was a reward model speaks in that model's points, and is scaled as its scores are."""
-        return self.shaping.scaled(values) if isinstance(self.critic, ValueModel) else values
-
-    def _terms(self, count: int, batch: list[Experience]) -> Terms:
-        """`count` is the tokens of the whole mini-batch."""
-        config = self.config
-        log_pi, values = torch.cat(self._logprobs_and_values(self.network, [item.tokens for item in batch]), 1)
+    def _terms(self, model: nn.Module, tokens: int, batch: list[Experience]) -> Terms:
+        """`tokens` are those of the whole mini-batch."""
+        config = self._ppo
+        log_pi, values = self.forward(model, [item.tokens for item in batch])
         old = torch.cat([torch.stack([item.log_pi, item.values, item.advantages, item.returns]) for item in batch], 1)
         old_log_pi, old_values, advantages, returns = upload(old, log_pi.device)
         policy = losses.clipped_policy(log_pi, old_log_pi, advantages, config.clip_range)
         value = losses.clipped_value(self._scaled(values), old_values, returns, config.value_clip_range)
-        ratio = (log_pi - old_log_pi).detach().exp()
-        by_token = {
+        deviation = ((log_pi - old_log_pi).detach().exp() - 1).abs()
+        per_token = {
             "loss": policy + config.value_weight * value,
-            "policy_loss": policy.detach(),
-            "value_loss": value.detach(),
-            "clip_fraction": (ratio - 1).abs() > config.clip_range,
-            "ratio_deviation": (ratio - 1).abs(),
+            "policy_loss": policy,
+            "value_loss": value,
+            "clip_fraction": deviation > config.clip_range,
+            "ratio_deviation": deviation,
         }
-        lengths = [len(item.log_pi) for item in batch]
-        return {
-            name: torch.stack([own.sum() for own in term.split(lengths)]) / count for name, term in by_token.items()
-        }
+        return {name: sum_by_example(term, batch) / tokens for name, term in per_token.items()}
 
-    def arrange_groups(self, optimizer: torch.optim.Optimizer) -> None:
-        if (critic := self.config.critic).learning_rate or critic.warmup_steps:
-            give_own_groups(optimizer, self.critic, critic.learning_rate)
+    def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+        return torch.cat(self._logprobs_and_values(model, groups), 1)
 
-    def saved_weights(self, checkpoint: Path) -> dict[str, Tensor]:
-        return super().saved_weights(checkpoint) | self.critic.saved(checkpoint)
+    def _logprobs_and_values(self, model: nn.Module, groups: Sequence[TokenGroup]) -> list[Tensor]:
+        """[2, tokens] for each response."""
+        logprobs, states = logprobs_and_states(model, groups, self._ppo.sampling.temperature)
+        values = self._critic.values(groups, torch.cat(states)).split([len(tokens) for tokens in logprobs])
+        return [torch.stack(pair) for pair in zip(logprobs, values, strict=True)]
 
-    # What follows overrides the Trainer.
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        """The critic has a file of its own, so that the rest is a language model. model/ gets no second model."""
-        weights, folder, name = state_dict or self.network.state_dict(), Path(str(output_dir)), self.critic.name
-        delattr(self.network, name)
-        super()._save(output_dir, {key: value for key, value in weights.items() if not key.startswith(f"{name}.")})
-        self.critic.attach(self.network)
-        if self.args.should_save and (isinstance(self.critic, ValueHead) or folder.parent.name == "checkpoints"):
-            self.critic.save(weights, folder)
+    def _scaled(self, values: Tensor) -> Tensor:
+        """Scale the values of a critic that was a reward model as that model's scores are, whose points they are in."""
+        return self.shaping.scaled(values) if isinstance(self._critic, ValueModel) else values
 
 
-def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
-    args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
-    task = Task.of(config, chat, run)
-    set_seed(config.seed)
-    separate = config.critic.kind == "model" and ValueModel(str(config.critic_path), chat, config.lora, args.bf16)
-    model = load_trainable(chat, config.lora, args.bf16)
-    return PpoTrainer(model, args, config, chat, run, task, separate or ValueHead(model)).align(evaluations)
+def _whitened(experience: list[Experience]) -> list[Experience]:
+    """With advantages of mean 0 and deviation 1 over all the tokens."""
+    whitened = losses.whitened(torch.cat([item.advantages for item in experience]))
+    by_prompt = whitened.split([len(item.advantages) for item in experience])
+    return [replace(item, advantages=advantages) for item, advantages in zip(experience, by_prompt, strict=True)]
+
+
+def ppo(config: PpoConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
+    task, critic = Task.of(config, run), None
+    if config.critic.kind == "model":
+        critic = ValueModel(config.critic, str(config.critic_path), task.chat, config.lora, task.args.bf16)
+    model = load_trainable(task.chat, config.lora, task.args.bf16)
+    return Ppo(config, task, critic or ValueHead(config.critic, model)).align(evaluations, model)
+
+
+def dry_run(config: PpoConfig) -> dict[str, Any]:
+    return on_policy.dry_run(config, config.critic_path if config.critic.kind == "model" else None)
 
 
 JOB = Job(
     "ppo",
     PpoConfig,
     ppo,
+    rollout_log.findings,
+    plan=dry_run,
     aligns_policy=True,
-    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("ppo", config),
+    introduction=f"PPO. {rollout_log.HOW_TO_READ}",
 )

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from transformers import TrainingArguments, set_seed
+from transformers import TrainerCallback, TrainerControl, set_seed
 
 from ..core import ranks
 from ..core.errors import UserError
 from ..core.files import write_jsonl
 from ..core.job import Job
 from ..core.run_folder import RunFolder
+from ..data.cleaning.selection import select
 from ..data.labels import Comparison, comparisons, support
 from ..models.chat.template import ChatTemplate
 from ..models.loading.locations import ModelMetadata
@@ -25,14 +25,24 @@ from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
 from .callbacks.benchmarking import BenchmarkedConfig, Benchmarking
+from .dry_run.plan import Workload, plan
+from .engine.inference import values_by
 from .engine.tokenised import Tokenised
-from .engine.trainer import Terms
+from .engine.trainer import Engine, Objective, Terms
 from .preference.card import write_card
+from .preference.comparisons import Comparisons
 from .preference.pair_data import PairData
-from .preference.preferences import PreferenceConfig, PreferenceTrainer
+from .preference.preferences import (
+    HeldOut,
+    PreferenceConfig,
+    accuracy_findings,
+    report_validation,
+    summarise,
+    value_table,
+)
 from .preference.style_removal import StyleTerm
+from .summary import TrainingSummary, last_steps
 
-Label = tuple[list[Comparison], float]  # A row's comparisons, and the probability that they are right.
 LOSSES = {"scaled": losses.bradley_terry, "plain": losses.bradley_terry, "margin": losses.margin_bradley_terry}
 
 
@@ -56,154 +66,170 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
 
 
-class RewardTrainer(PreferenceTrainer):
-    def __init__(
-        self,
-        model: nn.Module,
-        args: TrainingArguments,
-        config: RmConfig,
-        chat: ChatTemplate,
-        run: RunFolder,
-        data: PairData,
-    ) -> None:
-        if data.held_out and args.metric_for_best_model is None:
-            args.metric_for_best_model, args.greater_is_better = "accuracy", True
-        super().__init__(model, args, config, chat, run, data)
-        self.config = config
-        self._style = StyleTerm(data.train.groups, config.style_features) if config.style_term else None
+class BradleyTerry(Objective):
+    """The mean loss over a step's rows. A ranked list's is the mean over its comparisons."""
 
-    def begin(self) -> None:
-        if self._style and (step := self.state.global_step):
-            self._style.load(self.checkpoint(step))
+    def __init__(self, config: RmConfig, data: PairData, max_length: int) -> None:
+        self.rows, self.metadata = data.train.pairs, ModelMetadata(max_length=max_length)
+        self.held_out = data.held_out and HeldOut(data.held_out, _held_out_scores)
+        self.style = StyleTerm(data.train.groups, config.style_features) if config.style_term else None
+        self._config, self._groups = config, data.train.groups
 
-    def save_own_state(self, checkpoint: Path) -> None:
-        if self._style:
-            self._style.save(checkpoint)
-
-    def train_on(self, indices: list[int]) -> float:
-        examples = [self.data.train.pairs[index] for index in indices]
-        labels = {example.index: self._label(example) for example in examples}
-        decided = sum(any(c.strength for c in labels[example.index][0]) for example in examples)
-
-        seen: list[tuple[list[Tokenised], Tensor]] = []
+    def step(self, engine: Engine, indices: list[int]) -> None:
+        rows = [self.rows[index] for index in indices]
+        labels = {row.index: self._label(row) for row in rows}
+        decided_rows = sum(any(comparison.strength for comparison in labels[row.index]) for row in rows)
+        scored: list[tuple[list[Tokenised], Tensor]] = []
 
         def terms(batch: list[Tokenised]) -> Terms:
-            scores = sequence_scores(self.network, [example.tokens for example in batch])
-            seen.append((batch, scores.detach()))
-            loss, accuracy, margin = self._terms(scores, batch, [labels[example.index] for example in batch])
-            watched = {"accuracy": accuracy.detach() / decided, "margin": margin.detach() / decided} if decided else {}
-            return {"loss": loss / len(examples)} | watched
+            scores = self.forward(engine.model, [row.tokens for row in batch])
+            scored.append((batch, scores.detach()))
+            pairs = Comparisons.of(batch, [labels[row.index] for row in batch], scores.device)
+            metrics = {"loss": pairs.row_means(self._pair_loss(batch, pairs, scores)) / len(rows)}
+            if decided_rows:
+                margins = scores[pairs.better] - scores[pairs.worse]
+                metrics["accuracy"] = pairs.row_means(margins > 0, ties=False) / decided_rows
+                metrics["margin"] = pairs.row_means(margins, ties=False) / decided_rows
+            return metrics
 
-        loss = self.accumulate(examples, terms)
-        if self._style:
-            rank_scores: dict[int, list[float]] = {}
-            for batch, scores in seen:
-                split = scores.cpu().split([len(example.tokens.responses) for example in batch])
-                rank_scores |= {example.index: r.tolist() for example, r in zip(batch, split, strict=True)}
-            all_scores = {index: r for each in ranks.gather(rank_scores) for index, r in each.items()}
-            self._style.observe(sorted(all_scores.items()), self.config.loss == "scaled")
+        engine.accumulate(rows, terms)
+        if self.style:
+            self.style.observe(_scores_of_all_ranks(scored), by_strength=self._config.loss == "scaled")
+
+    def _pair_loss(self, batch: list[Tokenised], pairs: Comparisons, scores: Tensor) -> Tensor:
+        """[comparisons]. The style term is in the preference's loss, and not in the centring."""
+        config, styled = self._config, scores
+        if self.style:
+            style = [term for row in batch for term in self.style.of(row.index)]
+            styled = scores + upload(torch.tensor(style, dtype=scores.dtype), scores.device)
+        chosen, rejected = styled[pairs.better], styled[pairs.worse]
+        m = torch.ones_like(pairs.strength) if config.loss == "plain" else pairs.strength
+        preference = partial(LOSSES[config.loss], m=m)
+        if config.soft_labels:
+            shares = [support(self._groups[row.index]) for row in batch]
+            p = upload(torch.tensor([1.0 if share is None else share for share in shares]), scores.device)
+            loss = losses.softened(preference, chosen, rejected, p[pairs.row])
+        else:
+            loss = preference(chosen, rejected)
+        loss = torch.where(pairs.strength > 0, loss, losses.tie(chosen, rejected))
+        if config.centring:
+            loss = loss + config.centring * losses.centring(scores[pairs.better], scores[pairs.worse])
         return loss
 
-    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
-        return self.model_wrapped(closure=lambda: sequence_scores(self.network, groups))
+    def _label(self, row: Tokenised) -> list[Comparison]:
+        label = comparisons(self._groups[row.index])
+        return [comparison for comparison in label if comparison.strength or self._config.use_ties]
 
-    def _label(self, example: Tokenised) -> Label:
-        group = self.data.train.groups[example.index]
-        label = [comparison for comparison in comparisons(group) if comparison.strength or self.config.use_ties]
-        p = support(group) if self.config.soft_labels else None
-        return label, 1.0 if p is None else p
+    def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+        return sequence_scores(model, groups)
 
-    def _terms(self, r: Tensor, batch: list[Tokenised], labels: list[Label]) -> Tensor:
-        """[3, rows]: each row's loss, accuracy and margin, from the scores `r` of all their responses.
+    def measures(self, engine: Engine) -> dict[str, Any]:
+        assert self.held_out is not None
+        validation, margins = self.held_out.validation, self.held_out.margins(engine)
+        return validation.accuracy(margins) | {"calibration": validation.calibration(margins)}
 
-        A ranked list's are the means over its comparisons. Only the preference's loss sees the style term.
-        """
-        places, weights, first = [], [], 0
-        for row, (example, (label, p)) in enumerate(zip(batch, labels, strict=True)):
-            decided = sum(strength > 0 for *_, strength in label)
-            for better, worse, strength in label:
-                places.append((row, first + better, first + worse))
-                weights.append((strength, p, 1 / len(label), 1 / decided if strength > 0 else 0))
-            first += len(example.tokens.responses)
-        rows, better, worse = upload(torch.tensor(places), r.device).unbind(1)
-        m, p, share, share_of_decided = upload(torch.tensor(weights, dtype=r.dtype), r.device).unbind(1)
+    def validate(self, engine: Engine) -> dict[str, Any]:
+        return report_validation(engine, self.measures(engine))
 
-        styled = r
-        if self._style:
-            style = [term for example in batch for term in self._style.of(example.index)]
-            styled = r + upload(torch.tensor(style, dtype=r.dtype), r.device)
-        preference = partial(LOSSES[self.config.loss], m=torch.ones_like(m) if self.config.loss == "plain" else m)
-        both = styled[better], styled[worse]
-        loss = losses.softened(preference, *both, p) if self.config.soft_labels else preference(*both)
-        loss = torch.where(m > 0, loss, losses.tie(*both))
-        chosen, rejected = r[better], r[worse]
-        if self.config.centring:
-            loss = loss + self.config.centring * losses.centring(chosen, rejected)
-        parts = [share * loss, share_of_decided * (chosen > rejected), share_of_decided * (chosen - rejected)]
-        return r.new_zeros(3, len(batch)).index_add(1, rows, torch.stack(parts))
+    def save(self, checkpoint: Path) -> None:
+        if self.style:
+            self.style.save(checkpoint)
 
-    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
-        return self.outputs("validation score", pairs, partial(self.numbers, self.network, sequence_scores))
-
-    def measures(self) -> dict[str, Any]:
-        return super().measures() | {"calibration": self.validation.calibration(self.margins())}
-
-    def summary(self) -> dict[str, Any]:
-        summary = super().summary()
-        if self.data.held_out:
-            summary["calibration"] = summary["validation"].pop("calibration")
-            summary["validation"]["style"] = self.validation.style(self.margins())
-        if best := self.state.best_model_checkpoint:
-            summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
-        return summary | ({"style_term": self._style.estimates()} if self._style else {})
-
-    def notes(self) -> ModelMetadata:
-        return ModelMetadata(max_length=self.chat.max_length)
-
-    # What follows overrides the Trainer.
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Unless the user says when to validate, it is at each checkpoint, where there are several to choose from."""
-        several = self.state.global_step < self.state.max_steps or self.state.best_metric is not None
-        if self.data.held_out and several and "eval_strategy" not in self.config.trainer:
-            self.control.should_evaluate |= self.control.should_save
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-
-    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
-        is_best = super()._determine_best_metric(*args, **kwargs)
-        self.control.should_save |= is_best and self.args.save_strategy != "no"
-        return is_best
+    def load(self, checkpoint: Path) -> None:
+        if self.style:
+            self.style.load(checkpoint)
 
 
-def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> dict[str, Any]:
+def _held_out_scores(engine: Engine, pairs: Sequence[Tokenised]) -> Tensor:
+    return value_table(engine, "validation score", pairs, values_by(engine, engine.model, sequence_scores))
+
+
+def _scores_of_all_ranks(passes: Sequence[tuple[list[Tokenised], Tensor]]) -> list[tuple[int, list[float]]]:
+    """Each row's index with its scores, from the passes of each rank."""
+    by_row: dict[int, list[float]] = {}
+    for batch, scores in passes:
+        for row, row_scores in zip(
+            batch, scores.cpu().split([len(row.tokens.responses) for row in batch]), strict=True
+        ):
+            by_row[row.index] = row_scores.tolist()
+    for rank_scores in ranks.gather(dict(by_row)):
+        by_row |= rank_scores
+    return sorted(by_row.items())
+
+
+class KeepBest(TrainerCallback):
+    """Saves every step that validates best. Unless the user says when to validate, it is at each checkpoint."""
+
+    def __init__(self, validates_at_checkpoints: bool) -> None:
+        self._validates_at_checkpoints = validates_at_checkpoints
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        has_a_choice = state.global_step < state.max_steps or state.best_metric is not None
+        control.should_evaluate |= self._validates_at_checkpoints and has_a_choice and control.should_save
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        sign = 1 if args.greater_is_better else -1
+        is_best = state.best_metric is None or sign * kwargs["metrics"]["eval_accuracy"] > sign * state.best_metric
+        control.should_save |= is_best and args.save_strategy != "no"
+
+
+def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
     args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length, scorer=True, now=run.started())
-    selection = config.selection(run, args.should_save)
+    chat = ChatTemplate(config.model, config, config.max_length, scorer=True)
+    selection = config.selection(run)
     if config.soft_labels and all(support(group) is None for group in selection.train):
         raise UserError("no row of `data` has an `individual_preference`", key="soft_labels")
     data = PairData.of(selection, chat.for_scorer, lists=True, ties=config.use_ties)
+    if data.held_out and args.metric_for_best_model is None:
+        args.metric_for_best_model, args.greater_is_better = "accuracy", True
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16, scorer=True)
     if config.freeze_embeddings:
         unwrapped(model).get_input_embeddings().requires_grad_(False)
-    trainer = RewardTrainer(model, args, config, chat, run, data)
-    benchmarking = Benchmarking(trainer, evaluations)
-    trainer.fit()
-    summary = trainer.summary() | benchmarking.summary()
-    if args.should_save:
-        write_card(run.path / "model", config, summary, chat.max_length)
-    if args.should_save and data.held_out:
-        scored = zip(data.held_out.pairs, trainer.held_out_rewards().tolist(), strict=True)
+    objective = BradleyTerry(config, data, chat.max_length)
+    engine = Engine(model, args, config, chat, run, objective)
+    benchmarking = Benchmarking(engine, evaluations)
+    keep_best = [KeepBest(validates_at_checkpoints="eval_strategy" not in config.trainer)] if data.held_out else []
+    engine.fit(benchmarking, *keep_best)
+
+    summary = _summary(engine, objective, data) | benchmarking.summary()
+    if ranks.is_first():
+        write_card(run.path / "model", config, summary, chat.max_length, generative=False)
+    if ranks.is_first() and (held_out := objective.held_out):
+        scored = zip(held_out.pairs.pairs, held_out.rewards(engine).tolist(), strict=True)
         rows = ({"id": pair.id, "scores": scores, "truncated": pair.tokens.truncated} for pair, scores in scored)
         write_jsonl(run.path / "validation_scores.jsonl", rows)
     return summary
+
+
+def _summary(engine: Engine, objective: BradleyTerry, data: PairData) -> TrainingSummary:
+    summary = summarise(engine, data, objective.measures) | last_steps(engine.run, "loss", "margin")
+    if (held_out := objective.held_out) and (validation := summary.get("validation")):
+        summary["calibration"] = validation.pop("calibration")
+        validation["style"] = held_out.validation.style(held_out.margins(engine))
+    if best := engine.state.best_model_checkpoint:
+        summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
+    if objective.style:
+        summary["style_term"] = objective.style.estimates()
+    return summary
+
+
+def dry_run(config: RmConfig) -> dict[str, Any]:
+    def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
+        return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
+
+    return plan(config, Workload(rows, scorer=True))
 
 
 JOB = Job(
     "rm",
     RmConfig,
     rm,
+    accuracy_findings,
+    plan=dry_run,
     trains_reward_model=True,
     leaves_out_problems=True,
-    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("rm", config),
+    introduction="A scalar reward model. Accuracy is the share of pairs whose chosen response scores strictly higher.",
 )

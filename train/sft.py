@@ -1,42 +1,50 @@
-"""The `sft` job: supervised fine-tuning on responses, through TRL."""
+"""The `sft` job: supervised fine-tuning on responses."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from importlib import import_module
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
-import trl
-from datasets import Dataset
 from torch import Tensor, nn
-from transformers import TrainingArguments, set_seed
+from transformers import set_seed
 
+from ..core import ranks
 from ..core.errors import UserError
-from ..core.job import Job
+from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
 from ..data.cleaning.selection import describe
 from ..data.records import Group, clusters
 from ..data.sources import DataConfig
-from ..models.attention import SharedRow
-from ..models.batching import infer
 from ..models.chat.template import ChatTemplate
-from ..models.kernels.checks import kernels_of
+from ..models.experts import Routers
 from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
-from ..models.passes import TokenGroup, shares_prompts, token_logprobs, unwrapped
+from ..models.logits import chunked_logprobs, logprobs_of
+from ..models.passes import (
+    TokenGroup,
+    logprobs_and_states,
+    response_logprobs,
+    response_states,
+    shares_prompts,
+    unwrapped,
+)
+from ..models.uploads import upload
 from ..stats.intervals import Estimate, mean
+from . import losses
+from .dry_run.plan import Workload, plan
 from .engine.config import TrainConfig
-from .engine.run_trainer import RunTrainer
-from .engine.schedule import Schedule
+from .engine.inference import values_by, values_of_rows
 from .engine.tokenised import Tokenised, tokenise
-from .engine.trial import LargestPass
+from .engine.trainer import Engine, Objective, Terms, sum_by_example
+from .summary import TrainingSummary, counted, last_steps, with_interval
 
 log = logging.getLogger(__name__)
 
-IGNORED = -100  # The label of a token that has no loss.
+PROBE_TOKENS = 16
 
 
 class SftConfig(TrainConfig):
@@ -46,159 +54,165 @@ class SftConfig(TrainConfig):
     eval_data: DataConfig | None = None
     """Held-out rows, whose loss is measured after training and as trainer.eval_strategy asks."""
 
+    @property
+    def validates(self) -> bool:
+        return bool(self.eval_data)
+
 
 class Examples:
     """Each response of each row as tokens, or for a preference the chosen one. Ties are left out and counted."""
 
     def __init__(self, key: str, data: DataConfig, chat: ChatTemplate) -> None:
-        rows, places, ties = data.read(), [], 0
+        rows, ties = data.read(), 0
+        self.row_of: list[int] = []
+        responses: list[int] = []
         for index, row in enumerate(rows):
             if not row.responses:
                 raise UserError(f"row {row.id} has no response to learn from", key=key)
             ties += row.strength == 0
-            places += [(index, n) for n in range(len(row.responses) if row.strength is None else row.strength > 0)]
-        if not places:
+            learnt = len(row.responses) if row.strength is None else int(row.strength > 0)
+            self.row_of += [index] * learnt
+            responses += range(learnt)
+        if not responses:
             raise UserError("every pair is a tie", key=key)
-        self.groups = Lazy[Group](lambda at: replace(row := rows[at[0]], responses=[row.responses[at[1]]]), places)
+
+        def with_one_response(example: int) -> Group:
+            row = rows[self.row_of[example]]
+            return replace(row, responses=[row.responses[responses[example]]])
+
+        self.groups = Lazy(with_one_response, range(len(responses)))
         self.tokenised = tokenise(key, self.groups, chat.for_policy)
         truncated = sum(example.tokens.truncated for example in self.tokenised)
-        self.counts = {"rows": len(rows), "responses": len(places), "ties": ties, "truncated": truncated}
+        self.counts = {"rows": len(rows), "responses": len(responses), "ties": ties, "truncated": truncated}
         log.info("%s: %s", key, describe(self.counts))
 
-
-@dataclass
-class StepSampler:
-    """An epoch of the schedule. Where a step does not divide among the ranks, it is filled up with a blank example."""
-
-    schedule: Schedule
-    ranks: int
-    lengths: Sequence[int]
-    present_step: Callable[[], int]
-    """It gives the epoch, which accelerate does not pass on to a sharded loader that resumes in the middle of one."""
-
-    def __iter__(self) -> Iterator[int]:
-        steps, blank = self.schedule.steps_per_epoch, self.schedule.size
-        first = self.present_step() // steps * steps
-        for step in range(first, first + steps):
-            indices = self.schedule.step(step)
-            if self.ranks > 1:  # Rows of like length then run side by side.
-                indices.sort(key=lambda index: -self.lengths[index])
-            yield from indices + [blank] * (-len(indices) % self.ranks)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    def joined(self, indices: Sequence[int]) -> list[Tokenised]:
+        """These examples, with those of one row as one group. Truncation may have given them different prompts."""
+        by_prompt: dict[tuple[int, bytes], list[Tokenised]] = defaultdict(list)
+        for index in indices:
+            example = self.tokenised[index]
+            by_prompt[self.row_of[index], example.tokens.prompt.numpy().tobytes()].append(example)
+        groups = []
+        for examples in by_prompt.values():
+            responses = list(chain.from_iterable(example.tokens.responses for example in examples))
+            groups.append(replace(examples[0], tokens=TokenGroup(examples[0].tokens.prompt, responses)))
+        return groups
 
 
-def model_inputs(examples: Sequence[Tokenised], batch: list[dict[str, int]]) -> dict[str, Tensor]:
-    """One example to a pass, so that a short row is never padded to a long one."""
-    (index,) = (row["index"] for row in batch)
-    if index == len(examples):
-        ids = examples[0].tokens.prompt[:2].long()[None]
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": torch.full_like(ids, IGNORED)}
-    return _labelled(examples[index].tokens)
+class Sft(Objective):
+    """The mean cross-entropy over a step's response tokens. A mixture of experts adds its load-balancing loss."""
 
+    def __init__(self, model: nn.Module, train: Examples, held_out: Examples | None, batch_size: int) -> None:
+        self.rows, self.metadata = train.tokenised, ModelMetadata()
+        self._train, self._held_out, self._batch_size = train, held_out, batch_size
+        self._routers = Routers(model)
+        # The balance is that of each example's own tokens, so such a model takes one example in a pass.
+        self._packed = not self._routers.balance_weight
+        self._joins_rows = self._packed and shares_prompts(model)
+        self._chunks_logits = shares_prompts(model)
 
-def _labelled(tokens: TokenGroup) -> dict[str, Tensor]:
-    ids = torch.cat([tokens.prompt, *tokens.responses]).long()[None]
-    labels = ids.clone()
-    labels[:, : len(tokens.prompt)] = IGNORED
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    def prepare(self, engine: Engine) -> None:
+        """Compute logits in chunks on the plain path too, if that gives the numbers of the model's own forward."""
+        if self._chunks_logits:
+            return
+        tokens = self.rows[0].tokens
+        probe = [TokenGroup(tokens.prompt[-PROBE_TOKENS:], [tokens.responses[0][:PROBE_TOKENS]])]
+        with engine.inference():
+            is_equal = torch.allclose(
+                _figures_in_chunks(engine.model, probe), self.forward(engine.model, probe), atol=0.02
+            )
+        self._chunks_logits = bool(ranks.least(is_equal))
+        if not self._chunks_logits:
+            log.info("A row's logits are computed all at once, since this model's head is of its own kind.")
 
+    def step(self, engine: Engine, indices: list[int]) -> None:
+        examples = self._train.joined(indices) if self._joins_rows else [self.rows[index] for index in indices]
+        tokens = sum(len(response) for example in examples for response in example.tokens.responses)
+        routers = self._routers
 
-class SftTrainer(RunTrainer, trl.SFTTrainer):
-    def __init__(
-        self,
-        model: nn.Module,
-        args: TrainingArguments,
-        config: SftConfig,
-        chat: ChatTemplate,
-        run: RunFolder,
-        train: Examples,
-        held_out: Examples | None,
-    ) -> None:
-        size = len(train.tokenised)
-        indices = Dataset.from_dict({"index": range(size + 1)})  # The tokens stay in their memory-mapped store.
-        parts = {"processing_class": chat.tokenizer, "data_collator": partial(model_inputs, train.tokenised)}
-        super().__init__(model, args, config, chat, run, size, train_dataset=indices, eval_dataset=indices, **parts)
-        self._train, self._held_out = train, held_out
+        def terms(batch: list[Tokenised]) -> Terms:
+            with routers.recording() as router_logits:
+                per_token = self.forward(engine.model, [example.tokens for example in batch])
+            log_pi, entropy, is_likeliest = (sum_by_example(per_token, batch) / tokens).unbind(1)
+            metrics = {"loss": -log_pi, "entropy": entropy, "mean_token_accuracy": is_likeliest}
+            if not routers.balance_weight:
+                return metrics
+            balance = losses.load_balancing(torch.cat(router_logits), routers.experts_per_token)[None] / len(examples)
+            return metrics | {"loss": routers.balance_weight * balance - log_pi, "aux_loss": balance}
 
-    def notes(self) -> ModelMetadata:
-        return ModelMetadata()
+        engine.accumulate(examples, terms, self._packed)
+        engine.record({"num_tokens": engine.state.num_input_tokens_seen}, is_total=True)
 
-    def largest_pass(self) -> LargestPass:
-        (longest,) = self.longest_rows(self._train.tokenised, 1)
-        return LargestPass(longest.id, [longest.tokens])
+    def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+        if not self._chunks_logits:
+            return torch.cat(logprobs_and_states(model, groups, measure=_token_figures)[0])
+        return _figures_in_chunks(model, groups)
 
-    def trial_output(self, groups: Sequence[TokenGroup]) -> Tensor:
-        inputs = {name: ids.to(self.args.device) for name, ids in _labelled(*groups).items()}
-        return self.model_wrapped(**self._with_layout(inputs), fused_lm_head=True).log_probs
+    def largest_group(self, row: Tokenised) -> TokenGroup:
+        """A step may get all the responses of a row."""
+        siblings = min(self._batch_size, self._train.row_of.count(self._train.row_of[row.index]))
+        return TokenGroup(row.tokens.prompt, [*row.tokens.responses] * (siblings if self._joins_rows else 1))
 
-    def _with_layout(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """A row is a group without responses, so it gets the same attention as in the other jobs."""
-        if not shares_prompts(self.network):
-            return inputs
-        with self.accelerator.autocast():
-            kernels = kernels_of(unwrapped(self.network))
-        return inputs | {"layout": SharedRow([[inputs["input_ids"].shape[1]]], kernels)}
+    def validate(self, engine: Engine) -> dict[str, Any]:
+        return with_interval("loss", self.validation_loss(engine))
 
-    def summary(self) -> dict[str, Any]:
-        summary = self._train.counts | {"steps": self.state.global_step} | self.last_steps("loss")
-        if self._held_out:
-            summary["validation"] = self._held_out.counts | {"loss": self._validation_loss(self._held_out)}
-        return summary
-
-    def _validation_loss(self, held_out: Examples) -> Estimate:
-        """The mean over all response tokens."""
-
-        def work(indices: list[int]) -> list[float]:
-            groups = ([held_out.tokenised[index].tokens] for index in indices)
-            return [-float(infer(self.network, own, token_logprobs, self.token_budget)[0][0].mean()) for own in groups]
-
-        losses = self.spread([example.tokens.longest() for example in held_out.tokenised], work)
-        return mean(losses, clusters(held_out.groups), [len(own.tokens.responses[0]) for own in held_out.tokenised])
-
-    # What follows overrides the Trainer.
-
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        lengths = [own.tokens.longest() for own in self._train.tokenised]
-        return StepSampler(self.schedule, self.args.world_size, lengths, lambda: self.state.global_step)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.accelerator.sync_gradients:
-            self.step_ids = [self._train.tokenised[index].id for index in self.schedule.step(self.state.global_step)]
-        return super().training_step(*args, **kwargs)
-
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, self._with_layout(inputs), *args, **kwargs)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def validation_loss(self, engine: Engine) -> Estimate:
+        """The mean over all held-out response tokens."""
         assert self._held_out is not None
-        return self.report_validation("loss", self._validation_loss(self._held_out))
+        rows, log_pi = self._held_out.tokenised, values_by(engine, engine.model, response_logprobs)
+        lengths = [len(row.tokens.responses[0]) for row in rows]
+        sums = values_of_rows(engine, "validation pass", rows, log_pi)
+        means = [-total / length for (total,), length in zip(sums, lengths, strict=True)]
+        return mean(means, clusters(self._held_out.groups), lengths)
 
 
-def sft(config: SftConfig, run: RunFolder) -> dict[str, Any]:
-    args = config.training_arguments(
-        run.path,
-        trl.SFTConfig,
-        gradient_accumulation_steps=-(-config.batch_size // config.launch.ranks),
-        dataset_kwargs={"skip_prepare_dataset": True},
-        remove_unused_columns=False,
-        max_length=None,
-    )
-    chat = ChatTemplate(config.model, config, config.max_length, now=run.started())
+def _figures_in_chunks(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+    states = response_states(model, groups)
+    targets = upload(torch.cat([response for group in groups for response in group.responses]), states.device)
+    return chunked_logprobs(unwrapped(model), states, targets, 1, _token_figures)
+
+
+def _token_figures(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """[tokens, 3]: each target's log-probability, the entropy there, and whether the target is the likeliest token."""
+    with torch.no_grad():
+        entropy = torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1)
+        is_likeliest = logits.argmax(-1) == targets.to(logits.device)
+    return torch.stack([logprobs_of(logits, targets, temperature), entropy, is_likeliest.float()], 1)
+
+
+def sft(config: SftConfig, run: RunFolder) -> TrainingSummary:
+    args = config.training_arguments(run.path)
+    chat = ChatTemplate(config.model, config, config.max_length)
     train = Examples("data", config.data, chat)
     held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16)
-    trainer = SftTrainer(model, args, config, chat, run, train, held_out)
-    trainer.fit()
-    return trainer.summary()
+    objective = Sft(model, train, held_out, config.batch_size)
+    engine = Engine(model, args, config, chat, run, objective)
+    engine.fit()
+    summary = counted(train.counts, engine.state.global_step) | last_steps(run, "loss")
+    if held_out:
+        summary["validation"] = held_out.counts | {"loss": objective.validation_loss(engine)}
+    return summary
+
+
+def findings(summary: TrainingSummary) -> Findings:
+    if "last_steps" in summary:
+        yield "training loss, last steps", summary["last_steps"]["loss"]
+    if "validation" in summary:
+        yield "validation loss", summary["validation"]["loss"]
+
+
+def dry_run(config: SftConfig) -> dict[str, Any]:
+    return plan(config, Workload(lambda chat: Examples("data", config.data, chat).tokenised))
 
 
 JOB = Job(
     "sft",
     SftConfig,
     sft,
+    findings,
+    plan=dry_run,
     validates_by_loss=True,
-    plan=lambda config: import_module("prefloop.train.dry_run.plan").plan("sft", config),
+    introduction="Supervised fine-tuning. The loss is the cross-entropy of a response token.",
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..batching import infer
@@ -40,7 +41,10 @@ class OwnSampler:
 
 @dataclass(frozen=True)
 class Rollout:
-    """The tensors are [tokens], but for `others`: [what else the forward pass gave, tokens]."""
+    """The tensors are [tokens], and `others` is [what else the forward pass gave, tokens].
+
+    Those of a pass that was not asked for are empty.
+    """
 
     ids: Tensor
     text: str
@@ -55,32 +59,34 @@ class Rollout:
         return float((self.log_pi - self.log_ref).sum())
 
 
+def logprobs_at(temperature: float) -> Forward:
+    """The pass that gives log-probabilities alone. Greedy samples get those of temperature 1."""
+    return lambda model, groups: [logprobs[None] for logprobs in token_logprobs(model, groups, temperature or 1)]
+
+
 @dataclass(frozen=True)
 class RolloutMaker:
     source: RolloutSource
     model: nn.Module
-    reference: Reference
+    reference: Reference | None
     chat: ChatTemplate
     sampling: SamplingConfig
     token_budget: int
 
-    def __call__(
-        self, prompts: Sequence[Tensor], seeds: Sequence[int], forward: Forward | None = None
-    ) -> list[list[Rollout]]:
-        """A source's own log-probabilities drift from those of a forward pass, and the first ratio must be 1."""
+    def __call__(self, prompts: Sequence[Tensor], seeds: Sequence[int], forward: Forward | None) -> list[list[Rollout]]:
+        """Sample each prompt, and run the policy's `forward` and the reference on the samples, where there are any.
 
-        def logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> list[Tensor]:
-            return [own[None] for own in token_logprobs(model, groups, self.sampling.temperature or 1)]
-
+        A source's own log-probabilities are not used. They drift from a forward pass, and the first ratio must be 1.
+        """
         sampled = self.source.sample(prompts, seeds, self.sampling)
-        tokens = [TokenGroup(prompt, responses) for prompt, responses in zip(prompts, sampled, strict=True)]
-        policy = infer(self.model, tokens, forward or logprobs, self.token_budget)
-        with self.reference.model() as model:
-            reference = infer(model, tokens, logprobs, self.token_budget)
-        return [
-            [
-                Rollout(ids, *self.chat.decode(ids), ours[0], theirs[0], ours[1:])
-                for ids, ours, theirs in zip(*own, strict=True)
-            ]
-            for own in zip(sampled, policy, reference, strict=True)
-        ]
+        groups = [TokenGroup(prompt, responses) for prompt, responses in zip(prompts, sampled, strict=True)]
+        policy = reference = [[torch.empty(1, 0)] * len(responses) for responses in sampled]
+        if forward:
+            policy = infer(self.model, groups, forward, self.token_budget)
+        if self.reference:
+            with self.reference.model() as model:
+                reference = infer(model, groups, logprobs_at(self.sampling.temperature), self.token_budget)
+        return [list(map(self._rollout, *of_prompt)) for of_prompt in zip(sampled, policy, reference, strict=True)]
+
+    def _rollout(self, ids: Tensor, policy: Tensor, reference: Tensor) -> Rollout:
+        return Rollout(ids, *self.chat.decode(ids), policy[0], reference[0], policy[1:])

@@ -41,7 +41,7 @@ def assert_same_run(actual, expected, atol=1e-5):
     weights.assert_same(actual, expected, atol)
     logs = [tiny.read_rows(Path(folder, "metrics.jsonl")) for folder in (actual, expected)]
     for ours, theirs in zip(*logs, strict=True):
-        for name in theirs.keys() - {"entropy", "num_tokens", "mean_token_accuracy"}:  # TRL averages these by pass.
+        for name in theirs:
             assert ours[name] == pytest.approx(theirs[name], abs=1e-3)
         assert ours.get("learning_rate") == pytest.approx(theirs.get("learning_rate"))
 

@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import constants
 
 from prefloop.core.errors import RunError, UserError
-from prefloop.train.dpo import DpoTrainer
+from prefloop.train.dpo import Dpo
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_listing_ends_quietly_when_its_reader_does():
 
 
 def test_running_out_of_memory(run, policy, preferences, monkeypatch):
-    monkeypatch.setattr(DpoTrainer, "train_on", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(Dpo, "step", lambda *_: torch.empty(2**58))
     with pytest.raises(RunError, match=r"(?s)allocate.*lower micro_batch_tokens"):
         run("dpo", model=policy, data=preferences)
 

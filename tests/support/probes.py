@@ -14,7 +14,7 @@ from prefloop.models.chat.template import Encoder
 from prefloop.models.loading import sharding
 from prefloop.models.loading import weights as loading
 from prefloop.train.engine import tokenised
-from prefloop.train.engine.trainer import GroupTrainer
+from prefloop.train.engine.hf_trainer import HfTrainer
 
 
 @contextmanager
@@ -67,29 +67,29 @@ def tokens():
 @contextmanager
 def training_tokens():
     """The number of tokens of each forward pass with gradients, and the number of calls of the engine."""
-    seen, backward = {"passes": [], "calls": 0}, GroupTrainer._backward
+    seen, backward = {"passes": [], "calls": 0}, HfTrainer.backward
 
-    def noted(trainer, *arguments):
+    def noted(trainer, *arguments, **keys):
         with tiny.embedded_tokens() as passes:
-            terms = backward(trainer, *arguments)
+            terms = backward(trainer, *arguments, **keys)
         seen["passes"] += passes
         seen["calls"] += 1
         return terms
 
-    with patch.object(GroupTrainer, "_backward", noted):
+    with patch.object(HfTrainer, "backward", noted):
         yield seen
 
 
 @contextmanager
 def infinite_gradient():
     """Make the second rank's gradient infinite, from the third step on."""
-    backward = GroupTrainer._backward
+    backward = HfTrainer.backward
 
-    def spoilt(trainer, compute, weight, last):
+    def spoilt(trainer, compute, weight, is_last):
         bad = trainer.state.global_step >= 2 and os.environ["RANK"] == "1"
-        return backward(trainer, compute, torch.inf if bad else weight, last)
+        return backward(trainer, compute, torch.inf if bad else weight, is_last)
 
-    with patch.object(GroupTrainer, "_backward", spoilt):
+    with patch.object(HfTrainer, "backward", spoilt):
         yield
 
 

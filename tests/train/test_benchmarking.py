@@ -46,9 +46,16 @@ def test_each_checkpoint_gets_the_figures_that_bench_gives_it(run, policy, prefe
 def test_the_ways_to_name_benchmarks_and_their_mistakes(run, policy, preferences):
     keys = (f"model={policy}", f"data={preferences}")
     named = load_recipe("rm", *keys, "benchmarks=[judgebench,rewardbench2]").benchmarks
-    assert [own.data.sources[0].path for own in named.values()] == ["ScalerLab/JudgeBench", "allenai/reward-bench-2"]
-    own = load_recipe("rm", *keys, "benchmarks.own=偏好 (1).jsonl", "benchmarks.own.data.limit=3").benchmarks["own"]
-    assert (own.benchmark, own.data.sources[0].path, own.data.sources[0].limit) == ("preferences", "偏好 (1).jsonl", 3)
+    assert [benchmark.data.sources[0].path for benchmark in named.values()] == [
+        "ScalerLab/JudgeBench",
+        "allenai/reward-bench-2",
+    ]
+    custom = load_recipe("rm", *keys, "benchmarks.own=偏好 (1).jsonl", "benchmarks.own.data.limit=3").benchmarks["own"]
+    assert (custom.benchmark, custom.data.sources[0].path, custom.data.sources[0].limit) == (
+        "preferences",
+        "偏好 (1).jsonl",
+        3,
+    )
     with pytest.raises(UserError, match="rmbench is none of"):
         load_recipe("rm", *keys, "benchmarks=[rmbench]")
     with pytest.raises(UserError, match=r"benchmarks\.rm_bench\.data: row 0: RM-Bench has three"):
@@ -61,6 +68,6 @@ def test_the_summary_has_the_figures_of_the_best_checkpoint_where_that_is_the_mo
     keys = weights.trainer_keys(learning_rate=3e-3, max_steps=4, eval_steps=1, save_steps=4, eval_strategy="steps")
     keys += ["trainer.load_best_model_at_end=true", f"benchmarks.own={opposite}"]
     summary = run("rm", *keys, model=policy, data=preferences, eval_data=opposite).summary
-    own = summary["benchmarks"]["own"]
-    assert summary["best_checkpoint"] == f"checkpoints/checkpoint-{own['step']}" and own["step"] < 4
-    assert own["overall"]["value"] == summary["validation"]["accuracy"]["value"]
+    figures = summary["benchmarks"]["own"]
+    assert summary["best_checkpoint"] == f"checkpoints/checkpoint-{figures['step']}" and figures["step"] < 4
+    assert figures["overall"]["value"] == summary["validation"]["accuracy"]["value"]

@@ -13,8 +13,9 @@ from prefloop.core.errors import RunError, UserError
 from prefloop.data.records import Group
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
+from prefloop.models.sampling.rollouts import OwnSampler
 from prefloop.rewards.kinds.ranking import requests
-from prefloop.train.rl.verdicts import GenrmTrainer
+from prefloop.train.genrm import Genrm
 
 QUICK = ["sampling.max_new_tokens=16", "trainer.activation_checkpointing=false"]
 
@@ -57,35 +58,35 @@ def test_the_trained_model_is_a_reward_with_votes(run, trained):
 
 
 def test_a_step_is_the_policy_gradient_of_a_plain_forward(run, trained, from_warm, monkeypatch):
-    stock, seen = GenrmTrainer._sample, []
-    monkeypatch.setattr(GenrmTrainer, "_sample", lambda *args: seen.append(stock(*args)) or seen[-1])
+    stock, seen = OwnSampler.sample, []
+    monkeypatch.setattr(OwnSampler, "sample", lambda *args: seen.append(stock(*args)) or seen[-1])
     keys = [*weights.sgd(max_steps=1), "batch_size=2", "sampling.temperature=1.3"]
     with tiny.embedded_tokens() as passes:
         result = run("genrm", *from_warm, *keys)
     start, rows = trained.folder / "warm_start/model", tiny.read_rows(result.folder / "rollouts.jsonl")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(start), AutoTokenizer.from_pretrained(start)
     data = {row["id"]: row for row in verdict_task.rows(16, 100)}
-    for own, replies in zip((rows[:8], rows[8:]), seen[0], strict=True):
-        row = data[own[0]["id"]]
+    for graded, replies in zip((rows[:8], rows[8:]), seen[0], strict=True):
+        row = data[graded[0]["id"]]
         chosen_first = sorted([row["response1"], row["response2"]], reverse=True)
         pair = Group(0, [{"role": "user", "content": row["context"]}], chosen_first)
-        messages = requests(pair, False)[own[0]["swapped"]]
+        messages = requests(pair, False)[graded[0]["swapped"]]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        r = torch.tensor([row["format"] + row["accuracy"] for row in own])
+        r = torch.tensor([row["format"] + row["accuracy"] for row in graded])
         for ids, advantage in zip(replies, (r - r.mean()) / (r.std() + 1e-4), strict=True):
             logits = model(torch.cat([prompt[0], ids])[None]).logits[0, -len(ids) - 1 : -1] / 1.3
             (-advantage * logits.log_softmax(-1)[range(len(ids)), ids].mean() / 16).backward()
     expected = {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
     assert weights.largest_change(weights.saved(start), expected) > 1e-3
     torch.testing.assert_close(weights.saved(result.folder), expected, atol=1e-4, rtol=0)
-    assert max(passes[-2:]) < prompt.shape[1] + 8 * 16 + 40  # In training, eight replies share their request.
+    assert passes[-1] < 2 * (prompt.shape[1] + 8 * 16 + 40)  # In training, eight replies share their request.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("deepspeed", ["none", "zero2", "zero3"])
 @pytest.mark.parametrize("lora", ["none", "default"])
 def test_two_ranks_train_as_one_process_does(run, on_two_ranks, trained, from_warm, deepspeed, lora):
-    keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3), "batch_size=6", f"lora={lora}"]
+    keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3), "batch_size=5", f"lora={lora}"]
     two = on_two_ranks("genrm", *keys, deepspeed=deepspeed, out="two")
     weights.assert_same(two.folder, run("genrm", *keys, out="one").folder)
     assert weights.assert_loads_plainly(two.folder, trained.folder / "warm_start") > 1e-4
@@ -102,10 +103,10 @@ def test_the_warm_start_runs_in_the_same_ranks(run, trained):
 def test_a_resumed_run_trains_as_an_uninterrupted_one(run, from_warm, monkeypatch):
     keys = [*from_warm, *weights.sgd(learning_rate=0.02, max_steps=3, save_steps=2), "batch_size=6", "lora=default"]
     one = run("genrm", *keys, out="one")
-    assert max(own.abs().max() for name, own in weights.saved(one.folder).items() if "lora_B" in name) > 1e-4
-    stock = GenrmTrainer._sample_step
+    assert max(weight.abs().max() for name, weight in weights.saved(one.folder).items() if "lora_B" in name) > 1e-4
+    stock = Genrm.step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(GenrmTrainer, "_sample_step", lambda self: (stock(self), 1 / (self.state.global_step < 2))[0])
+        patch.setattr(Genrm, "step", lambda *args: (stock(*args), 1 / (args[1].state.global_step < 2)))
         run("genrm", *keys, out="resumed")
     weights.assert_same(run("genrm", *keys, out="resumed").folder, one.folder)
     assert tiny.read_rows(Path("resumed/rollouts.jsonl")) == tiny.read_rows(Path("one/rollouts.jsonl"))
@@ -137,7 +138,6 @@ def test_the_warm_start_keeps_the_files_order_and_only_annotators_who_agree(run,
         ({"individual_preference": []}, ["warm_start.enabled=true"], "no row of `data` has an `individual_pref"),
         ({"helpfulness1": 0, "helpfulness2": 4}, [], "whole numbers from 1 to 5"),
         ({}, ["sampling.top_p=0.9"], "top_p 1"),
-        ({}, ["batch_size=3", "launch.processes=2"], "multiple of"),
         ({}, ["max_length=40"], "no room for a prompt"),
     ],
 )

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from prefloop.models.passes import TokenGroup
 from prefloop.models.sampling.rollouts import Rollout
 from prefloop.train import losses
-from prefloop.train.engine.schedule import Schedule, balance
+from prefloop.train.engine.schedule import Schedule
 from prefloop.train.ppo import Experience
 from prefloop.train.rl.on_policy import Rewarded
 from prefloop.train.rl.shaping import Shaping, ShapingConfig
@@ -49,7 +49,7 @@ def test_a_response_that_ends_early_takes_nothing_from_the_next_one():
 
     prompt = SimpleNamespace(id=0, tokens=TokenGroup(tensor([1]), []))
     rollouts = [rollout([2.0], [1.0]), rollout([0.0, -2.0], [7.0, 4.0])]
-    values = [own.others[0] for own in rollouts]
+    values = [rollout.others[0] for rollout in rollouts]
     experience = Experience.of(Rewarded(prompt, rollouts, [5.0, 1.0], kl_coef=0.5), values, gamma=0.5, lam=0.5)
     # r = (5 − 1) and (0, 1 + 1), so δ = (4 − 1) and (0 + 0.5·4 − 7, 2 − 4).
     assert_close(experience.advantages, tensor([3.0, -5 + 0.25 * -2, -2.0]))
@@ -99,10 +99,6 @@ def test_an_epoch_has_every_group_once(size, batch_size, seed, epoch):
     schedule = Schedule(size, batch_size, seed)
     steps = range(epoch * schedule.steps_per_epoch, (epoch + 1) * schedule.steps_per_epoch)
     assert sorted(index for step in steps for index in schedule.step(step)) == list(range(size))
-
-
-def test_a_long_document_gets_a_rank_to_itself():
-    assert balance([10, 64_000, 30, 20], 2) == [[1], [2, 3, 0]]
 
 
 def test_margin_soft_labels_ties_and_centring():

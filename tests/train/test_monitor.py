@@ -85,7 +85,10 @@ def test_a_second_reward_that_compares_meets_the_starting_policys_answers(rloo, 
     shown = [set(rules.fields(request).values()) for request in requests]
     for before, after in zip(samples[:3], samples[3:], strict=True):
         assert before["response"] != after["response"] and after["second_reward"] is not None
-        assert any({before["response"].strip(), after["response"].strip()} <= {x.strip() for x in own} for own in shown)
+        assert any(
+            {before["response"].strip(), after["response"].strip()} <= {x.strip() for x in responses}
+            for responses in shown
+        )
 
 
 def test_the_best_is_kept_without_other_checkpoints_and_is_no_step_of_the_warm_up(ppo, monitor):
@@ -101,7 +104,9 @@ def test_a_second_reward_that_stops_scoring_is_a_warning_and_chooses_no_best(rlo
     source = "calls = []\ndef reward(prompt, responses):\n    calls.append(1)\n"
     Path("second.py").write_text(source + "    return [1.0 if len(calls) <= 26 else None for r in responses]\n")
     summary = rloo("trainer.max_steps=1", *monitor, "monitor.best=second_reward").summary
-    assert [own["kind"] for own in summary["monitor"]["warnings"]] == ["unscored"] and "best_checkpoint" not in summary
+    assert [warning["kind"] for warning in summary["monitor"]["warnings"]] == [
+        "unscored"
+    ] and "best_checkpoint" not in summary
     assert "model/ holds step 1, the last, since no step had a held-out second reward." in summary["findings"]
 
 

@@ -52,9 +52,9 @@ def test_a_reward_model_with_another_tokenizer_scores_the_text(align, job):
 
 def test_every_end_of_sequence_id_ends_a_response(align, job, tmp_path, monkeypatch):
     ends, sampled, sample = list(range(2, 80)), [], OwnSampler.sample
-    monkeypatch.setattr(OwnSampler, "sample", lambda *args: sampled.extend(own := sample(*args)) or own)
+    monkeypatch.setattr(OwnSampler, "sample", lambda *args: sampled.extend(new := sample(*args)) or new)
     result = align(job, "trainer.max_steps=1", "sampling.n=8", model=tiny.save(tmp_path / "m", eos_token_id=ends))
-    responses = [ids.tolist() for own in sampled for ids in own]
+    responses = [ids.tolist() for group in sampled for ids in group]
     assert not any(set(ids[:-1]) & set(ends) for ids in responses)
     assert len({ids[-1] for ids in responses} & set(ends)) > 10
     assert [row["finished"] for row in rows(result)].count(True) == sum(ids[-1] in ends for ids in responses)
@@ -64,9 +64,11 @@ def test_every_end_of_sequence_id_ends_a_response(align, job, tmp_path, monkeypa
 def test_a_models_own_sampling_settings_do_not_leak_in(align, job, policy):
     settings = {"top_k": 1, "top_p": 0.1, "temperature": 0.1, "repetition_penalty": 9.0, "min_p": 0.9}
     GenerationConfig(do_sample=True, eos_token_id=2, **settings).save_pretrained(shutil.copytree(policy, "own"))
-    plain, own = (align(job, *weights.sgd(learning_rate=0.1, max_steps=2), model=name) for name in (policy, "own"))
-    assert rows(own) == rows(plain) and len({row["response"] for row in rows(own)}) > 28
-    weights.assert_same(own.folder, plain.folder, atol=0)
+    plain, configured = (
+        align(job, *weights.sgd(learning_rate=0.1, max_steps=2), model=name) for name in (policy, "own")
+    )
+    assert rows(configured) == rows(plain) and len({row["response"] for row in rows(configured)}) > 28
+    weights.assert_same(configured.folder, plain.folder, atol=0)
     with pytest.raises(UserError, match=f"sampling: {job.upper()} must sample"):
         align(job, "sampling.top_p=0.9")
 
@@ -88,7 +90,7 @@ def test_a_failed_reward_is_left_out_and_counted(align, job, monkeypatch):
     keys = (*weights.sgd(learning_rate=0.1, max_steps=1), "sampling.n=4")
     scripted.dictate(monkeypatch)
     failing = align(job, *keys, reward="len(r) or None", out="failing")
-    scripted.dictate(monkeypatch, [own for own in scripted.RESPONSES if len(own) > 1])
+    scripted.dictate(monkeypatch, [ids for ids in scripted.RESPONSES if len(ids) > 1])
     without = align(job, *keys, "sampling.n=3", reward="len(r)", out="without")
     assert (failing.summary["rollouts"], failing.summary["failures"], without.summary["failures"]) == (16, 4, 0)
     assert rows(failing, "metrics")[0]["grad_norm"] > 0.1

@@ -79,7 +79,7 @@ def test_the_first_ratio_is_1_and_the_first_kl_is_0(ppo, tmp_path, architecture)
 def test_each_mini_batch_of_each_epoch_is_an_update(ppo):
     result = ppo("trainer.max_steps=1", "trainer.optim=adamw_torch", batch_size=5, mini_batches=2, epochs=3)
     state = torch.load(result.folder / "checkpoints/checkpoint-1/optimizer.pt")["state"]
-    assert {int(own["step"]) for own in state.values()} == {6}
+    assert {int(moments["step"]) for moments in state.values()} == {6}
 
 
 @pytest.mark.parametrize("critic", ["head", "model"])
@@ -115,8 +115,8 @@ def test_a_critic_starts_from_a_reward_models_adapter_and_resumes(run, ppo, poli
     weights.assert_same("cut", "whole", atol=0)
     torch.testing.assert_close(critic_of("cut", 4), critic_of("whole", 4), atol=0, rtol=0)
     assert weights.largest_change(critic_of("cut", 2), critic_of("cut", 4)) > 1e-4
-    assert {min(own.shape) for own in critic_of("cut", 4).values()} == {4, 1}
-    assert {min(own.shape) for own in weights.saved("cut").values()} == {16}
+    assert {min(weight.shape) for weight in critic_of("cut", 4).values()} == {4, 1}
+    assert {min(weight.shape) for weight in weights.saved("cut").values()} == {16}
 
 
 def test_a_run_that_was_killed_ends_with_the_same_weights(run, policy, scorer, preferences):

@@ -10,7 +10,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from prefloop.core.errors import RunError, UserError
-from prefloop.train import losses
 from prefloop.train.dpo import LOSSES, Loss
 
 
@@ -159,7 +158,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(run, policy, preferences, job
 def test_a_nan_stops_the_run_with_the_row_and_keeps_the_last_checkpoint(
     run, policy, preferences, monkeypatch, fault, message
 ):
-    faults, stock = iter([lambda x: x, lambda x: x, fault]), losses.dpo
+    faults, stock = iter([lambda x: x, lambda x: x, fault]), LOSSES["dpo"].function
     monkeypatch.setitem(LOSSES, "dpo", Loss(lambda *args: next(faults)(stock(*args)), per_token=False))
     with pytest.raises(RunError, match=f"Step 3: the {message}"):
         run("dpo", "trainer.save_steps=1", model=policy, data=preferences, batch_size=1, out="out")

@@ -7,15 +7,16 @@ import pytest
 import tiny
 import weights
 
-from prefloop.train import dpo as dpo_module
-from prefloop.train.dpo import DpoTrainer
+from prefloop.train.dpo import Dpo
+from prefloop.train.engine import inference
+from prefloop.train.preference import reference_pass
 
 
 @pytest.fixture
 def dpo(run, policy, preferences, monkeypatch):
     """Runs `dpo`, and gives its result and the number of pairs that its reference pass computed."""
-    stock, computed = DpoTrainer.numbers, []
-    monkeypatch.setattr(DpoTrainer, "numbers", lambda *args: computed.append(len(args[-1])) or stock(*args))
+    stock, computed = inference.infer, []
+    monkeypatch.setattr(inference, "infer", lambda *args: computed.append(len(args[1])) or stock(*args))
 
     def dpo(*arguments, **keys):
         computed.clear()
@@ -57,7 +58,7 @@ def test_other_weights_template_tokens_or_precision_are_computed_anew(dpo, tmp_p
 
 def test_a_second_model_is_gone_before_the_first_step_and_is_not_loaded_again(dpo, tmp_path, monkeypatch):
     reference = dpo("trainer.learning_rate=1e-2", lora="default")[0].folder
-    load, train_on, loaded = dpo_module.load_like, DpoTrainer.train_on, []
+    load, step, loaded = reference_pass.load_like, Dpo.step, []
 
     def noted(*args):
         model = load(*args)
@@ -66,10 +67,10 @@ def test_a_second_model_is_gone_before_the_first_step_and_is_not_loaded_again(dp
 
     def alone(*args):
         assert [weight() for weight in loaded] == [None]
-        return train_on(*args)
+        return step(*args)
 
-    monkeypatch.setattr(dpo_module, "load_like", noted)
-    monkeypatch.setattr(DpoTrainer, "train_on", alone)
+    monkeypatch.setattr(reference_pass, "load_like", noted)
+    monkeypatch.setattr(Dpo, "step", alone)
     gc.disable()
     try:
         first, second = (dpo(reference=reference, out=out)[0] for out in ("first", "second"))
@@ -81,15 +82,15 @@ def test_a_second_model_is_gone_before_the_first_step_and_is_not_loaded_again(dp
 
 def test_an_interrupted_reference_pass_goes_on_where_it_stopped(dpo, tmp_path, monkeypatch):
     data = tiny.write_rows(tmp_path / "many.jsonl", tiny.preference_rows(70))
-    stock = DpoTrainer.numbers
+    stock = inference.infer
 
     def stop_at_the_short_chunk(*args):
-        if len(args[-1]) < 64:
+        if len(args[1]) < 64:
             raise KeyboardInterrupt
         return stock(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DpoTrainer, "numbers", stop_at_the_short_chunk)
+        patch.setattr(inference, "infer", stop_at_the_short_chunk)
         dpo(data=data, batch_size=70)
     assert dpo(data=data, batch_size=70)[1] == 6
 

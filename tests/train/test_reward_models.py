@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group
+from prefloop.train.engine.trainer import Engine
 from prefloop.train.preference.validation import Validation
-from prefloop.train.rm import RewardTrainer
 
 SIDES = ("chosen", "rejected")
 
@@ -69,7 +69,7 @@ def test_padding_side_and_a_tokenizer_that_adds_a_bos_change_no_score(run, prefe
     texts = [tokenizer.apply_chat_template(r["prompt"] + r[key], tokenize=False) for r in rows for key in SIDES]
     ids = [tokenizer(text, return_tensors="pt")["input_ids"] for text in texts]
     assert ids[0][0, :2].tolist() == [0, 0]
-    expected = [model(own[:, 1:]).logits.item() for own in ids]
+    expected = [model(row[:, 1:]).logits.item() for row in ids]
     folder = run("rm", "trainer.learning_rate=0", model=start, data=preferences, eval_data=preferences).folder
     with served.in_thread("reward=model", f"reward.path={folder}") as url:
         sources = [served.call(f"{url}/score", rows)[1], tiny.read_rows(folder / "validation_scores.jsonl")]
@@ -81,8 +81,8 @@ def test_an_exported_policy_is_its_base_with_the_adapter(run, policy, preference
     folder = run("sft", "trainer.learning_rate=0.05", model=policy, data=preferences, lora="default").folder
     ids = torch.arange(3, 30)[None]
     merged, adapted, base = (
-        AutoModelForCausalLM.from_pretrained(own)(ids).logits
-        for own in (run("export", model=folder).folder / "model", folder / "model", policy)
+        AutoModelForCausalLM.from_pretrained(path)(ids).logits
+        for path in (run("export", model=folder).folder / "model", folder / "model", policy)
     )
     assert (merged - adapted).abs().max() < 1e-4 < 0.1 < (merged - base).abs().max()
     halved = weights.saved(run("export", model=folder, dtype="bfloat16").folder)
@@ -136,7 +136,7 @@ def dirty(tmp_path):
     train = [*rows[:7], rows[0], rows[1] | {"strength": 0}, rows[2] | {"rejected": rows[2]["chosen"]}]
     leak = rows[6] | {"prompt": rows[6]["prompt"][0]["content"].upper()}
     files = {"data": train, "eval_data": [leak, *rows[7:]], "benchmark_data": [{"prompt": rows[5]["prompt"]}]}
-    return {key: tiny.write_rows(tmp_path / f"{key}.jsonl", own) for key, own in files.items()}
+    return {key: tiny.write_rows(tmp_path / f"{key}.jsonl", rows) for key, rows in files.items()}
 
 
 @pytest.mark.parametrize("job", ["rm", "dpo"])
@@ -178,7 +178,7 @@ def test_validation_by_slice_beside_picking_the_longer_and_its_calibration():
     figures, calibration = Validation(pairs).accuracy(margins), Validation(pairs).calibration(margins)
 
     def values(estimates):
-        return {label: (round(own["value"], 3), own["n"]) for label, own in estimates.items()}
+        return {label: (round(estimate["value"], 3), estimate["n"]) for label, estimate in estimates.items()}
 
     assert values(figures["languages"]) == {"de": (1, 2), "zh": (0, 2)}
     assert values(figures["domains"]) == {"Code": (0.667, 3), "chat": (0, 1)}
@@ -209,8 +209,8 @@ def test_the_best_checkpoint_is_kept_although_training_makes_the_model_worse(run
 
 def test_languages_are_drawn_by_their_temperature(run, scorer, tmp_path, monkeypatch):
     rows = [row | {"language": "rare" if i < 2 else "common"} for i, row in enumerate(tiny.preference_rows(20))]
-    stock, seen = RewardTrainer.accumulate, []
-    monkeypatch.setattr(RewardTrainer, "accumulate", lambda *args: seen.extend(args[1]) or stock(*args))
+    stock, seen = Engine.accumulate, []
+    monkeypatch.setattr(Engine, "accumulate", lambda *args: seen.extend(args[1]) or stock(*args))
     run("rm", model=scorer, data=tiny.write_rows(tmp_path / "rows.jsonl", rows), language_temperature=2)
     assert (sum(pair.id < 2 for pair in seen), len(seen)) == (5, 20)  # √2 to √18 is 1 to 3.
 

@@ -1,3 +1,4 @@
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import trl
 import weights
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl.generation.vllm_generation import VLLMGeneration
 
 from prefloop.core.errors import UserError
 
@@ -43,6 +45,11 @@ def test_vllm_gets_the_options_the_stop_ids_and_each_steps_weights(rloo, monkeyp
     events = []
 
     class Engine(SimpleNamespace):
+        def __init__(self, **options):
+            arguments = inspect.signature(VLLMGeneration).bind(**options)  # As TRL's own class would take them.
+            arguments.apply_defaults()
+            super().__init__(**arguments.arguments)
+
         def sync_weights(self):
             events.append("sync")
 
@@ -50,8 +57,8 @@ def test_vllm_gets_the_options_the_stop_ids_and_each_steps_weights(rloo, monkeyp
             events.append(vars(self).copy())
             return prompts, scripted.RESPONSES * (len(prompts) // n), None, None, None
 
-    monkeypatch.setattr("trl.trainer.rloo_trainer.VLLMGeneration", Engine)
-    monkeypatch.setattr("prefloop.train.rloo.is_vllm_available", lambda: True)
+    monkeypatch.setattr("trl.generation.VLLMGeneration", Engine, raising=False)
+    monkeypatch.setattr("prefloop.train.rl.vllm.is_vllm_available", lambda: True)
     keys = (*weights.sgd(learning_rate=0.1, max_steps=2), "sampling.temperature=0.7", "stop_tokens=[z]")
     options = weights.trainer_keys(use_vllm=True, vllm_mode="colocate", vllm_gpu_memory_utilization=0.5)
     rloo(*keys, *options, reward="len(r)", out="served")

@@ -66,7 +66,7 @@ def test_a_resumed_run_equals_a_whole_one_and_its_model_feeds_dpo(run, policy, m
     write_json(Path("cut/run.json"), read_json(whole / "run.json") | {"status": "interrupted"})
     with tiny.embedded_tokens() as passes:
         resumed = run("sft", *keys, out="cut").folder
-    assert len(passes) == 30 - 14
+    assert len(passes) == 9 - 4  # Each step's rows are packed into one pass.
     weights.assert_same(resumed, whole)
     assert [row["step"] for row in tiny.read_rows(resumed / "metrics.jsonl")] == list(range(1, 10))
     (first,) = tiny.read_rows(run("dpo", model=whole, data=preferences, lora=lora).folder / "metrics.jsonl")
@@ -78,7 +78,7 @@ def test_a_nan_stops_the_run_with_its_rows(run, preferences, tmp_path):
     model.lm_head.weight.data[5] = torch.nan
     model.save_pretrained(tmp_path / "nan")
     tiny.tokenizer().save_pretrained(tmp_path / "nan")
-    with pytest.raises(RunError, match=r"Step 1: the gradient is not finite on rows \d, \d\."):
+    with pytest.raises(RunError, match=r"Step 1: the loss is not finite for row \d, \d\."):
         run("sft", model=tmp_path / "nan", data=preferences, batch_size=2)
 
 

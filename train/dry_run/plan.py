@@ -1,7 +1,7 @@
 """A training job's dry run: its steps, its tokens, and whether it fits. No weights are loaded."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
 
@@ -9,8 +9,7 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ...data.cleaning.selection import select
-from ...data.records import Group, as_text, distinct_prompts
+from ...data.records import Group, as_text
 from ...llm.spending import BYTES_PER_TOKEN
 from ...models.chat.template import ChatTemplate
 from ...models.loading.adapters import LoraConfig, with_adapters
@@ -19,12 +18,13 @@ from ...models.loading.locations import adapter_base, locate, model_file
 from ...models.passes import TokenGroup
 from ...models.sampling.generation import CPU_CACHE_TOKENS, SamplingConfig
 from ...models.verification import why_never_shared
-from ..engine.run_trainer import CPU_TILE_TOKENS
+from ...rewards.interface import RewardKind
+from ...rewards.kinds.model import ModelRewardConfig
+from ..engine.config import TrainConfig
 from ..engine.schedule import Schedule
-from ..engine.tokenised import Tokenised, tokenise
+from ..engine.setup import CPU_TILE_TOKENS
+from ..engine.tokenised import Tokenised
 from ..engine.ulysses import check_team
-from ..preference.pair_data import PairData
-from ..sft import Examples
 from . import disk, memory
 from .memory import ModelSize, Setting
 
@@ -35,34 +35,52 @@ USABLE = 0.9  # Of a device. The allocator cannot fill it.
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
 
 
-def plan(job: str, config: Any) -> dict[str, Any]:
-    policy = _size(config.model, job == "rm", config.lora, trained=True)
-    check_team(config.deepspeed.sequence_parallel, config.launch.ranks, policy.config)
+@dataclass(frozen=True)
+class Workload:
+    """What a job tells the dry run, beyond the keys that every training job has."""
+
+    rows: Callable[[ChatTemplate], Sequence[Tokenised]]
+    """An epoch's rows, as the job chooses them."""
+    scorer: bool = False
+    """Whether the model has a score head in place of logits."""
+    sampling: SamplingConfig | None = None
+    critic: str | None = None
+    """A second model that is trained."""
+    reference: str | None = None
+    """A reference that is run while the model trains."""
+    rewards: Mapping[str, RewardKind] = field(default_factory=dict)
+    """By their keys."""
+
+
+def plan(config: TrainConfig, workload: Workload) -> dict[str, Any]:
+    model = _size(config.model, workload.scorer, config.lora, trained=True)
+    check_team(config.deepspeed.sequence_parallel, config.launch.ranks, model.config)
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
-    window = config.max_length or getattr(policy.config, "max_position_embeddings", 2**20)
-    chat = ChatTemplate(config.model, config, config.max_length, job == "rm") if has_tokenizer else _RoughChat(window)
-    rows = _rows(job, config, chat)
-    sampling = getattr(config, "sampling", None)
-    lengths, answers = zip(*(_row_tokens(row.tokens, sampling, not policy.why_plain) for row in rows), strict=True)
-    schedule, fields = Schedule(len(rows), config.batch_size, config.seed), config.trainer
-    steps = fields.get("max_steps", -1)
-    steps = steps if steps > 0 else ceil(fields["num_train_epochs"] * schedule.steps_per_epoch)
+    chat: Any = _RoughChat(config.max_length or getattr(model.config, "max_position_embeddings", 2**20))
+    if has_tokenizer:
+        chat = ChatTemplate(config.model, config, config.max_length, workload.scorer)
+    rows = workload.rows(chat)
+    sizes = (_row_tokens(row.tokens, workload.sampling, not model.why_plain) for row in rows)
+    lengths, answers = zip(*sizes, strict=True)
+
+    schedule = Schedule(len(rows), config.batch_size, config.seed)
+    steps = config.trainer.get("max_steps", -1)
+    steps = steps if steps > 0 else ceil(config.trainer["num_train_epochs"] * schedule.steps_per_epoch)
     epochs, rest = divmod(steps, schedule.steps_per_epoch)
-    tokens = epochs * sum(lengths) + sum(
-        lengths[index] for step in range(steps - rest, steps) for index in schedule.step(step)
-    )
+    tokens = epochs * sum(lengths)
+    for step in range(steps - rest, steps):
+        tokens += sum(lengths[index] for index in schedule.step(step))
     figures = {"groups": len(rows), "batch_size": config.batch_size, "processes": config.launch.ranks, "steps": steps}
     figures |= {"tokens": tokens, "longest": max(lengths), "truncated": sum(row.tokens.truncated for row in rows)}
-    figures |= {"parameters": policy.parameters, "trained": policy.trained}
-    trained = [policy]
-    if job == "ppo" and config.critic.kind == "model":
-        trained.append(_size(config.critic_path, True, config.lora, trained=True))
-    on_device = _memory(job, config, trained, sorted(lengths)[-config.batch_size :], max(answers))
+    figures |= {"parameters": model.parameters, "trained": model.trained}
+
+    trained = [model, _size(workload.critic, True, config.lora, trained=True)] if workload.critic else [model]
+    on_device = _memory(config, workload, trained, sorted(lengths)[-config.batch_size :], max(answers))
     on_disk = _disk(config, trained, steps, schedule.steps_per_epoch)
     notes = [] if has_tokenizer else [f"{config.model} has no tokenizer, so a token is taken as 4 bytes."]
-    notes += ["Responses count at sampling.max_new_tokens."] if sampling else []
-    if policy.why_plain:
-        notes.append(f"Each response counts with its own copy of the prompt: {policy.why_plain}.")
+    notes += ["Responses count at sampling.max_new_tokens."] if workload.sampling else []
+    if model.why_plain:
+        notes.append(f"Each response counts with its own copy of the prompt: {model.why_plain}.")
     said = {"notes": notes + on_device["notes"], "warnings": on_device["warnings"] + on_disk["warnings"]}
     return figures | on_device | on_disk | said
 
@@ -80,7 +98,7 @@ def _row_tokens(group: TokenGroup, sampling: SamplingConfig | None, shared: bool
     return len(responses) * (prompt + max(responses)), len(responses) * max(responses)
 
 
-def _disk(config: Any, trained: Sequence[ModelSize], steps: int, steps_per_epoch: int) -> dict[str, Any]:
+def _disk(config: TrainConfig, trained: Sequence[ModelSize], steps: int, steps_per_epoch: int) -> dict[str, Any]:
     checkpoint = disk.checkpoint_bytes(sum(model.trained for model in trained), _setting(config))
     most = disk.most_bytes(checkpoint, 4 * trained[0].trained, config.trainer, steps, steps_per_epoch)
     free = disk.free_bytes(config.out or "runs")
@@ -92,32 +110,34 @@ def _disk(config: Any, trained: Sequence[ModelSize], steps: int, steps_per_epoch
 
 
 def _memory(
-    job: str, config: Any, trained: Sequence[ModelSize], longest: Sequence[int], answers: int
+    config: TrainConfig, workload: Workload, trained: Sequence[ModelSize], longest: Sequence[int], answers: int
 ) -> dict[str, Any]:
-    """`longest` are the tokens of the largest step's groups, and `answers` those of a group's responses at most."""
+    """Each device's memory by its use, with warnings and notes.
+
+    `longest` are the tokens of the largest step's groups, and `answers` those of a group's responses at most.
+    """
     setting, launch, split = _setting(config), config.launch, config.deepspeed.sequence_parallel
-    packed = longest[-1] if job in ("sft", "genrm") else min(config.micro_batch_tokens, sum(longest))
-    row = max(longest[-1], packed)
+    row = max(longest[-1], min(config.micro_batch_tokens, sum(longest)))
     policy = trained[0]
     together = replace(policy, parameters=sum(m.parameters for m in trained), trained=sum(m.trained for m in trained))
     parts, host = memory.state(together, setting)
-    frozen, notes = _frozen(job, config, policy)
+    frozen, notes = _frozen(config, workload, policy)
     shards = setting.ranks if setting.stage == 3 else 1
     beside = sum(setting.width * model.parameters / shards for model in frozen)
     if setting.stage == 3 and setting.offloads("param"):
         host, beside = host + beside, 0
-    answers = 0 if job == "rm" else max(answers, row - longest[-1])
-    each = [memory.activations(model, setting, ceil(row / split), answers * (model is policy)) for model in trained]
-    passes = sum(own for own, _ in each)
-    sampling = getattr(config, "sampling", None)
+    answers = 0 if workload.scorer else max(answers, row - longest[-1])
+    by_model = [memory.activations(model, setting, ceil(row / split), answers * (model is policy)) for model in trained]
+    passes, offloaded = map(sum, zip(*by_model, strict=True))
+    sampling = workload.sampling
     # On a GPU the sampler takes what is free, and needs room for only one prompt's samples.
     budget = (sampling and sampling.cache_tokens) or (CPU_CACHE_TOKENS if config.trainer.get("use_cpu") else 0)
     cached = min(max(budget, longest[-1]), sum(longest)) if sampling else 0
     parts |= {"frozen models": beside, "activations": max(passes, memory.cache(policy, setting, cached))}
     parts["libraries"] = RUNTIME
     total, room = sum(parts.values()), _room(config)
-    host = (host + sum(own for _, own in each)) * launch.processes
-    warnings = [_advice(job, config, setting, parts, room)] if total > USABLE * room else []
+    host = (host + offloaded) * launch.processes
+    warnings = [_advice(config, setting, parts, room)] if total > USABLE * room else []
     warnings += filter(None, [config.idle_warning()])
     if setting.zero and (saving := 4 * policy.trained / GIB) > 1:
         notes.append(f"Saving takes {saving:,.0f} GiB of the first node's main memory. Under Slurm, ask for it.")
@@ -127,12 +147,11 @@ def _memory(
         notes.append(f"It should fit: {USABLE * room / GIB:,.0f} GiB of the device can be used.")
     gibibytes = {name: round(size / GIB, 1) for name, size in parts.items() if size}
     sizes = {"total": total, "device": room, "main_memory": host}
-    return {"memory": gibibytes, "warnings": warnings, "notes": notes} | {
-        k: round(v / GIB, 1) for k, v in sizes.items()
-    }
+    totals = {name: round(size / GIB, 1) for name, size in sizes.items()}
+    return {"memory": gibibytes, "warnings": warnings, "notes": notes} | totals
 
 
-def _setting(config: Any) -> Setting:
+def _setting(config: TrainConfig) -> Setting:
     fields, on_cpu = config.trainer, config.trainer.get("use_cpu")
     checkpointing = fields.get("activation_checkpointing", True)
     return Setting(
@@ -146,8 +165,8 @@ def _setting(config: Any) -> Setting:
     )
 
 
-def _room(config: Any) -> float:
-    """The plan is for GPUs also where there is none, as on a login node, unless trainer.use_cpu is set."""
+def _room(config: TrainConfig) -> float:
+    """A device's bytes. The plan is for GPUs also where there is none, unless trainer.use_cpu is set."""
     if config.launch.device_memory:
         return config.launch.device_memory * GIB
     if config.trainer.get("use_cpu"):
@@ -155,30 +174,30 @@ def _room(config: Any) -> float:
     return torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else USUAL_GPU
 
 
-def _frozen(job: str, config: Any, policy: ModelSize) -> tuple[list[ModelSize], list[str]]:
+def _frozen(config: TrainConfig, workload: Workload, policy: ModelSize) -> tuple[list[ModelSize], list[str]]:
     """The models that are held while training, and a note on each that is not counted."""
-    monitor = getattr(config, "monitor", None)
     models, notes = [], []
-    if job in ("ppo", "rloo") or (monitor and monitor.data) or (job == "dpo" and config.benchmarks):
-        is_base = config.lora and not config.reference and not adapter_base(config.model)
-        models += [] if is_base else [_size(config.reference, False, None) if config.reference else policy]
-    rewards = {"reward": getattr(config, "reward", None)}
-    rewards |= {f"monitor.{key}": getattr(monitor, key, None) for key in ("second_reward", "training_reward")}
-    for key, reward in rewards.items():
-        if reward and reward.kind == "model":
+    if workload.reference == config.model:
+        is_under_adapters = config.lora and not adapter_base(config.model)
+        models += [] if is_under_adapters else [policy]
+    elif workload.reference:
+        models.append(_size(workload.reference, False, None))
+    for key, reward in workload.rewards.items():
+        if isinstance(reward, ModelRewardConfig):
             models.append(_size(reward.path, True, None))
-        elif reward:
-            notes.append(f"Not counted: any model that {key}={reward.kind} loads, and the calls that it makes.")
+        else:
+            kind = reward.model_dump(include={"kind"})["kind"]
+            notes.append(f"Not counted: any model that {key}={kind} loads, and the calls that it makes.")
     return models, notes + (["Not counted: vLLM."] if config.trainer.get("use_vllm") else [])
 
 
-def _advice(job: str, config: Any, setting: Setting, parts: dict[str, float], room: float) -> str:
+def _advice(config: TrainConfig, setting: Setting, parts: dict[str, float], room: float) -> str:
     largest = max(parts, key=parts.__getitem__)
     if largest == "activations":
         options = {
             "mlp_tile_tokens=4096": not setting.tile,
             "trainer.activation_checkpointing_kwargs.offload=true": not setting.offloads_activations,
-            "a higher deepspeed.sequence_parallel": job in ("rm", "dpo"),
+            "a higher deepspeed.sequence_parallel": config.splits_rows,
             "a lower max_length": True,
         }
     else:
@@ -214,26 +233,14 @@ def _size(name: str, scorer: bool, lora: LoraConfig | None, trained: bool = Fals
     return ModelSize(config.get_text_config(), parameters, learning, why_plain)
 
 
-def _rows(job: str, config: Any, chat: Any) -> Sequence[Tokenised]:
-    """As the job chooses them. A request of `genrm` counts as its pair, without the instructions."""
-    if job == "sft":
-        return Examples("data", config.data, chat).tokenised
-    if job in ("ppo", "rloo"):
-        prompts = distinct_prompts(config.data.read())
-        return tokenise("data", prompts, chat.for_prompts(config.sampling.max_new_tokens))
-    if job == "rm":
-        return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
-    return PairData.of(select(config), chat.for_policy).train.pairs
-
-
 @dataclass(frozen=True)
 class _RoughChat:
-    """For a folder that has a config and nothing else."""
+    """Stands in for the chat template of a folder that has a config and nothing else."""
 
     max_length: int
 
     def for_policy(self, group: Group, new_tokens: int = 0) -> TokenGroup:
-        prompt, *responses = (_rough_ids(as_text(own)) for own in (group.prompt, *group.responses))
+        prompt, *responses = (_rough_ids(as_text(part)) for part in (group.prompt, *group.responses))
         responses = [ids[: self.max_length // 2] for ids in responses]
         room = max(1, self.max_length - max([new_tokens, *map(len, responses)]))
         return TokenGroup(prompt[:room], responses, len(prompt) > room)

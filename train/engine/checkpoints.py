@@ -19,17 +19,25 @@ INHERITED = (
 
 
 def mark_complete(checkpoint: Path, layout: str) -> None:
-    """When every rank has written its files. `layout` says how the optimiser's state is laid out."""
+    """Call this when every rank has written its files. `layout` says how the optimiser's state is laid out."""
     write_json(checkpoint / MARKER, {"sharding": layout})
 
 
 def loads_as_it_is(checkpoint: Path, layout: str) -> bool:
-    """Otherwise the optimiser's state is dealt out anew, and the learning rate follows the present settings."""
+    """Whether this run saved it, in this layout. If not, the optimiser's state must be dealt out anew."""
     return read_json(checkpoint / MARKER) == {"sharding": layout}
 
 
+def is_complete(checkpoint: Path) -> bool:
+    return (checkpoint / MARKER).is_file()
+
+
+def has_checkpoint(run: RunFolder) -> bool:
+    return bool(complete_checkpoints(run.path / "checkpoints"))
+
+
 def complete_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The whole checkpoints in a folder, oldest first."""
     return sorted((marker.parent for marker in folder.glob(f"checkpoint-*/{MARKER}")), key=step_of)
 
 
@@ -44,12 +52,12 @@ def remove(checkpoint: Path) -> None:
 
 def remove_incomplete(folder: Path) -> None:
     for checkpoint in folder.glob("checkpoint-*"):
-        if checkpoint.name.removeprefix("checkpoint-").isdigit() and not (checkpoint / MARKER).exists():
+        if checkpoint.name.removeprefix("checkpoint-").isdigit() and not is_complete(checkpoint):
             remove(checkpoint)
 
 
 def origin_fingerprint(name: str) -> str:
-    """Of the run and the step, so that it outlasts the checkpoint, which that run may go on to remove."""
+    """Name a checkpoint by its run and step, which outlast its files: that run may go on to remove them."""
     checkpoint = Path(name).expanduser().resolve()
     if checkpoint.parent.name != "checkpoints" or not (record := RunFolder(checkpoint.parents[1]).record()):
         raise UserError(f"{name} is not a complete checkpoint in a run's checkpoints/")
@@ -57,14 +65,14 @@ def origin_fingerprint(name: str) -> str:
 
 
 def check_origin(name: str, run: RunFolder) -> None:
-    """Whether this run can go on from another's checkpoint, unless it has one of its own."""
-    if complete_checkpoints(run.path / "checkpoints"):
+    """Refuse another run's checkpoint that this run cannot go on from, unless this run has one of its own."""
+    if has_checkpoint(run):
         return
     checkpoint = Path(name).expanduser().resolve()
-    if not (checkpoint / MARKER).is_file():
+    if not is_complete(checkpoint):
         raise UserError(f"{name} is not a complete checkpoint", key="resume_from")
-    records = (own.record() or {} for own in (RunFolder(checkpoint.parents[1]), run))
-    before, now = (each["identity"] | {"job": each["job"]} for each in records)
+    records = (folder.record() or {} for folder in (RunFolder(checkpoint.parents[1]), run))
+    before, now = (record["identity"] | {"job": record["job"]} for record in records)
     keys = sorted(key for key in before.keys() | now.keys() if key.startswith(("job", *INHERITED)))
     if changed := [key for key in keys if before.get(key) != now.get(key)]:
         raise UserError(

@@ -85,13 +85,13 @@ class TrainConfig(ChatConfig, JobConfig):
     def _can_be_shared_out(self) -> Self:
         if self.launch.devices > 1:
             raise ValueError("launch.devices: training spreads a model by deepspeed=zero3")
-        if (team := self.deepspeed.sequence_parallel) > 1:
+        if (group_size := self.deepspeed.sequence_parallel) > 1:
             if not self.splits_rows:
                 raise ValueError("deepspeed.sequence_parallel: is for `dpo` and `rm`")
             if self.deepspeed.kind == "none" and not self.deepspeed.config:
                 raise ValueError("deepspeed.sequence_parallel: needs DeepSpeed, as in deepspeed=zero3")
             # A single process may yet turn out to be one of a launcher's.
-            if (self.launch.ranks > 1 or self.launch.kind == "slurm") and self.launch.ranks % team:
+            if (self.launch.ranks > 1 or self.launch.kind == "slurm") and self.launch.ranks % group_size:
                 raise ValueError(f"deepspeed.sequence_parallel: must divide the {self.launch.ranks} processes")
         return self
 
@@ -101,10 +101,9 @@ class TrainConfig(ChatConfig, JobConfig):
         fields = DEFAULTS | cls.trainer_defaults
         for name, value in given.items():
             if name not in cls.trainer_fields:
-                close = "".join(
-                    f". Did you mean trainer.{own}?" for own in get_close_matches(name, cls.trainer_fields, 1)
-                )
-                raise ValueError(f"trainer.{name} is not a field of TrainingArguments{close}")
+                close = get_close_matches(name, cls.trainer_fields, 1)
+                hint = f". Did you mean trainer.{close[0]}?" if close else ""
+                raise ValueError(f"trainer.{name} is not a field of TrainingArguments{hint}")
             if advice := next((advice for advice, names in SETTLED.items() if name in names.split()), None):
                 raise ValueError(f"trainer.{name} cannot be set: {advice}")
             try:
@@ -121,14 +120,18 @@ class TrainConfig(ChatConfig, JobConfig):
 
     @property
     def sets_checkpointing(self) -> bool:
-        """If the user does not, a GPU recomputes only as many layers as each pass needs."""
+        """Whether the user has set activation checkpointing. If not, a GPU recomputes only the layers that it must."""
         return any(name.startswith("activation_checkpointing") for name in self.trainer)
 
+    @property
+    def validates(self) -> bool:
+        """Whether the job has held-out rows."""
+        return False
+
     def idle_warning(self) -> str | None:
-        """A job that samples may deal one prompt's responses to several ranks."""
-        teams = self.launch.ranks // self.deepspeed.sequence_parallel
-        if self.batch_size < teams and not hasattr(self, "sampling"):
-            return f"A step has too few groups to give every process work. Raise batch_size to {teams} or more."
+        replicas = self.launch.ranks // self.deepspeed.sequence_parallel
+        if self.batch_size < replicas:
+            return f"A step has too few groups to give every process work. Raise batch_size to {replicas} or more."
 
     def identity(self) -> dict[str, Any]:
         defaults = DEFAULTS | self.trainer_defaults
@@ -138,8 +141,8 @@ class TrainConfig(ChatConfig, JobConfig):
             if not name.startswith(OPERATIONAL_PREFIXES) and value != defaults.get(name)
         }
 
-    def training_arguments(self, folder: Path, kind: Any = TrainingArguments, **own: Any) -> TrainingArguments:
-        """Of this `kind`, with a job's `own` fields."""
+    def training_arguments(self, folder: Path) -> TrainingArguments:
+        """The arguments of a run in this folder. Settings that cannot work are refused here, before anything loads."""
         if self.resume_from:
             check_origin(self.resume_from, RunFolder(folder))
         if self.trainer.get("fp16") and self.deepspeed.zero()["stage"] == 3:
@@ -153,13 +156,13 @@ class TrainConfig(ChatConfig, JobConfig):
         }
         if self.trainer.get("load_best_model_at_end"):
             fields["metric_for_best_model"] = self.validation_metric
-        fields |= self.trainer | {"seed": self.seed, "per_device_train_batch_size": 1} | own
+        fields |= {name: value for name, value in self.trainer.items() if name in FIELDS}  # The others are vLLM's.
+        fields |= {"seed": self.seed, "per_device_train_batch_size": 1}
         try:
-            arguments = kind(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
+            arguments = TrainingArguments(str(folder / "checkpoints"), deepspeed=self.deepspeed.settings(), **fields)
         except (ValueError, TypeError) as error:
-            raise UserError(f"{first_line(error)}", key="trainer") from error
-        validates = getattr(self, "eval_data", None) or getattr(self, "validation_share", 0)
-        if (arguments.eval_strategy != "no" or arguments.eval_on_start) and not validates:
+            raise UserError(first_line(error), key="trainer") from error
+        if (arguments.eval_strategy != "no" or arguments.eval_on_start) and not self.validates:
             raise UserError("eval_strategy and eval_on_start need `eval_data`", key="trainer")
         if str(arguments.metric_for_best_model).removeprefix("eval_") not in ("None", self.validation_metric):
             raise UserError(f"must be {self.validation_metric}", key="trainer.metric_for_best_model")
@@ -167,6 +170,4 @@ class TrainConfig(ChatConfig, JobConfig):
             # The activations are in main memory already, and transformers would fail to pin them.
             arguments.activation_checkpointing_kwargs = checkpointing | {"offload": False}
         arguments.save_on_each_node = False  # All nodes see one run folder.
-        # One process uses one GPU. The Trainer would otherwise copy the model to all that it sees.
-        arguments._n_gpu = min(arguments.n_gpu, 1)
         return arguments

@@ -1,6 +1,7 @@
 """Activation checkpointing for only as many layers as a pass needs. The others keep their activations, and run once."""
 
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ...core import ranks
 from ...models.loading.placement import free_bytes
 from ...models.passes import TokenGroup, unwrapped
-from .trial import TrainOn
 
 log = logging.getLogger(__name__)
+
+TrainOn = Callable[[Sequence[TokenGroup]], None]  # A forward and a backward pass that change nothing.
 
 PROBE_TOKENS = 61  # A prime, by which a pass's activations can be told from the weights.
 USABLE = 0.7  # Of the spare memory. The rest is for what a short probe does not show, and for fragmentation.

@@ -1,25 +1,51 @@
-"""A trainer whose steps are made of groups, packed by tokens."""
+"""The training step, which is the same for every job. A job brings an `Objective`, and the `Engine` runs it.
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+1. The schedule picks the step's rows.                                   Engine.take_step
+2. The objective makes examples of them, and says what their loss is.    Objective.step
+3. The examples are dealt to the ranks, packed, and backpropagated.      Engine.accumulate
+4. The gradient is clipped, and the optimiser updates the weights.       Engine.accumulate, then transformers
+5. transformers moves the learning rate, and logs, validates and saves where that is due.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ...core import ranks
+from ...core.errors import RunError
 from ...core.run_folder import RunFolder
-from ...models.batching import deal_passes
+from ...models.batching import deal_passes, tokens_computed
 from ...models.chat.template import ChatTemplate
-from ...models.passes import TokenGroup, shares_prompts
+from ...models.loading import sharding
+from ...models.loading.locations import ModelMetadata
+from ...models.loading.reference import Reference
+from ...models.passes import TokenGroup, response_logprobs, shares_prompts
+from ...models.sampling.rollouts import OwnSampler, RolloutSource
+from .checkpoints import step_of
 from .config import TrainConfig
-from .run_trainer import RunTrainer
+from .hf_trainer import HfTrainer
+from .saving import Saver, SecondModel
+from .schedule import Schedule
+from .setup import prepare_model
+from .tokenised import Tokenised
+from .trial import LargestPass, try_largest_pass
+
+log = logging.getLogger(__name__)
 
 
 class Example(Protocol):
+    """What one group brings to a training pass. It may carry more, such as its advantages."""
+
     @property
     def id(self) -> int | str: ...
     @property
@@ -27,12 +53,59 @@ class Example(Protocol):
 
 
 E = TypeVar("E", bound=Example)
-# For a micro-batch: the loss and other metrics, each as [groups] parts that sum to the step's figure over all ranks.
 Terms = dict[str, Tensor]
+"""The `loss` and other metrics of one pass, each as [examples]. Summed over all passes, they are the update's."""
+Metrics = dict[str, float]
 
 
-class GroupTrainer(RunTrainer):
-    """A subclass gives `train_on`, which takes one step's groups through `accumulate`."""
+class Objective(ABC):
+    """What a job trains for. `step` is its method, and the rest have defaults."""
+
+    rows: Sequence[Tokenised]
+    """One epoch's rows, from which the schedule picks."""
+    metadata: ModelMetadata
+    """What is saved beside the model."""
+    reference: Reference | None = None
+    """A frozen model that it holds, which the monitor and benchmarks then use too."""
+    critic: SecondModel | None = None
+    frozen_steps = 0
+    """The first steps, which leave the policy as it started."""
+
+    @abstractmethod
+    def step(self, engine: "Engine", indices: list[int]) -> None:
+        """Train on these rows, with one call of `engine.accumulate` for each update. No call means no update."""
+
+    def prepare(self, engine: "Engine") -> None:  # noqa: B027
+        """Load what the steps need. The model is on its device, with the weights of any checkpoint."""
+
+    def precompute(self, engine: "Engine") -> None:  # noqa: B027
+        """Do long work, such as DPO's reference pass. It comes after the trial, so that a job fails before it."""
+
+    def validate(self, engine: "Engine") -> dict[str, Any]:
+        """The metrics on held-out rows."""
+        raise NotImplementedError
+
+    def save(self, checkpoint: Path) -> None:  # noqa: B027
+        """Write any state beyond the weights and the optimiser. Only the first rank calls this."""
+
+    def load(self, checkpoint: Path) -> None:  # noqa: B027
+        """Read what `save` wrote."""
+
+    def largest_group(self, row: Tokenised) -> TokenGroup:
+        """The most tokens that a row can bring to a training pass, for the trial."""
+        return row.tokens
+
+    def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
+        """A forward pass that takes as much memory as one in `step`, for the trial."""
+        return response_logprobs(model, groups)
+
+    def progress_note(self, latest: Metrics) -> str:
+        """What the progress bar shows of the latest step."""
+        return f"loss {latest['loss']:.4f}"
+
+
+class Engine:
+    """Trains a model on an objective in a run's folder, on any number of ranks."""
 
     def __init__(
         self,
@@ -41,97 +114,135 @@ class GroupTrainer(RunTrainer):
         config: TrainConfig,
         chat: ChatTemplate,
         run: RunFolder,
-        size: int,
+        objective: Objective,
     ) -> None:
-        accept_closures(model)
-        # The Trainer only checks that the data sets are there, and how long the first is.
-        super().__init__(model, args, config, chat, run, size, train_dataset=range(size), eval_dataset=range(size))
+        self.model, self.args, self.config = model, args, config
+        self.chat, self.run, self.objective = chat, run, objective
+        self.schedule = Schedule(len(objective.rows), config.batch_size, config.seed)
+        self.source: RolloutSource = OwnSampler(model, chat.stop_ids)
+        self.saver = Saver(model, chat, run, objective.metadata, objective.critic, objective.save)
+        prepare_model(model, config, args, objective.critic)
+        self.trainer = HfTrainer(model, args, config, self.schedule, self.saver, hooks=self)
+        self._recorded: dict[str, list[float]] = defaultdict(list)
+        self._step_losses: list[float] = []
 
-    def train_on(self, indices: list[int]) -> float:
-        """Leave the gradients of one step in the model, and return its loss."""
-        raise NotImplementedError
+    @property
+    def state(self) -> TrainerState:
+        return self.trainer.state
 
-    def accumulate(self, examples: Sequence[E], terms_of: Callable[[list[E]], Terms]) -> float:
-        """Backpropagate the sum of the examples' losses, record their metrics, and return that sum.
+    def fit(self, *callbacks: TrainerCallback) -> None:
+        """Train, from the newest complete checkpoint if there is one, and save model/."""
+        checkpoint = self.saver.newest_checkpoint(self.config.resume_from)
+        start = f"the checkpoint of step {step_of(checkpoint)}" if checkpoint else "the start"
+        where = "one process" if ranks.count() == 1 else f"{ranks.count()} processes"
+        zero = f", under ZeRO-{self.config.deepspeed.zero()['stage']}" if self.trainer.is_deepspeed_enabled else ""
+        log.info("Training from %s, in %s%s.", start, where, zero)
+        if warning := self.config.idle_warning():
+            log.warning(warning)
+        for callback in callbacks:
+            self.trainer.add_callback(callback)
+        try:
+            self.trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        except FloatingPointError as error:
+            raise RunError(f"Step {self.state.global_step + 1}: {error}. Earlier checkpoints are kept.") from error
+        with self.saver.final_folder() as folder:
+            self.trainer.save_model(str(folder))
 
-        Every rank passes the same examples, and computes its share of them.
+    def before_first_step(self) -> None:
+        objective, step = self.objective, self.state.global_step
+        objective.prepare(self)
+        if step:
+            objective.load(self.saver.checkpoint(step))
+        # On a CPU, a pass that is too large gets the process killed, and responses are seldom as long as they may be.
+        if self.args.device.type == "cuda" and step < self.state.max_steps:
+            rows = (objective.rows[index] for index in self.schedule.rows_reached(self.state.max_steps))
+            largest = LargestPass.of(rows, objective.largest_group, self.config, shares_prompts(self.model))
+            try_largest_pass(largest, partial(objective.forward, self.model), self.trainer, self.config)
+        objective.precompute(self)
+
+    def take_step(self) -> float:
+        """Run the objective on the present step's rows, and return the mean loss of its updates."""
+        self._step_losses = []
+        self.objective.step(self, self.schedule.step(self.state.global_step))
+        return fmean(self._step_losses or [0])
+
+    def accumulate(self, examples: Sequence[E], terms_of: Callable[[list[E]], Terms], packed: bool = True) -> None:
+        """Make one update: backpropagate the sum of the examples' losses, and record their metrics.
+
+        Every rank passes the same examples, and computes its share of them. `terms_of` divides by counts over all the
+        examples, so that the gradient does not depend on how they are split. Without `packed`, each gets its own pass.
         """
-        size, groups = self.settings.deepspeed.sequence_parallel, [example.tokens for example in examples]
-        teams, (team, member) = ranks.count() // size, divmod(ranks.index(), size)
-        passes = deal_passes(groups, teams, self.token_budget, shares_prompts(self.network))
-        shortest = min(examples, key=lambda example: sum(example.tokens.lengths()))
+        if self._step_losses:  # transformers applies a step's last gradient, and we apply the earlier ones.
+            self.trainer.update_weights()
+
+        # The ranks of a sequence-parallel group split each row, and count as one replica of the model.
+        group_size = self.config.deepspeed.sequence_parallel
+        replicas = ranks.count() // group_size
+        replica, place_in_group = divmod(ranks.index(), group_size)
+        groups, shared = [example.tokens for example in examples], shares_prompts(self.model)
+        passes = deal_passes(groups, replicas, self.config.micro_batch_tokens if packed else None, shared)
+
         computed: list[tuple[list[E], Terms]] = []
-        for number, dealt in enumerate(passes, 1):
-            # A rank that has run out of work still joins each pass's collectives, with a group of no weight.
-            batch, weight = [examples[index] for index in dealt[team]] or [shortest], teams * bool(dealt[team])
-            terms = self._backward(functools.partial(terms_of, batch), weight, number == len(passes))
-            if weight and not member:
+        for number, shares in enumerate(passes, 1):
+            batch = [examples[index] for index in shares[replica]]
+            # Data parallelism averages the gradients over the replicas, and this weight turns that into a sum.
+            weight = replicas if batch else 0
+            # A rank that has run out of work must still join the pass's collectives, so it repeats a short example.
+            batch = batch or [min(examples, key=lambda example: sum(example.tokens.lengths()))]
+            terms = self.trainer.backward(partial(terms_of, batch), weight, is_last=number == len(passes))
+            if weight and place_in_group == 0:
                 computed.append((batch, {name: term.detach() for name, term in terms.items()}))
-        results = [result for each in ranks.gather(_by_row(computed)) for result in each]
+
+        results = [result for rank_results in ranks.gather(_by_example(computed)) for result in rank_results]
         self._stop_unless_finite(results)
-        totals = {name: sum(values[name] for _, values in results) for name in results[0][1]}
+        totals = {name: sum(terms[name] for _, terms in results) for name in results[0][1]}
         self.record(totals)
-        return totals["loss"]
+        self._step_losses.append(totals["loss"])
+        self.state.num_input_tokens_seen += sum(tokens_computed([group], shared) for group in groups)
 
-    def update_weights(self) -> None:
-        """An optimiser step within a step of the Trainer, which takes the last one itself."""
-        if self.args.max_grad_norm > 0:
-            self._clip_grad_norm(self.model_wrapped)
-        self.optimizer.step()
-        self.model_wrapped.zero_grad()
+    def _stop_unless_finite(self, results: list[tuple[int | str, Metrics]]) -> None:
+        if rows := [str(row) for row, terms in results if not torch.tensor(terms["loss"]).isfinite()]:
+            raise FloatingPointError(f"the loss is not finite for row {', '.join(rows)}")
+        if not self.trainer.gradient_is_finite():
+            raise FloatingPointError(f"the gradient is not finite on rows {', '.join(str(row) for row, _ in results)}")
 
-    def _backward(self, compute: Callable[[], Terms], weight: int, last: bool) -> Terms:
-        # Data parallelism averages gradients over the ranks, and `weight` turns that into a sum.
-        self.accelerator.gradient_state._set_sync_gradients(last)
-        with nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(self.model_wrapped):
-            terms = self.model_wrapped(closure=compute)
-            self.accelerator.backward(terms["loss"].sum() * weight)
-        return terms
+    def record(self, metrics: Metrics, is_total: bool = False) -> None:
+        """Note metrics for the next log line, which gives their means, or for running totals their last values."""
+        for name, value in metrics.items():
+            self._recorded[name] = [value] if is_total else [*self._recorded[name], value]
 
-    def _stop_unless_finite(self, results: list[tuple[int | str, dict[str, float]]]) -> None:
-        if rows := [str(row) for row, values in results if not torch.tensor(values["loss"]).isfinite()]:
-            raise FloatingPointError(f"the loss is not finite for row {', '.join(rows)}. Earlier checkpoints are kept.")
-        self.check_gradient([row for row, _ in results])
+    def progress_note(self) -> str:
+        return self.objective.progress_note({name: values[-1] for name, values in self._recorded.items()})
 
-    # What follows overrides the Trainer.
+    def step_logs(self, optimiser_logs: Metrics) -> Metrics:
+        """A log line: what was recorded since the last, with the gradient's norm and the rate after any update."""
+        recorded, self._recorded = self._recorded, defaultdict(list)
+        means = {name: fmean(values) for name, values in recorded.items()}
+        return optimiser_logs | means if "loss" in means else means
 
-    def get_train_dataloader(self) -> DataLoader:
-        # One empty item for each step. Its own generator keeps it from drawing on the global one.
-        steps: Any = range(self.schedule.steps_per_epoch)
-        return DataLoader(steps, collate_fn=lambda _: {}, generator=torch.Generator())
+    def validation_logs(self) -> dict[str, Any]:
+        return {f"eval_{name}": value for name, value in self.objective.validate(self).items()}
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        model.train()
-        if callable(start_training := getattr(self.optimizer, "train", None)):
-            start_training()
-        loss = self.train_on(self.schedule.step(self.state.global_step))
-        self.end_step(loss)
-        return torch.tensor(loss, device=self.args.device)
-
-    def with_recorded(self, logs: dict[str, float]) -> dict[str, float]:
-        return super().with_recorded(logs if "loss" in self._recorded else {})  # Or no update was made.
+    @contextmanager
+    def inference(self) -> Generator[None]:
+        """Run models without gradients in this block, as often as a rank likes. Every rank must enter it."""
+        self.trainer.release_weights()
+        with torch.no_grad(), sharding.weights_on_demand(), self.trainer.accelerator.autocast():
+            yield
 
 
-def _by_row(passes: Sequence[tuple[Sequence[Example], Terms]]) -> list[tuple[int | str, dict[str, float]]]:
-    """Each row's id and terms. They come from the device in one copy after the last pass, so that no pass waits."""
+def sum_by_example(per_token: Tensor, batch: Sequence[Example]) -> Tensor:
+    """From a value for each response token of a pass, [tokens, ...], to each example's sum, [examples, ...]."""
+    lengths = [sum(example.tokens.lengths()[1:]) for example in batch]
+    return torch.stack([part.sum(0) for part in per_token.split(lengths)])
+
+
+def _by_example(passes: Sequence[tuple[Sequence[Example], Terms]]) -> list[tuple[int | str, Metrics]]:
+    """Each example's id and terms. They leave the device in one copy after the last pass, so that no pass waits."""
     if not passes:
         return []
     names = list(passes[0][1])
-    table = torch.cat([torch.stack([terms[name].float() for name in names], 1) for _, terms in passes]).tolist()
+    tables = [torch.stack([terms[name].float() for name in names], 1) for _, terms in passes]
     ids = [example.id for batch, _ in passes for example in batch]
-    return [(row, dict(zip(names, values, strict=True))) for row, values in zip(ids, table, strict=True)]
-
-
-def accept_closures(model: nn.Module) -> None:
-    """Let `model(closure=f)` run f as the model's forward.
-
-    A micro-batch is then exactly one forward of the DDP or DeepSpeed engine around the model, whichever of its
-    parts the loss needs.
-    """
-    stock = model.forward
-
-    @functools.wraps(stock)
-    def forward(*args: Any, closure: Callable[[], Terms] | None = None, **kwargs: Any) -> Any:
-        return stock(*args, **kwargs) if closure is None else closure()
-
-    model.forward = forward
+    values = torch.cat(tables).tolist()
+    return [(row, dict(zip(names, row_values, strict=True))) for row, row_values in zip(ids, values, strict=True)]

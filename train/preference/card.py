@@ -10,13 +10,15 @@ from jinja2 import Environment, StrictUndefined
 from ...core.files import write_text
 from ...data.cleaning.selection import describe
 from ...stats.intervals import Estimate
+from ..summary import TrainingSummary
 from .preferences import PreferenceConfig
 
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#!~$:]")
 
 
-def write_card(folder: Path, config: PreferenceConfig, summary: dict[str, Any], max_length: int) -> None:
-    generative = hasattr(config, "sampling")
+def write_card(
+    folder: Path, config: PreferenceConfig, summary: TrainingSummary, max_length: int, generative: bool
+) -> None:
     header = {"library_name": "transformers", "tags": ["reward-model", "prefloop"]}
     header |= {"pipeline_tag": "text-generation" if generative else "text-classification"}
     header |= {} if Path(config.model).expanduser().exists() else {"base_model": config.model}

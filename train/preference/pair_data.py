@@ -37,7 +37,7 @@ class PairData:
 
     @classmethod
     def of(cls, selection: Selection, encode: Encode, lists: bool = False, ties: bool = False) -> "PairData":
-        """`lists` keeps each ranked list as one group, in place of its pairs. `ties` keeps the ties."""
+        """Tokenise the rows. `lists` keeps a ranked list as one group, in place of its pairs, and `ties` keeps ties."""
         train = _for_training(selection, encode, lists, ties)
         return cls(train, _held_out(selection.held_out, encode) if selection.held_out else None, selection.note)
 
@@ -73,7 +73,7 @@ def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool)
 
 
 def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
-    """A pair of identical responses stays, as one that the model does not get right."""
+    """The held-out pairs. One of identical responses stays, as a pair that the model does not get right."""
     rows = as_pairs(selected)
     if not (groups := without_ties(rows)):
         raise UserError("every pair is a tie", key="eval_data")

@@ -1,123 +1,102 @@
-"""What the trainers on preferences have in common: the choice of rows, and accuracy on held-out pairs."""
+"""What the jobs that train on preferences have in common: the choice of rows, and accuracy on held-out pairs."""
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import TrainingArguments
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from ...core import ranks
 from ...core.errors import RunError
 from ...core.files import write_jsonl
+from ...core.job import Findings
 from ...core.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ...data.cleaning.selection import Selection, SelectionConfig, select
-from ...models.chat.template import ChatTemplate
-from ...models.passes import TokenGroup, shares_prompts
-from ..engine.checkpoints import complete_checkpoints
+from ..engine.checkpoints import has_checkpoint
 from ..engine.config import TrainConfig
-from ..engine.run_trainer import RunTrainer
+from ..engine.inference import Values, values_of_rows
 from ..engine.tokenised import Tokenised
-from ..engine.trainer import GroupTrainer
-from ..engine.trial import LargestPass
-from ..engine.ulysses import split_rows
-from .pair_data import PairData
+from ..engine.trainer import Engine
+from ..summary import TrainingSummary, counted, with_interval
+from .pair_data import PairData, PairSet
 from .validation import Validation
 
 log = logging.getLogger(__name__)
 
 
 class PreferenceConfig(SelectionConfig, TrainConfig):
-    def selection(self, run: RunFolder, first_rank: bool) -> Selection:
+    @property
+    def validates(self) -> bool:
+        return bool(self.eval_data or self.validation_share)
+
+    def selection(self, run: RunFolder) -> Selection:
         """The rows to train on. Those left out are listed in the run's folder."""
         path = run.path / LEFT_OUT_FILE
-        if complete_checkpoints(run.path / "checkpoints") and not path.exists():
+        if has_checkpoint(run) and not path.exists():
             log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
             return select(self.model_copy(update={"remove": []}))
         selection = select(self)
-        if first_rank:
+        if ranks.is_first():
             write_jsonl(path, selection.left_out)
         return selection
 
 
-class HeldOutTrainer(RunTrainer):
-    data: PairData
-    _latest: tuple[int, Tensor] | None = None
+def value_table(engine: Engine, label: str, rows: Sequence[Tokenised], values: Values) -> Tensor:
+    """[rows, responses]: the `values` of each row, padded with zeros. One that is not finite stops the run."""
+    table = pad_sequence(list(map(torch.tensor, values_of_rows(engine, label, rows, values))), batch_first=True).float()
+    if bad := [str(rows[index].id) for index in (~table.isfinite().all(1)).nonzero()[:10, 0].tolist()]:
+        raise RunError(f"The {label} is not finite for row {', '.join(bad)}.")
+    return table
 
-    def rewards(self, pairs: Sequence[Tokenised]) -> Tensor:
-        """[pairs, 2]: what the model makes of each held-out pair's chosen and rejected response."""
-        raise NotImplementedError
 
-    def outputs(self, label: str, pairs: Sequence[Tokenised], numbers: Callable[[list[TokenGroup]], list]) -> Tensor:
-        """[pairs, 2]: the `numbers` of the chosen and the rejected response, computed by all ranks together."""
-        values = torch.tensor(self.over_groups(label, pairs, numbers)).view(-1, 2)
-        if bad := [str(pair.id) for pair, row in zip(pairs, values, strict=True) if not row.isfinite().all()]:
-            raise RunError(f"The {label} is not finite for row {', '.join(bad[:10])}.")
-        return values
+class HeldOut:
+    """Held-out pairs, and what the model makes of them. That is computed once for each state of the weights."""
 
-    @cached_property
-    def validation(self) -> Validation:
-        assert self.data.held_out is not None
-        return Validation(self.data.held_out.groups)
+    def __init__(self, pairs: PairSet, rewards: Callable[[Engine, Sequence[Tokenised]], Tensor]) -> None:
+        """`rewards` gives [pairs, 2], for the chosen and the rejected response."""
+        self.pairs, self.validation = pairs, Validation(pairs.groups)
+        self._compute = rewards
+        self._latest: tuple[tuple[int, bool], Tensor] | None = None
 
-    def held_out_rewards(self) -> Tensor:
-        """Computed once for each state of the weights."""
-        assert self.data.held_out is not None
-        if self._latest is None or self._latest[0] != self.state.global_step:
-            self._latest = self.state.global_step, self.rewards(self.data.held_out.pairs)
+    def rewards(self, engine: Engine) -> Tensor:
+        weights = engine.state.global_step, engine.trainer.has_loaded_best
+        if self._latest is None or self._latest[0] != weights:
+            self._latest = weights, self._compute(engine, self.pairs.pairs)
         return self._latest[1]
 
-    def margins(self) -> Any:
-        chosen, rejected = self.held_out_rewards().double().unbind(1)
+    def margins(self, engine: Engine) -> NDArray:
+        chosen, rejected = self.rewards(engine).double().unbind(1)
         return (chosen - rejected).numpy()
 
-    def measures(self) -> dict[str, Any]:
-        return self.validation.accuracy(self.margins())
 
-    def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = self.data.train.counts | {"steps": self.state.global_step}
-        if held_out := self.data.held_out:
-            summary["validation"] = held_out.counts | self.measures()
-        return summary | ({"note": self.data.note} if self.data.note else {})
-
-    # What follows overrides the Trainer.
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        measures = self.measures()
-        if self.is_world_process_zero():
-            self.run.append(VALIDATIONS_FILE, [{"step": self.state.global_step} | measures])
-        slices = {
-            f"eval_{name}/{label}": estimate["value"]
-            for name in ("languages", "domains", "strengths")
-            for label, estimate in measures[name].items()
-        }
-        longer = {"eval_longer": measures["longer"]["accuracy"]["value"]}
-        return self.report_validation("accuracy", measures["accuracy"], longer | slices)
-
-    def _load_best_model(self) -> None:
-        self._latest = None
-        super()._load_best_model()
+def report_validation(engine: Engine, measures: dict[str, Any]) -> dict[str, Any]:
+    """Append a validation's measures to the run's file, and return those that are logged as metrics."""
+    if ranks.is_first():
+        engine.run.append(VALIDATIONS_FILE, [{"step": engine.state.global_step} | measures])
+    metrics = with_interval("accuracy", measures["accuracy"]) | {"longer": measures["longer"]["accuracy"]["value"]}
+    for name in ("languages", "domains", "strengths"):
+        metrics |= {f"{name}/{label}": estimate["value"] for label, estimate in measures[name].items()}
+    return metrics
 
 
-class PreferenceTrainer(HeldOutTrainer, GroupTrainer):
-    def __init__(
-        self,
-        model: nn.Module,
-        args: TrainingArguments,
-        config: TrainConfig,
-        chat: ChatTemplate,
-        run: RunFolder,
-        data: PairData,
-    ) -> None:
-        if (team := config.deepspeed.sequence_parallel) > 1:
-            split_rows(model, team, args.ddp_timeout_delta)
-        super().__init__(model, args, config, chat, run, len(data.train.pairs))
-        self.data = data
+def summarise(engine: Engine, data: PairData, measures: Callable[[Engine], dict[str, Any]]) -> TrainingSummary:
+    """The counts of the rows, and the `measures` of the held-out pairs if there are any."""
+    summary = counted(data.train.counts, engine.state.global_step)
+    if data.held_out:
+        summary["validation"] = data.held_out.counts | measures(engine)
+    if data.note:
+        summary["note"] = data.note
+    return summary
 
-    def largest_pass(self) -> LargestPass:
-        longest = self.longest_rows(self.data.train.pairs, self.schedule.batch_size)
-        return LargestPass.packed([(r.id, r.tokens) for r in longest], self.token_budget, shares_prompts(self.network))
 
-    def summary(self) -> dict[str, Any]:
-        return super().summary() | self.last_steps("loss", "margin")
+def accuracy_findings(summary: TrainingSummary, beside_length: bool = True) -> Findings:
+    """The validation accuracy, or where nothing is held out the margin in training."""
+    if validation := summary.get("validation"):
+        yield "validation accuracy", validation["accuracy"]
+        if beside_length and "longer" in validation:
+            yield "accuracy of picking the longer", validation["longer"]["accuracy"]
+    elif "last_steps" in summary:
+        yield "training margin, last steps", summary["last_steps"]["margin"]

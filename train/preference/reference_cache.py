@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 
 class ReferenceCache:
-    """A folder for each `model`, of files that map the hash of a pair's tokens to its two log-probabilities.
+    """A folder for each `model`, of files that map the hash of a row's tokens to its responses' log-probabilities.
 
     Files are only ever added, whole and under new names, so ranks and jobs share a folder without locks.
     """
@@ -38,7 +38,7 @@ class ReferenceCache:
     def values(
         self, groups: Sequence[TokenGroup], compute: Callable[[Sequence[TokenGroup]], list[list[float]]]
     ) -> list[list[float]]:
-        """`compute` gets the groups that are not known yet, if there are any."""
+        """Each group's log-probabilities. `compute` gets the groups that are not known yet, if there are any."""
         keys = [_key(group) for group in groups]
         if missing := {key: group for key, group in zip(keys, groups, strict=True) if key not in self._known}:
             new = dict(zip(missing, compute(list(missing.values())), strict=True))

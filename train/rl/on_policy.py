@@ -1,91 +1,80 @@
-"""What `ppo` and `rloo` have in common: their keys, a step's scored rollouts, and the summary."""
+"""What the jobs that align a policy on its own samples share: a step's scored rollouts, and the job's course."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Self
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from pydantic import model_validator
+from torch import nn
+from transformers import TrainingArguments, set_seed
 
+from ...core import ranks
 from ...core.errors import RunError
-from ...core.files import read_jsonl
 from ...core.run_folder import RunFolder
-from ...data.records import Group, distinct_prompts
+from ...core.store import subset
+from ...data.records import Group
+from ...data.sources import weighted_prompts
 from ...models.chat.template import ChatTemplate
-from ...models.loading.locations import ModelMetadata, OptionalModelName
 from ...models.loading.reference import Reference, reference_metadata
+from ...models.loading.weights import load_trainable
 from ...models.passes import TokenGroup
 from ...models.sampling.cut_off import warn_if_cut_off
-from ...models.sampling.generation import OnPolicySampling, derived_seed
+from ...models.sampling.generation import derived_seed
 from ...models.sampling.rollouts import Forward, Rollout, RolloutMaker
 from ...rewards.interface import Evaluations, Score, Scorer
-from ...rewards.registry import RewardConfig
-from ...stats.intervals import mean
-from ..callbacks.benchmarking import BenchmarkedConfig, Benchmarking
-from ..callbacks.monitor import Monitor, MonitoredConfig
-from ..engine.config import TrainConfig
-from ..engine.run_trainer import RunTrainer
-from ..engine.schedule import quarters
+from ..callbacks.monitor_prompts import MonitorPrompts
+from ..callbacks.policy import fit_policy
+from ..dry_run.plan import Workload, plan
+from ..engine.inference import share_out
 from ..engine.tokenised import Tokenised, tokenise
+from ..engine.trainer import Engine, Metrics, Objective
 from ..engine.trial import with_longest_responses
-from .shaping import Shaping, ShapingConfig
+from ..summary import TrainingSummary, counted
+from . import rollout_log
+from .config import OnPolicyConfig
+from .shaping import Shaping
+from .vllm import VllmSource, check_vllm
 
 STEPS_WITHOUT_REWARD = 3  # In a row, after which the run stops.
 
-
-class OnPolicyConfig(MonitoredConfig, BenchmarkedConfig, ShapingConfig, TrainConfig):
-    trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
-    short_keys: ClassVar[dict[str, str]] = {"eval_data": "monitor.data"}
-
-    reward: RewardConfig
-    reference: OptionalModelName = None
-    """The model to stay close to; by default the starting model."""
-    sampling: OnPolicySampling
-
-    @model_validator(mode="before")
-    @classmethod
-    def _held_out(cls, keys: Any) -> Any:
-        """`eval_data` is short for monitor.data."""
-        if isinstance(keys, dict) and keys.get("eval_data") and isinstance(monitor := keys.get("monitor", {}), dict):
-            if monitor.get("data"):
-                raise ValueError("eval_data: is short for monitor.data. Use one or the other")
-            keys = dict(keys)
-            keys["monitor"] = monitor | {"data": keys.pop("eval_data")}
-        return keys
-
-    @model_validator(mode="after")
-    def _has_something_to_compare(self) -> Self:
-        if self.monitor.training_reward:
-            raise ValueError("monitor.training_reward: is for `dpo`. Here it is `reward`")
-        if self.trainer.get("eval_strategy", "no") != "no" or self.trainer.get("eval_on_start"):
-            raise ValueError("trainer: there is no evaluation here but the monitor's. Set monitor.every")
-        if self.reward.compares and self.sampling.n < 2:
-            raise ValueError("sampling.n: must be at least 2, since this reward compares a prompt's responses")
-        return self
+T = TypeVar("T")
+Scored = list[tuple[Rollout, Score]]
 
 
 @dataclass(frozen=True)
 class Task:
-    """The prompts and the rewards, read and checked before the policy's weights load."""
+    """The prompts and the rewards, which are read and checked before the policy's weights load."""
 
-    rows: int
+    args: TrainingArguments
+    chat: ChatTemplate
+    run: RunFolder
     groups: Sequence[Group]
+    """The distinct prompts."""
     prompts: Sequence[Tokenised]
+    """An epoch's prompts, each as often as its source's weight says."""
+    counts: dict[str, int]
     scorer: Scorer
-    monitor: Monitor
+    monitored: MonitorPrompts | None
 
     @classmethod
-    def of(cls, config: OnPolicyConfig, chat: ChatTemplate, run: RunFolder) -> "Task":
-        rows = config.data.read()
-        groups = distinct_prompts(rows)
+    def of(cls, config: OnPolicyConfig, run: RunFolder) -> "Task":
+        check_vllm(config.trainer)
+        args = config.training_arguments(run.path)
+        chat = ChatTemplate(config.model, config, config.max_length)
+        groups, draws = weighted_prompts(config.data)
         config.reward.check(groups)
         prompts = tokenise("data", groups, chat.for_prompts(config.sampling.max_new_tokens))
+        truncated = sum(prompt.tokens.truncated for prompt in prompts)
+        counts = {"rows": len(config.data.read()), "prompts": len(groups), "truncated": truncated}
         scorer = Scorer(config.reward, run)
-        monitor = Monitor(config.monitor, chat, run, groups, config.sampling, scorer)
+        monitored = MonitorPrompts.of(config.monitor, chat, run, groups, config.sampling, scorer)
         scorer.score([])  # Loads it.
-        return cls(len(rows), groups, prompts, scorer, monitor)
+        set_seed(config.seed)
+        return cls(args, chat, run, groups, subset(prompts, draws), counts, scorer, monitored)
 
 
 @dataclass(frozen=True)
@@ -98,112 +87,131 @@ class Rewarded:
     """Shaped, but without the KL penalty."""
     kl_coef: float
 
+    @property
+    def tokens(self) -> TokenGroup:
+        return TokenGroup(self.prompt.tokens.prompt, [rollout.ids for rollout in self.rollouts])
 
-class OnPolicyTrainer(RunTrainer):
-    config: Any
-    task: Task
 
-    def begin(self) -> None:
-        config = self.config
-        self.reference = reference = Reference(config.reference or config.model, self.network, self.chat)
-        self._notes = reference_metadata(config.reference or config.model)
-        self._make = RolloutMaker(self.source, self.network, reference, self.chat, config.sampling, self.token_budget)
-        self.shaping, self._steps_without_reward = Shaping(config), 0
-        if step := self.state.global_step:
-            self.shaping.load(self.checkpoint(step))
+class OnPolicy(Objective):
+    """An objective whose `step` begins with `collect`."""
 
-    def longest_rollouts(self) -> list[tuple[int | str, TokenGroup]]:
-        """The longest prompts of any step by their ids, with responses that are as long as they may become."""
-        sampling, longest = self.config.sampling, self.longest_rows(self.task.prompts, self.schedule.batch_size)
-        return [(r.id, with_longest_responses(r.tokens.prompt, sampling.n, sampling.max_new_tokens)) for r in longest]
+    def __init__(self, config: OnPolicyConfig, task: Task) -> None:
+        self.rows, self.metadata = task.prompts, reference_metadata(config.reference_model)
+        self.shaping = Shaping(config)
+        self._config, self._task = config, task
+        self._steps_without_reward = 0
 
-    def collect(self, indices: list[int], forward: Forward | None = None) -> list[Rewarded]:
-        """A step's rollouts, on every rank, each of which samples and scores its share. They are also logged."""
-        prompts, shaping = [self.task.prompts[index] for index in indices], self.shaping
+    def align(self, evaluations: Evaluations, model: nn.Module | None = None) -> TrainingSummary:
+        """Train the policy, which is loaded here unless it is given, and return the run's summary."""
+        config, task = self._config, self._task
+        model = model or load_trainable(task.chat, config.lora, task.args.bf16)
+        engine = Engine(model, task.args, config, task.chat, task.run, self)
+        if config.trainer.get("use_vllm"):
+            engine.source = VllmSource(engine, config.sampling)
+        measured = fit_policy(engine, config, task.monitored, evaluations)
+        steps = engine.state.global_step
+        return counted(task.counts, steps) | rollout_log.summary(task.run, steps) | measured
 
-        def work(places: list[int]) -> list[list[tuple[Rollout, Score]]]:
-            own = [prompts[place] for place in places]
-            seeds = [derived_seed(self.config.seed, self.state.global_step, prompt.index) for prompt in own]
-            rollouts = self._make([prompt.tokens.prompt for prompt in own], seeds, forward)
-            answered = [
-                replace(self.task.groups[prompt.index], responses=[rollout.text for rollout in each])
-                for prompt, each in zip(own, rollouts, strict=True)
-            ]
-            with torch.autocast(self.args.device.type, enabled=False):
-                scores = self.task.scorer.score(answered)
-            return [list(zip(*both, strict=True)) for both in zip(rollouts, scores, strict=True)]
+    def prepare(self, engine: Engine) -> None:
+        if self._config.needs_reference:
+            self.reference = Reference(self._config.reference_model, engine.model, engine.chat)
 
-        results = self.spread([len(prompt.tokens.prompt) for prompt in prompts], work)
-        self._report(prompts, results)
-        kept = [[(rollout, score.value) for rollout, score in own if score.value is not None] for own in results]
-        shaping.observe([value for own in kept for _, value in own])
-        rewarded = [
-            Rewarded(
-                prompt, [r for r, _ in own], [shaping.shaped(x, r.finished) for r, x in own], shaping.state.kl_coef
-            )
-            for prompt, own in zip(prompts, kept, strict=True)
-            if own
-        ]
-        divergences = [rollout.kl for own in results for rollout, _ in own]
-        shaping.adapt(fmean(divergences), len(divergences))
+    def collect(self, engine: Engine, indices: list[int], forward: Forward | None) -> list[Rewarded]:
+        """Sample, score and log a step's rollouts. Each rank does its share, and gets them all.
+
+        `forward` gives their log-probabilities under the policy. Prompts on which every reward failed are left out.
+        """
+        prompts, shaping = [self.rows[index] for index in indices], self.shaping
+        results = self._sample_and_score(engine, prompts, forward)
+        self._report(engine, prompts, results)
+        shaping.observe([score.value for scored in results for _, score in scored if score.value is not None])
+        rewarded = []
+        for prompt, scored in zip(prompts, results, strict=True):
+            kept = [(rollout, score.value) for rollout, score in scored if score.value is not None]
+            if kept:
+                rewards = [shaping.shaped(value, rollout.finished) for rollout, value in kept]
+                rewarded.append(Rewarded(prompt, [rollout for rollout, _ in kept], rewards, shaping.state.kl_coef))
+        if self.reference:
+            divergences = [rollout.kl for scored in results for rollout, _ in scored]
+            shaping.adapt(fmean(divergences), len(divergences))
         return rewarded
 
-    def _report(self, prompts: list[Tokenised], results: list[list[tuple[Rollout, Score]]]) -> None:
-        rows = [
-            {"step": self.state.global_step + 1, "id": prompt.id, "response": rollout.text}
-            | {"reward": score.value, "error": score.error, "finished": rollout.finished}
-            | {"reward_truncated": score.truncated, "tokens": len(rollout.ids), "kl": rollout.kl}
-            for prompt, own in zip(prompts, results, strict=True)
-            for rollout, score in own
-        ]
-        if not self.state.global_step:
+    def _sample_and_score(self, engine: Engine, prompts: list[Tokenised], forward: Forward | None) -> list[Scored]:
+        config, task = self._config, self._task
+        make = RolloutMaker(
+            engine.source, engine.model, self.reference, engine.chat, config.sampling, config.micro_batch_tokens
+        )
+        seeds, drawn = [], Counter[int]()
+        for prompt in prompts:  # A weight may bring a prompt twice, and it then gets other samples.
+            repeat = [drawn[prompt.index]] if drawn[prompt.index] else []
+            seeds.append(derived_seed(config.seed, engine.state.global_step, prompt.index, *repeat))
+            drawn[prompt.index] += 1
+
+        def work(places: list[int]) -> list[Scored]:
+            sampled = make([prompts[i].tokens.prompt for i in places], [seeds[i] for i in places], forward)
+            answered = [
+                replace(task.groups[prompts[place].index], responses=[rollout.text for rollout in rollouts])
+                for place, rollouts in zip(places, sampled, strict=True)
+            ]
+            with torch.autocast(engine.args.device.type, enabled=False):
+                scores = task.scorer.score(answered)
+            return [list(zip(*both, strict=True)) for both in zip(sampled, scores, strict=True)]
+
+        return share_out(engine, [len(prompt.tokens.prompt) for prompt in prompts], work)
+
+    def _report(self, engine: Engine, prompts: list[Tokenised], results: list[Scored]) -> None:
+        step, rows = engine.state.global_step, []
+        for prompt, scored in zip(prompts, results, strict=True):
+            rows += [rollout_log.row(step + 1, prompt.id, rollout, score) for rollout, score in scored]
+        if not step:
             finished = [row["finished"] for row in rows]
-            warn_if_cut_off(finished, self.config.sampling.max_new_tokens, self.chat.can_stop_thinking)
-        rewards = [row["reward"] for row in rows if row["reward"] is not None]
-        self._steps_without_reward = 0 if rewards else self._steps_without_reward + 1
-        if self._steps_without_reward >= min(STEPS_WITHOUT_REWARD, self.state.max_steps):
-            raise RunError(
-                f"The reward failed on every rollout of {self._steps_without_reward} steps: {rows[0]['error']}"
-            )
-        log_pi = torch.cat([rollout.log_pi for own in results for rollout, _ in own])
-        self.record({name: fmean(row[name] for row in rows) for name in ("kl", "tokens", "finished")})
-        self.record({"entropy": -float(log_pi.mean()), "kl_coef": self.shaping.state.kl_coef})
-        self.record({"reward_failures": len(rows) - len(rewards)} | ({"reward": fmean(rewards)} if rewards else {}))
-        if self.is_world_process_zero():
-            self.run.append("rollouts.jsonl", rows)
+            warn_if_cut_off(finished, self._config.sampling.max_new_tokens, engine.chat.can_stop_thinking)
+        has_reward = any(row["reward"] is not None for row in rows)
+        self._steps_without_reward = failed_steps = 0 if has_reward else self._steps_without_reward + 1
+        if failed_steps >= min(STEPS_WITHOUT_REWARD, engine.state.max_steps):
+            raise RunError(f"The reward failed on every rollout of {failed_steps} steps: {rows[0]['error']}")
+        engine.record(rollout_log.metrics(rows))
+        log_pi = torch.cat([rollout.log_pi for scored in results for rollout, _ in scored])
+        if len(log_pi):
+            engine.record({"entropy": -float(log_pi.mean())})
+        if self.reference:
+            engine.record({"kl_coef": self.shaping.state.kl_coef})
+        if ranks.is_first():
+            engine.run.append(rollout_log.FILE, rows)
 
-    def progress_note(self, loss: float) -> str:
-        """The loss says little of how an on-policy run is going."""
-        return ", ".join(f"{name} {own[-1]:.3g}" for name in ("reward", "kl") if (own := self._recorded.get(name)))
+    def largest_group(self, row: Tokenised) -> TokenGroup:
+        return with_longest_responses(row.tokens.prompt, self._config.sampling.n, self._config.sampling.max_new_tokens)
 
-    def notes(self) -> ModelMetadata:
-        return self._notes
+    def progress_note(self, latest: Metrics) -> str:
+        """The reward and the KL, since the loss says little of how such a run is going."""
+        return ", ".join(f"{name} {latest[name]:.3g}" for name in ("reward", "kl") if name in latest)
 
-    def save_own_state(self, checkpoint: Path) -> None:
+    def save(self, checkpoint: Path) -> None:
         self.shaping.save(checkpoint)
 
-    def align(self, evaluations: Evaluations) -> dict[str, Any]:
-        """Train, and return the summary."""
-        task, reference = self.task, self.config.reference or self.config.model
-        task.monitor.watch(self, reference)
-        benchmarking = Benchmarking(self, evaluations, reference)
-        self.fit()
-        truncated = sum(prompt.tokens.truncated for prompt in task.prompts)
-        summary = {"rows": task.rows, "prompts": len(task.groups), "truncated": truncated}
-        summary |= _summarise(read_jsonl(self.run.path / "rollouts.jsonl"), self.state.global_step)
-        return summary | task.monitor.summary() | benchmarking.summary()
+    def load(self, checkpoint: Path) -> None:
+        self.shaping.load(checkpoint)
 
 
-def _summarise(rollouts: list[dict[str, Any]], steps: int) -> dict[str, Any]:
-    summary: dict[str, Any] = {
-        "steps": steps,
-        "rollouts": len(rollouts),
-        "failures": sum(row["reward"] is None for row in rollouts),
-        "cut_off": sum(not row["finished"] for row in rollouts),
-        "scored_truncated": sum(row["reward_truncated"] for row in rollouts),
-    }
-    for name, span in quarters(steps).items():
-        rows = [row for row in rollouts if row["step"] in span and row["reward"] is not None]
-        ids = [row["id"] for row in rows]
-        summary[name] = {key: mean([row[key] for row in rows], ids) for key in ("reward", "kl", "tokens")}
-    return summary
+def share_without_signal(groups: Sequence[Rewarded]) -> Metrics:
+    """The share of prompts whose rewards are all equal, and which a method without a critic learns nothing from."""
+    return {"groups_without_signal": fmean(len(set(group.rewards)) < 2 for group in groups)}
+
+
+def mini_batches(engine: Engine, groups: Sequence[T], epochs: int, count: int) -> Iterator[list[T]]:
+    """A step's updates: in each of the `epochs`, the groups are dealt anew to `count` batches."""
+    generator = np.random.default_rng([engine.config.seed, engine.state.global_step])
+    for _ in range(epochs):
+        for places in np.array_split(generator.permutation(len(groups)), count):
+            if len(places):
+                yield [groups[place] for place in sorted(places)]
+
+
+def dry_run(config: OnPolicyConfig, critic: str | None = None) -> dict[str, Any]:
+    def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
+        groups, draws = weighted_prompts(config.data)
+        return subset(tokenise("data", groups, chat.for_prompts(config.sampling.max_new_tokens)), draws)
+
+    reference = config.reference_model if config.needs_reference or config.measures_against_reference else None
+    rewards = {"reward": config.reward} | config.monitor.rewards()
+    return plan(config, Workload(rows, sampling=config.sampling, critic=critic, reference=reference, rewards=rewards))

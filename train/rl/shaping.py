@@ -48,7 +48,7 @@ class Shaping:
         self._config, self.state = config, State(config.kl_coef)
 
     def observe(self, scores: Sequence[float]) -> None:
-        """A step's scores, before they are shaped. Welford's update stays exact where the mean is far from 0."""
+        """Add a step's raw scores to the running moments, by Welford's update, which is exact at any mean."""
         state = self.state
         for score in scores:
             state.count, distance = state.count + 1, score - state.mean
@@ -56,7 +56,7 @@ class Shaping:
             state.squares += distance * (score - state.mean)
 
     def scaled(self, score: Any) -> Any:
-        """A number, or a tensor of them."""
+        """Apply `reward_scaling` to a number, or to a tensor of them."""
         if self._config.reward_scaling == "none":
             return score
         return (score - self.state.mean) / ((self.state.squares / self.state.count) ** 0.5 or 1)
@@ -68,7 +68,7 @@ class Shaping:
         return score - config.missing_end_penalty * (not finished)
 
     def adapt(self, kl: float, rollouts: int) -> None:
-        """After Ziegler et al. (2019): β ← β (1 + clip(KL/target − 1, ±0.2) · rollouts/horizon)."""
+        """Move `kl_coef` as Ziegler et al. (2019) do: β ← β (1 + clip(KL/target − 1, ±0.2) · rollouts/horizon)."""
         if target := self._config.kl_target:
             error = max(-LARGEST_KL_ERROR, min(LARGEST_KL_ERROR, kl / target - 1))
             self.state.kl_coef *= 1 + error * min(1, rollouts / self._config.kl_horizon)

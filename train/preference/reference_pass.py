@@ -1,0 +1,135 @@
+"""DPO's reference log-probabilities. They are computed before the first step, so training holds no second model."""
+
+import gc
+import logging
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.metadata import version
+from itertools import chain
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ...core import ranks
+from ...core.errors import RunError
+from ...core.files import replacing
+from ...core.run_folder import RunFolder
+from ...core.store import subset
+from ...models.kernels.checks import kernels_of
+from ...models.loading import sharding
+from ...models.loading.reference import load_like
+from ...models.passes import response_logprobs, unwrapped
+from ..engine.checkpoints import has_checkpoint
+from ..engine.inference import values_by
+from ..engine.trainer import Engine
+from .pair_data import PairData
+from .preferences import value_table
+from .reference_cache import ReferenceCache
+
+log = logging.getLogger(__name__)
+
+FILE = "reference.safetensors"
+# Version 1 has no `format`, `weights` or `lists` in its key, and holds each ranked list as its pairs.
+FORMAT_VERSION = "2"
+
+
+def keeps_lists_whole(run: RunFolder) -> bool:
+    """Whether a ranked list is one row. A run that began on the list's pairs goes on with them."""
+    stored = _stored_key(run)
+    return not (stored and stored.get("lists", "pairs") == "pairs" and ranks.from_first(has_checkpoint(run)))
+
+
+def _stored_key(run: RunFolder) -> dict[str, str] | None:
+    """The key of the run's file as the first rank sees it, or None without a file."""
+    key = None
+    if ranks.is_first() and (run.path / FILE).is_file():
+        with safe_open(run.path / FILE, "pt") as file:
+            key = file.metadata()
+    return ranks.from_first(key)
+
+
+@dataclass(frozen=True)
+class ReferencePass:
+    engine: Engine
+    data: PairData
+    name: str | None
+    """The key `reference`. Without it, the reference is the starting model."""
+    whole_lists: bool
+
+    def logprobs(self) -> dict[str, Tensor]:
+        """[rows, responses] for `train` and `held_out`: from the run's file on a resume, or else computed and saved."""
+        engine, key = self.engine, self._key()
+        path, stored = engine.run.path / FILE, _stored_key(engine.run)
+        if engine.state.global_step:
+            if stored == key:
+                return load_file(path)
+            # With `resume_from`, the file may be that of a failed run which had this folder.
+            if not engine.config.resume_from:
+                if stored is None:
+                    raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
+                if not stored.items() <= key.items():
+                    raise RunError(f"The tokens or the precision have changed since {path} was computed.")
+                return load_file(path)
+        logprobs = self._compute()
+        if ranks.is_first():
+            with replacing(path) as file:
+                save_file(logprobs, file, key)
+        return logprobs
+
+    def _compute(self) -> dict[str, Tensor]:
+        """Run the rows that training will reach, and the held-out ones. A second model loads only if it is needed."""
+        engine, train = self.engine, self.data.train.pairs
+        name = self.name or (engine.config.model if engine.state.global_step else None)
+        known = ReferenceCache(self._cache_key(frozen=bool(name)))
+        model = cache(lambda: load_like(name, engine.model) if name else engine.model)
+        if sharding.is_active():
+            model()  # All ranks load it together, whatever each finds in the cache.
+        values = partial(known.values, compute=lambda groups: values_by(engine, model(), response_logprobs)(groups))
+        reached = engine.schedule.rows_reached(engine.state.max_steps)
+        table = value_table(engine, "reference pass", subset(train, reached), values)
+        logprobs = {"train": torch.full((len(train), table.shape[1]), torch.nan)}
+        logprobs["train"][reached] = table
+        if held_out := self.data.held_out:
+            logprobs["held_out"] = value_table(engine, "reference pass", held_out.pairs, values)
+        if known.hits:
+            log.info("The reference pass found %d pairs in %s.", known.hits, known.folder)
+        if name:
+            model.cache_clear()
+            gc.collect()  # An adapter's model is in a cycle of references.
+        return logprobs
+
+    def _cache_key(self, frozen: bool) -> dict[str, Any]:
+        """What a row's log-probabilities depend on, beyond its tokens."""
+        engine, args, core = self.engine, self.engine.args, unwrapped(self.engine.model)
+        dtype, has_deepspeed = core.get_input_embeddings().weight.dtype, engine.trainer.is_deepspeed_enabled
+        with engine.trainer.accelerator.autocast():
+            kernels = kernels_of(core).passed
+        return ({"kernels": kernels} if args.device.type == "cuda" else {}) | {
+            "weights": engine.objective.metadata.reference_fingerprint,
+            "template": [engine.chat.tokenizer.chat_template, engine.chat.template_kwargs],
+            "precision": [str(dtype), args.bf16, args.fp16, args.tf32, args.device.type, has_deepspeed],
+            # An adapter rounds differently once it is merged.
+            "form": "frozen" if frozen else "adapters" if engine.config.lora else "whole",
+            "versions": [version(package) for package in ("prefloop", "torch", "transformers", "peft")],
+        }
+
+    def _key(self) -> dict[str, str]:
+        """What the run's file depends on."""
+        tokens = xxhash.xxh3_128()
+        for row in chain(self.data.train.pairs, self.data.held_out.pairs if self.data.held_out else ()):
+            for ids in (row.tokens.prompt, *row.tokens.responses):
+                tokens.update(ids.numpy().tobytes())
+        engine = self.engine
+        return {
+            "format": FORMAT_VERSION,
+            "tokens": tokens.hexdigest(),
+            "bf16": str(engine.args.bf16),
+            "weights": str(engine.objective.metadata.reference_fingerprint),
+            "lists": "whole" if self.whole_lists else "pairs",
+            # The file holds only the rows that the steps reach.
+            "rows": xxhash.xxh3_128_hexdigest(str(sorted(engine.schedule.rows_reached(engine.state.max_steps)))),
+        }

@@ -1,0 +1,44 @@
+"""The keys of the jobs that align a policy on its own samples."""
+
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from ...models.sampling.generation import OnPolicySampling
+from ...rewards.registry import RewardConfig
+from ..callbacks.policy import AlignmentConfig
+from .shaping import ShapingConfig
+
+
+class OnPolicyConfig(ShapingConfig, AlignmentConfig):
+    trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-6}
+    short_keys: ClassVar[dict[str, str]] = {"eval_data": "monitor.data"}
+
+    reward: RewardConfig
+    sampling: OnPolicySampling
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the steps run the reference, for a penalty or only to log the KL."""
+        return True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _held_out(cls, keys: Any) -> Any:
+        """`eval_data` is short for monitor.data."""
+        if isinstance(keys, dict) and keys.get("eval_data") and isinstance(monitor := keys.get("monitor", {}), dict):
+            if monitor.get("data"):
+                raise ValueError("eval_data: is short for monitor.data. Use one or the other")
+            keys = dict(keys)
+            keys["monitor"] = monitor | {"data": keys.pop("eval_data")}
+        return keys
+
+    @model_validator(mode="after")
+    def _has_something_to_compare(self) -> Self:
+        if self.monitor.training_reward:
+            raise ValueError("monitor.training_reward: is for `dpo`. Here it is `reward`")
+        if self.trainer.get("eval_strategy", "no") != "no" or self.trainer.get("eval_on_start"):
+            raise ValueError("trainer: there is no evaluation here but the monitor's. Set monitor.every")
+        if self.reward.compares and self.sampling.n < 2:
+            raise ValueError("sampling.n: must be at least 2, since this reward compares a prompt's responses")
+        return self
