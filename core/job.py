@@ -76,6 +76,7 @@ MODULES = {
     "dpo": "train.dpo",
     "ppo": "train.ppo",
     "rloo": "train.rloo",
+    "grpo": "train.grpo",
     "bench": "eval.bench",
     "style": "eval.style",
     "judge_check": "eval.judge_check",

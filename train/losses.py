@@ -104,8 +104,27 @@ def explained_variance(v: Tensor, returns: Tensor) -> float | None:
 
 def clipped_policy(log_pi: Tensor, log_pi_old: Tensor, advantages: Tensor, epsilon: float) -> Tensor:
     """−min(ρA, clip(ρ, 1 − ε, 1 + ε) A), with ρ = π/π_old. All are [tokens]."""
-    rho = torch.exp(log_pi - log_pi_old)
-    return -torch.minimum(rho * advantages, rho.clamp(1 - epsilon, 1 + epsilon) * advantages)
+    return clipped_surrogate(log_pi - log_pi_old, advantages, epsilon, epsilon)
+
+
+def clipped_surrogate(log_rho: Tensor, advantages: Tensor, epsilon_low: float, epsilon_high: float) -> Tensor:
+    """−min(ρA, clip(ρ, 1 − ε_low, 1 + ε_high) A), with DAPO's two bounds. All are [tokens]."""
+    rho = torch.exp(log_rho)
+    return -torch.minimum(rho * advantages, rho.clamp(1 - epsilon_low, 1 + epsilon_high) * advantages)
+
+
+def sequence_level(log_rho: Tensor, lengths: list[int]) -> Tensor:
+    """GSPO's log s_i = (1/|y_i|) Σ_t log ρ_t, at every token of each response i. Both are [tokens]."""
+    return torch.cat([response.mean().expand(len(response)) for response in log_rho.split(lengths)])
+
+
+def kl_penalty(log_pi: Tensor, log_pi_old: Tensor, log_ref: Tensor) -> Tensor:
+    """π/π_old · (π_ref/π − log π_ref/π − 1), whose mean over π_old's samples is KL(π ‖ π_ref). All are [tokens].
+
+    GRPO's paper has it without the first factor, and its gradient is then not that of the KL.
+    """
+    log_ratio = log_ref - log_pi
+    return torch.exp(log_pi - log_pi_old) * (torch.exp(log_ratio) - log_ratio - 1)
 
 
 def clipped_value(v: Tensor, v_old: Tensor, returns: Tensor, epsilon: float) -> Tensor:
