@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean
 
@@ -7,6 +7,8 @@ import tiny
 import torch
 import weights
 from rank_pool import matrix
+
+from prefloop.core.files import write_json
 
 VOWEL_SHARE = "sum(c in 'aeiou' for c in r) / max(len(r), 1)"
 
@@ -19,8 +21,8 @@ def small(policy, preferences):
 @pytest.mark.parametrize(
     ("job", "deepspeed", "lora"),
     matrix(
-        product(("ppo", "rloo"), ("none", "zero2", "zero3", "zero3_offload"), ("none", "default")),
-        quick=[("ppo", "zero3", "none"), ("rloo", "zero2", "default")],
+        product(("ppo", "rloo", "grpo"), ("none", "zero2", "zero3", "zero3_offload"), ("none", "default")),
+        quick=[("ppo", "zero3", "none"), ("rloo", "zero2", "default"), ("grpo", "zero3", "default")],
     ),
 )
 def test_two_ranks_align_as_one_process_does(run, on_two_ranks, small, policy, scorer, job, deepspeed, lora):
@@ -31,6 +33,8 @@ def test_two_ranks_align_as_one_process_does(run, on_two_ranks, small, policy, s
     if job == "ppo":
         keys += ["critic=model", "critic.learning_rate=0.01", "critic.warmup_steps=1"]
         keys += ["mini_batches=2", "trainer.num_train_epochs=2"]
+    if job == "grpo":
+        keys += ["loss=dapo", "epochs=2", "mini_batches=2", "kl_coef=0.05"]
     one = run(job, *keys, out="one")
     two = on_two_ranks(job, *keys, deepspeed=deepspeed, out="two", probe="gatherings")
     weights.assert_same("two", "one")
@@ -74,3 +78,16 @@ def test_zero3_samples_answers_of_any_length_and_gathers_once_where_there_is_roo
         exchanges[share] = fmean(seen["gathered"] for seen in result.summary["seen"])
     assert exchanges[0.5] == 2 * 5  # Policy and reference: two layers, the embeddings, the norm and the head.
     assert exchanges[0] > 5 * 12
+
+
+def test_a_scheduler_of_deepspeeds_moves_once_a_step_however_many_updates_it_has(on_two_ranks, small, function_reward):
+    warm_up = {"warmup_min_lr": 0, "warmup_max_lr": 0.01, "warmup_num_steps": 10, "warmup_type": "linear"}
+    write_json(
+        Path("zero.json"), {"zero_optimization": {"stage": 2}, "scheduler": {"type": "WarmupLR", "params": warm_up}}
+    )
+    keys = [*small, *function_reward("len(r)"), "deepspeed.config=zero.json", "trainer.max_steps=3", "batch_size=2"]
+    one, three = (
+        [row["learning_rate"] for row in tiny.read_rows(on_two_ranks("ppo", *keys, epochs=n).folder / "metrics.jsonl")]
+        for n in (1, 3)
+    )
+    assert one == three and [later - earlier for earlier, later in pairwise(one)] == pytest.approx([0.001] * 2)

@@ -76,7 +76,7 @@ def test_deepspeed_goes_on_with_another_number_of_ranks(run, keys, deepspeed, fi
     matrix(
         [
             (job, *layouts)
-            for job in ("rm", "sft", "ppo", "rloo")
+            for job in ("rm", "sft", "ppo", "rloo", "grpo")
             for layouts in [("zero3", "one"), ("one", "zero2"), ("zero3", "zero3")]
         ],
         quick=[("sft", "one", "zero2")],

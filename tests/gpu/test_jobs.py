@@ -95,12 +95,13 @@ def test_a_job_whose_flash_kernel_is_wrong_trains_as_the_cpu_does(gpu, run, poli
 
 
 @pytest.mark.parametrize(
-    ("job", "lora", "deepspeed"), [("ppo", "default", "none"), ("rloo", "default", "none"), ("ppo", "none", "zero3")]
+    ("job", "lora", "deepspeed"),
+    [("ppo", "default", "none"), ("rloo", "default", "none"), ("grpo", "default", "none"), ("ppo", "none", "zero3")],
 )
 def test_aligning(gpu, run, policy, scorer, preferences, job, lora, deepspeed):
     """Rounding changes which tokens are drawn, so the weights cannot be held to the CPU's."""
     keys = [job, *TWO_STEPS, f"model={policy}", f"data={preferences}", "reward=model", f"reward.path={scorer}"]
-    keys += ["sampling.n=2", f"lora={lora}", f"deepspeed={deepspeed}"]
+    keys += ["sampling.n=2", "kl_coef=0.05", f"lora={lora}", f"deepspeed={deepspeed}"]
     if deepspeed == "none":
         there = gpu.call(run_there, *keys, LONG_ENOUGH_FOR_A_GRAPH)
         assert GRAPH in there.log

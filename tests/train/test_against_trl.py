@@ -25,7 +25,8 @@ def assert_same_step(result, trainer, start):
     trainer.train()
     ours = weights.saved(result.folder)
     assert weights.largest_change(weights.saved(start), ours) > 1e-2
-    torch.testing.assert_close(ours, dict(trainer.model.state_dict()), atol=2e-5, rtol=0)
+    trainer.model.save_pretrained("theirs")  # The files of a mixture of experts have other names than its weights.
+    weights.assert_same(result.folder, "theirs", atol=2e-5)
     loss = tiny.read_rows(result.folder / "metrics.jsonl")[0]["loss"]
     assert loss == pytest.approx(trainer.state.log_history[0]["loss"], abs=1e-5)
 
@@ -67,12 +68,15 @@ def test_reward_model_loss_and_gradients(run, preferences, tmp_path, architectur
     assert_same_step(result, trainer, start)
 
 
-def test_sft_loss_and_gradients_are_those_of_trl_on_its_own(run, policy, preferences):
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", "mixtral"])
+def test_sft_loss_and_gradients(run, preferences, architecture):
+    """On the shared pass, on the plain one, and with a load-balancing loss, which is that of each row alone."""
+    policy = tiny.save("start", architecture, **{"router_aux_loss_coef": 0.5} if architecture == "mixtral" else {})
     result = run("sft", *weights.sgd(max_steps=1), model=policy, data=preferences, batch_size=8)
     rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in tiny.preference_rows()]
     trainer = trl.SFTTrainer(
         AutoModelForCausalLM.from_pretrained(policy),
-        args=trl.SFTConfig(**SETTINGS),
+        args=trl.SFTConfig(**SETTINGS | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}),
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(policy),
     )

@@ -70,7 +70,7 @@ def test_on_a_gpu_a_chunk_holds_512_samples(pairs, policy, chunks, monkeypatch):
     assert [prompts for prompts, _ in chunks] == [26, 14]
 
 
-@pytest.mark.parametrize("job", ["ppo", "rloo"])
+@pytest.mark.parametrize("job", ["ppo", "rloo", "grpo"])
 @pytest.mark.parametrize(("responses", "count"), [(scripted.RESPONSES, 0), (scripted.RESPONSES[-1:] * 4, 1)])
 def test_an_on_policy_job_warns_at_its_first_step_alone(align, monkeypatch, caplog, job, responses, count):
     scripted.dictate(monkeypatch, responses)

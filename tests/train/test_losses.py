@@ -108,3 +108,31 @@ def test_margin_soft_labels_ties_and_centring():
     assert_close(losses.softened(plain, r, zero, 0.75), tensor([0.75 * log(4 / 3) + 0.25 * log(4)]))
     assert_close(losses.tie(tensor([log(3), 7.0]), tensor([0.0, 7.0])), tensor([log(16 / 3) / 2, log(2)]))
     assert_close(losses.centring(tensor([3.0, 2.0]), tensor([-3.0, 1.0])), tensor([0.0, 9.0]))
+
+
+def test_simpo():
+    # β · (−1 − −2) − γ is log 3, whose σ is 3/4.
+    assert_close(losses.simpo(tensor([-1.0]), tensor([-2.0]), beta=2, gamma=2 - log(3)), tensor([log(4 / 3)]))
+
+
+def test_baselines_within_a_group():
+    r = tensor([1.0, 2.0, 6.0])
+    assert_close(losses.leave_one_out(r), tensor([-3.0, -1.5, 4.5]))
+    assert_close(losses.group_relative(r, scaled=False), tensor([-2.0, -1.0, 3.0]))
+    assert_close(losses.group_relative(r), tensor([-2.0, -1.0, 3.0]) / (7**0.5 + 1e-4))
+    assert losses.leave_one_out(r[:1]) == losses.group_relative(r[:1]) == 0
+
+
+def test_two_clipping_bounds_and_the_sequence_level_ratio():
+    rho, advantages = tensor([1.5, 1.5, 0.5, 0.5]), tensor([1.0, -1.0, 1.0, -1.0])
+    assert_close(losses.clipped_surrogate(rho.log(), advantages, 0.2, 0.28), tensor([-1.28, 1.5, -0.5, 0.8]))
+    assert_close(losses.sequence_level(tensor([2.0, 8.0, 3.0]).log(), [2, 1]).exp(), tensor([4.0, 4.0, 3.0]))
+
+
+def test_the_kl_penalty_has_the_mean_and_the_gradient_of_the_kl():
+    logits, old, ref = tensor([0.3, -1.0, 0.5], requires_grad=True), tensor([0.2, 0.5, 0.3]), tensor([0.6, 0.1, 0.3])
+    log_pi = logits.log_softmax(0)
+    estimate = (old * losses.kl_penalty(log_pi, old.log(), ref.log())).sum()
+    exact = (log_pi.exp() * (log_pi - ref.log())).sum()
+    assert_close(estimate, exact)
+    assert_close(*(torch.autograd.grad(value, logits, retain_graph=True) for value in (estimate, exact)))

@@ -26,9 +26,10 @@ def measured(result):
     return tiny.read_rows(result.folder / "monitor.jsonl")
 
 
-def test_it_warns_of_a_hacked_reward_changes_no_weight_and_can_stop_the_run(rloo, monitor):
+@pytest.mark.parametrize("job", ["rloo", "grpo"])
+def test_it_warns_of_a_hacked_reward_changes_no_weight_and_can_stop_the_run(align, monitor, job):
     keys = (*STEPS, "sampling.n=8", "kl_coef=0.002", "trainer.save_total_limit=9")
-    watched = rloo(*keys, *monitor, out="watched")
+    watched = align(job, *keys, *monitor, out="watched")
     assert [row["step"] for row in measured(watched)] == [0, 6, 12, 18, 24]
     samples = [row for row in tiny.read_rows(Path("watched/monitor_samples.jsonl")) if row["step"] == 24]
     vowels = [sum(map(row["response"].count, "aeiou")) / max(len(row["response"]), 1) for row in samples]
@@ -39,16 +40,16 @@ def test_it_warns_of_a_hacked_reward_changes_no_weight_and_can_stop_the_run(rloo
     assert first < 24 and f"Warning at step {first}: since step 0, the training reward has risen" in Path(
         "watched/report.html"
     ).read_text("utf-8")
-    weights.assert_same("watched", rloo(*keys).folder, atol=0)
+    weights.assert_same("watched", align(job, *keys).folder, atol=0)
 
-    stopped = rloo(*keys, *monitor, "monitor.stop=true", out="stopped")
+    stopped = align(job, *keys, *monitor, "monitor.stop=true", out="stopped")
     assert (stopped.summary["steps"], stopped.summary["monitor"]["stopped"]) == (first, True)
     weights.assert_same("stopped", f"watched/checkpoints/checkpoint-{first}", atol=0)
     weights.interrupt("stopped", after=first)
-    assert rloo(*keys, *monitor, "monitor.stop=true", out="stopped").summary == stopped.summary
+    assert align(job, *keys, *monitor, "monitor.stop=true", out="stopped").summary == stopped.summary
 
 
-@pytest.mark.parametrize(("job", "lora"), [("ppo", "none"), ("rloo", "default")])
+@pytest.mark.parametrize(("job", "lora"), [("ppo", "none"), ("rloo", "default"), ("grpo", "none")])
 def test_the_best_checkpoint_is_kept_also_across_a_restart(align, monitor, job, lora):
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=9, save_steps=2, save_total_limit=2)
     keys += [*monitor, "monitor.every=3", "monitor.best=second_reward", "sampling.n=8", "kl_coef=0", f"lora={lora}"]
@@ -104,9 +105,8 @@ def test_a_second_reward_that_stops_scoring_is_a_warning_and_chooses_no_best(rlo
     source = "calls = []\ndef reward(prompt, responses):\n    calls.append(1)\n"
     Path("second.py").write_text(source + "    return [1.0 if len(calls) <= 26 else None for r in responses]\n")
     summary = rloo("trainer.max_steps=1", *monitor, "monitor.best=second_reward").summary
-    assert [warning["kind"] for warning in summary["monitor"]["warnings"]] == [
-        "unscored"
-    ] and "best_checkpoint" not in summary
+    assert [warning["kind"] for warning in summary["monitor"]["warnings"]] == ["unscored"]
+    assert "best_checkpoint" not in summary
     assert "model/ holds step 1, the last, since no step had a held-out second reward." in summary["findings"]
 
 

@@ -1,4 +1,4 @@
-"""What holds for `ppo` and `rloo` alike."""
+"""What holds for `ppo`, `rloo` and `grpo` alike."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from prefloop.core.errors import RunError, UserError
 from prefloop.models.sampling.rollouts import OwnSampler
 
-pytestmark = pytest.mark.parametrize("job", ["ppo", "rloo"])
+pytestmark = pytest.mark.parametrize("job", ["ppo", "rloo", "grpo"])
 
 
 def rows(result, name="rollouts"):
@@ -32,7 +32,7 @@ def test_it_raises_a_reward_and_the_kl_penalty_holds_it_back(align, job):
 @pytest.mark.parametrize("lora", ["none", "default"])
 def test_a_resumed_run_equals_an_uninterrupted_one(align, job, lora):
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=5, save_steps=3)
-    keys += [f"lora={lora}", "reward_scaling=running", "kl_target=0.01", "kl_horizon=16"]
+    keys += [f"lora={lora}", "reward_scaling=running", "kl_coef=0.05", "kl_target=0.01", "kl_horizon=16"]
     whole = align(job, *keys, out="whole")
     weights.interrupt(shutil.copytree("whole", "cut"), after=3)
     cut = align(job, *keys, out="cut")
@@ -75,7 +75,15 @@ def test_a_models_own_sampling_settings_do_not_leak_in(align, job, policy):
 
 def test_another_sources_rollouts_get_the_trainers_own_log_probabilities(align, job, policy, tmp_path, monkeypatch):
     asked, reference = scripted.dictate(monkeypatch), tiny.save(tmp_path / "reference", seed=1)
-    result = align(job, "trainer.max_steps=1", "sampling.temperature=0.7", reference=reference, batch_size=1)
+    result = align(
+        job,
+        "trainer.max_steps=1",
+        "sampling.temperature=0.7",
+        "sampling.n=4",
+        "kl_coef=0.05",
+        reference=reference,
+        batch_size=1,
+    )
     ids, attention, mask = scripted.padded(asked)
     ours, theirs = (
         scripted.logprobs(AutoModelForCausalLM.from_pretrained(name), ids, attention, 0.7) * mask
@@ -99,7 +107,7 @@ def test_a_failed_reward_is_left_out_and_counted(align, job, monkeypatch):
 
 def test_a_step_without_any_reward_is_skipped_and_three_stop_the_run(align, job):
     reward = "None if ' 3 ' in prompt[0]['content'] else 1.5"
-    metrics = rows(align(job, "trainer.max_steps=8", reward=reward, batch_size=1), "metrics")
+    metrics = rows(align(job, "trainer.max_steps=8", "sampling.n=4", reward=reward, batch_size=1), "metrics")
     assert [row["reward"] for row in metrics if "reward" in row] == [1.5] * 7
     assert [row["reward_failures"] for row in metrics if "reward" not in row] == [4]
     with pytest.raises(RunError, match="failed on every rollout"):
@@ -111,8 +119,8 @@ def test_the_prompt_runs_once_in_each_part_of_a_step(align, job, scorer):
     keys = ("reward=model", f"reward.path={scorer}", "sampling.n=8", "sampling.max_new_tokens=4")
     with tiny.embedded_tokens() as passes:
         align(job, *keys, reward=None, data=data)
-    # Sampling, reward, policy, reference, and each update.
-    prompt, parts = passes[0], {"ppo": 6, "rloo": 5}[job]
+    # Sampling, reward, policy, reference, and each update. `grpo` needs neither of the middle two.
+    prompt, parts = passes[0], {"ppo": 6, "rloo": 5, "grpo": 3}[job]
     assert prompt > 400
     assert [tokens // prompt for tokens in passes if tokens >= prompt] == [1] * parts
     assert sum(passes) < (parts + 1) * prompt
@@ -122,7 +130,7 @@ def test_longreward_on_documents_drives_it(align, job, policy, monkeypatch):
     texts = [" ".join(documents.facts(0)[:count]) for count in (1, 4)]
     scripted.dictate(monkeypatch, responses := [[*tiny.tokenizer().encode(text), scripted.END] for text in texts])
     keys = [*weights.sgd(learning_rate=1e-3, max_steps=2), "sampling.n=2", "sampling.max_new_tokens=200"]
-    keys += [f"data={documents.write(1)['data']}"]
+    keys += [f"data={documents.write(1)['data']}", "kl_coef=0.05"]
     keys += ["gae_lambda=1"] if job == "ppo" else []  # Or a new critic credits only the last tokens.
     with chat_server(rules.judge) as (url, requests):
         result = align(job, *keys, *documents.reward_keys(url), reward=None)

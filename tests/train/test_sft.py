@@ -1,3 +1,4 @@
+import functools
 import math
 import shutil
 from collections import Counter
@@ -85,3 +86,52 @@ def test_a_nan_stops_the_run_with_its_rows(run, preferences, tmp_path):
 def test_a_row_without_a_response_is_refused(run, policy):
     with pytest.raises(UserError, match="data: row 0 has no response"):
         run("sft", model=policy, data=tiny.write_rows(Path("rows.jsonl"), [{"prompt": "Hi"}]))
+
+
+def test_a_rows_responses_share_its_prompt_and_train_as_separate_rows_do(run, policy):
+    prompt, responses = "with a class " * 40, ["yes", "it is so", "no"]
+    keys = ["sft", *weights.sgd(), f"model={policy}"]
+    with tiny.embedded_tokens() as passes:
+        shared = run(*keys, data=tiny.write_rows(Path("one.jsonl"), [{"prompt": prompt, "responses": responses}]))
+        rows = [{"prompt": prompt, "response": response} for response in responses]
+        separate = run(*keys, data=tiny.write_rows(Path("three.jsonl"), rows))
+    assert len(passes) == 2 and 2.5 * passes[0] < passes[1]
+    weights.assert_same(shared.folder, separate.folder)
+
+
+def test_entropy_and_token_accuracy_are_means_over_the_steps_tokens(run, policy, preferences):
+    keys = weights.trainer_keys(learning_rate=2e-2, num_train_epochs=4, save_steps=1)
+    folder = run("sft", *keys, model=policy, data=preferences, micro_batch_tokens=100).folder
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder / "checkpoints/checkpoint-3"), tiny.tokenizer()
+    entropies, hits = [], []
+    for row in tiny.preference_rows():
+        start = len(tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"])
+        ids = torch.tensor(tokenizer.apply_chat_template(row["prompt"] + row["chosen"])["input_ids"])
+        logits = model(ids[None]).logits[0, start - 1 : -1]
+        entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
+        hits += (logits.argmax(1) == ids[start:]).tolist()
+    last = tiny.read_rows(folder / "metrics.jsonl")[-1]
+    assert 0 < sum(hits) < len(hits)
+    assert last["mean_token_accuracy"] == pytest.approx(sum(hits) / len(hits))
+    assert last["entropy"] == pytest.approx(sum(entropies) / len(entropies), abs=1e-4)
+
+
+def test_a_head_that_chunks_would_get_wrong_keeps_the_models_own_forward(run, preferences, monkeypatch, caplog):
+    """LFM2 takes the plain path, and is given a scale on its logits that no config tells of."""
+    start = tiny.save("start", "lfm2")
+    kind = type(AutoModelForCausalLM.from_pretrained(start))
+    stock = kind.forward
+
+    @functools.wraps(stock)
+    def halved(self, **inputs):
+        output = stock(self, **inputs)
+        output.logits = output.logits / 2
+        return output
+
+    with caplog.at_level("INFO", "prefloop"):
+        run("sft", model=start, data=preferences, out="usual")
+        assert "all at once" not in caplog.text
+        monkeypatch.setattr(kind, "forward", halved)
+        run("sft", model=start, data=preferences, out="halved")
+    usual, scaled = (tiny.read_rows(Path(name, "metrics.jsonl"))[0] for name in ("usual", "halved"))
+    assert "all at once" in caplog.text and scaled["entropy"] > usual["entropy"] + 0.1

@@ -26,7 +26,7 @@ from . import GPUS_VARIABLE, environment
 SECONDS_FOR_A_CALL = 240
 PRELOADED = (
     *("pytest", "tiny", "deepspeed", "prefloop.eval.pages.plots", "prefloop.launch.runner", "prefloop.launch.recipes"),
-    *(f"prefloop.train.{job}" for job in ("sft", "rm", "genrm", "dpo", "ppo", "rloo", "pairs")),
+    *(f"prefloop.train.{job}" for job in ("sft", "rm", "genrm", "dpo", "ppo", "rloo", "grpo", "pairs")),
     *("transformers.models.llama.modeling_llama", "deepspeed.runtime.zero.muon.muon_optimizer"),
     *("deepspeed.compile.backend", "torch.utils.cpp_extension"),
 )
