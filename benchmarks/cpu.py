@@ -16,7 +16,7 @@ from .operations import Work, ratio, training
 from .start import two_starts
 
 ROOT = Path(__file__).parents[1]
-SAMPLES, SAMPLE_TOKENS, SCORED_TOKENS = 10, 32, 150
+SAMPLES, ROLLOUTS, SAMPLE_TOKENS, SCORED_TOKENS = 10, 8, 32, 150
 SHORT_PROMPTS, SHORT_TOKENS = 16, 32
 PEER_NAMES = {"dpo": "TRL `DPOTrainer`", "rm": "TRL `RewardTrainer`"}
 PRECOMPUTED = {", reference precomputed": {"precompute_ref_log_probs": True}}
@@ -83,6 +83,19 @@ class Cases:
         works = [self._sampling_work, training(self._inputs.lengths(self._pair), dpo=True)]
         yield replace(step, ours=ours, operations=ratio(self._config, works))
 
+    def grpo(self) -> Iterator[Case]:
+        settings = {"model": self._options.model, "data": self._inputs.file([{"prompt": self._pair["prompt"]}])}
+        settings |= {"n": ROLLOUTS, "tokens": SAMPLE_TOKENS, "file": self._sampling["file"]}
+        variants = {", a row a pass": 1} | self._searched({", two rows a pass": 2})
+        peers = [
+            Side(f"TRL `GRPOTrainer`{name}", "grpo_sides.peer", settings | {"rows_a_pass": rows})
+            for name, rows in variants.items()
+        ]
+        lengths = [len(self._prompt), *[SAMPLE_TOKENS] * ROLLOUTS]
+        allowed = ratio(self._config, [Work(lengths), replace(training(lengths, dpo=False), head=2)])
+        title = f"GRPO step, {ROLLOUTS} rollouts of {SAMPLE_TOKENS} tokens"
+        yield Case(title, Side("prefloop", "grpo_sides.ours", settings), peers, allowed)
+
     def _step(self, title: str, job: str, rows: list[Row], variants: dict[str, dict[str, Any]]) -> Case:
         settings = {"job": job, "model": self._options.model, "data": self._inputs.file(rows)}
         peers = [Side(PEER_NAMES[job] + name, "peers.step", settings | changes) for name, changes in variants.items()]
@@ -138,7 +151,7 @@ def start(options: argparse.Namespace, inputs: Inputs) -> None:
 
 
 def main() -> None:
-    names = ["dpo", "rm", "short", "sample", "score", "update", "lengths", "rows", "start"]
+    names = ["dpo", "rm", "short", "sample", "score", "update", "grpo", "lengths", "rows", "start"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")

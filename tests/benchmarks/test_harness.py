@@ -33,6 +33,12 @@ def test_sampling_and_a_dpo_step_agree_with_generate_and_trl(policy):
 
 
 @pytest.mark.slow
+def test_a_grpo_step_agrees_with_trl(policy):
+    output = benchmark("cpu", "--model", policy, "--prompt", "100", "--cases", "grpo", "--repeats", "1")
+    assert "| TRL `GRPOTrainer`, a row a pass |" in output and "all give reward" in output
+
+
+@pytest.mark.slow
 def test_both_starts_of_rm_reach_their_first_step(policy):
     sizes = ["--prompt", "100", "--documents", "2", "--document-tokens", "300"]
     output = benchmark("cpu", "--model", policy, *sizes, "--cases", "start", "--repeats", "1")
