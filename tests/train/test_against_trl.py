@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 import trl
 import weights
 from datasets import Dataset, load_dataset
