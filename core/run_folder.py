@@ -8,8 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from filelock import FileLock, Timeout
 
+from .best_checkpoint import CHOOSES_BEST, candidate_keys
 from .errors import UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
 from .saved_work import SavedWork
@@ -66,8 +68,15 @@ class RunFolder:
     def holds(self, job: str, identity: dict[str, Any], finished: bool = False) -> bool:
         """Whether the folder is this very run's, and with `finished`, whether that has finished too."""
         record = self.record() or {}
-        same = (record.get("job"), record.get("identity")) == (job, identity)
+        same = record.get("job") == job and self._identity(record) == identity
         return same and (not finished or record["status"] == "finished")
+
+    def _identity(self, record: dict[str, Any]) -> dict[str, Any]:
+        """A record's identity, with the keys that the first release left out of it. Its config.yaml has them."""
+        identity, config = record["identity"], self.path / "config.yaml"
+        if identity.get(CHOOSES_BEST) and config.is_file():
+            return candidate_keys(yaml.safe_load(config.read_bytes())["trainer"]) | identity
+        return identity
 
     def is_finished(self, job: str, identity: dict[str, Any], has_stages: bool = False) -> bool:
         """Whether this very run has finished here. Refuses a folder that holds anything else.
@@ -91,7 +100,7 @@ class RunFolder:
             return finished
         if (has_stages and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
             return False
-        before, now = record["identity"] | {"job": record["job"]}, identity | {"job": job}
+        before, now = self._identity(record) | {"job": record["job"]}, identity | {"job": job}
         differences = [
             f"  {key}: {before.get(key, 'the default')} there, {now.get(key, 'the default')} now"
             for key in sorted(before.keys() | now.keys())

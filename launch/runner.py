@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import bad_rows, disk_cache, ranks
+from ..core.best_checkpoint import without_candidate_keys
 from ..core.config import JobConfig, PaidJobConfig
 from ..core.context import changed_context
 from ..core.errors import BudgetError, RunError, UserError, first_line, under_key
@@ -65,11 +66,20 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     dry_run = (is_training(config) or isinstance(config, PaidJobConfig)) and config.dry_run
     with membership.together(), disk_cache.read_only(dry_run):
         identity = config.identity()
-    run = RunFolder(Path(config.out or f"runs/{name or job.name}-{digest([job.name, identity])[:10]}"))
+    run = RunFolder(Path(config.out)) if config.out else _default_folder(name or job.name, job, identity)
     if dry_run:
         with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code), disk_cache.read_only():
             return Result(job.name, run.path, _dry_run(job, config))
     return run_in(config, identity, run)
+
+
+def _default_folder(name: str, job: Job, identity: dict[str, Any]) -> RunFolder:
+    """runs/NAME-HASH. A run that the first release named by fewer keys stays in its folder."""
+    folder, former = (
+        RunFolder(Path(f"runs/{name}-{digest([job.name, keys])[:10]}"))
+        for keys in (identity, without_candidate_keys(identity))
+    )
+    return former if former.path != folder.path and former.holds(job.name, identity) else folder
 
 
 def _dry_run(job: Job, config: JobConfig) -> Summary:

@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator, model
 from pydantic.errors import PydanticUserError
 from transformers import TrainingArguments
 
+from ...core import best_checkpoint
 from ...core.config import OPERATIONAL, Fingerprint, JobConfig
 from ...core.errors import UserError, first_line
 from ...core.run_folder import RunFolder
@@ -26,8 +27,7 @@ from .parallel import DeepSpeedConfig
 FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
 DEFAULTS = {
     "num_train_epochs": 1,
-    "logging_steps": 1,
-    "save_steps": 100,
+    **best_checkpoint.DEFAULTS,
     "save_total_limit": 2,
 }
 # Fields that would have no effect here, or a wrong one, by what to use in their place.
@@ -135,11 +135,15 @@ class TrainConfig(ChatConfig, JobConfig):
 
     def identity(self) -> dict[str, Any]:
         defaults = DEFAULTS | self.trainer_defaults
-        return super().identity() | {
-            f"trainer.{name}": value
-            for name, value in self.trainer.items()
-            if not name.startswith(OPERATIONAL_PREFIXES) and value != defaults.get(name)
-        }
+        return (
+            super().identity()
+            | best_checkpoint.candidate_keys(self.trainer)
+            | {
+                f"trainer.{name}": value
+                for name, value in self.trainer.items()
+                if not name.startswith(OPERATIONAL_PREFIXES) and value != defaults.get(name)
+            }
+        )
 
     def training_arguments(self, folder: Path) -> TrainingArguments:
         """The arguments of a run in this folder. Settings that cannot work are refused here, before anything loads."""

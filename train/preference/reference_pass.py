@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...core import ranks
 from ...core.errors import RunError
-from ...core.files import replacing
+from ...core.files import digest, replacing
 from ...core.run_folder import RunFolder
 from ...core.store import subset
 from ...models.kernels.checks import kernels_of
@@ -131,5 +131,5 @@ class ReferencePass:
             "weights": str(engine.objective.metadata.reference_fingerprint),
             "lists": "whole" if self.whole_lists else "pairs",
             # The file holds only the rows that the steps reach.
-            "rows": xxhash.xxh3_128_hexdigest(str(sorted(engine.schedule.rows_reached(engine.state.max_steps)))),
+            "rows": digest(sorted(engine.schedule.rows_reached(engine.state.max_steps))),
         }
