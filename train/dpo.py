@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from transformers import set_seed
 
-from ..core.errors import UserError
+from ..core.errors import InvalidKeyError, UserError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.cleaning.selection import select
@@ -90,9 +90,9 @@ class DpoConfig(AlignmentConfig, PreferenceConfig):
     @model_validator(mode="after")
     def _keys_fit_the_loss(self) -> Self:
         if self.loss != "simpo" and self.simpo_gamma != DpoConfig.model_fields["simpo_gamma"].default:
-            raise ValueError("simpo_gamma: has no effect without loss=simpo")
+            raise InvalidKeyError("has no effect without loss=simpo", key="simpo_gamma")
         if self.reference and not LOSSES[self.loss].has_reference and not self.measures_against_reference:
-            raise ValueError(f"reference: has no effect with loss={self.loss}")
+            raise InvalidKeyError(f"has no effect with loss={self.loss}", key="reference")
         return self
 
 

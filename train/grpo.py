@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from ..core.errors import InvalidKeyError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.passes import TokenGroup, token_logprobs
@@ -75,9 +76,9 @@ class GrpoConfig(OnPolicyConfig):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.mini_batches > self.batch_size:
-            raise ValueError("mini_batches: is more than the prompts of `batch_size`")
+            raise InvalidKeyError("is more than the prompts of `batch_size`", key="mini_batches")
         if self.reference and not self.needs_reference and not self.measures_against_reference:
-            raise ValueError("reference: has no effect at kl_coef=0")
+            raise InvalidKeyError("has no effect at kl_coef=0", key="reference")
         return self
 
 

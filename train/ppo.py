@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from ..core.errors import UserError
+from ..core.errors import InvalidKeyError, UserError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.loading.weights import load_trainable
@@ -62,14 +62,15 @@ class PpoConfig(OnPolicyConfig):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.mini_batches > self.batch_size:
-            raise ValueError("mini_batches: is more than the prompts of `batch_size`")
+            raise InvalidKeyError("is more than the prompts of `batch_size`", key="mini_batches")
         if self.critic.kind == "model" and not self.critic_path:
-            raise ValueError("critic.path: is required, unless the reward is a model")
+            raise InvalidKeyError("is required, unless the reward is a model", key="critic.path")
         if (
             self.critic.learning_rate or self.critic.warmup_steps
         ) and self.deepspeed.identity().keys() & DEEPSPEEDS_OPTIMISER:
-            raise ValueError(
-                "critic: its learning rate and warm-up need a deepspeed.config without an optimiser or a scheduler"
+            raise InvalidKeyError(
+                "its learning rate and warm-up need a deepspeed.config without an optimiser or a scheduler",
+                key="critic",
             )
         return self
 

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from ...core.errors import InvalidKeyError
 from ...models.loading.locations import OptionalModelName
 from ...rewards.interface import Evaluations
 from ..engine.config import TrainConfig
@@ -22,7 +23,9 @@ class AlignmentConfig(BenchmarkedConfig, TrainConfig):
     @model_validator(mode="after")
     def _one_best(self) -> Self:
         if self.monitor.best and self.trainer.keys() & {"load_best_model_at_end", "metric_for_best_model"}:
-            raise ValueError("monitor.best: the `trainer` keys choose a best checkpoint too. Use one or the other")
+            raise InvalidKeyError(
+                "the `trainer` keys choose a best checkpoint too. Use one or the other", key="monitor.best"
+            )
         return self
 
     @property

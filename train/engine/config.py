@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 
 from ...core import best_checkpoint
 from ...core.config import OPERATIONAL, Fingerprint, JobConfig
-from ...core.errors import UserError, first_line
+from ...core.errors import InvalidKeyError, UserError, first_line
 from ...core.run_folder import RunFolder
 from ...data.sources import DataConfig
 from ...models.batching import DEFAULT_TOKENS
@@ -84,15 +84,17 @@ class TrainConfig(ChatConfig, JobConfig):
     @model_validator(mode="after")
     def _can_be_shared_out(self) -> Self:
         if self.launch.devices > 1:
-            raise ValueError("launch.devices: training spreads a model by deepspeed=zero3")
+            raise InvalidKeyError("training spreads a model by deepspeed=zero3", key="launch.devices")
         if (group_size := self.deepspeed.sequence_parallel) > 1:
             if not self.splits_rows:
-                raise ValueError("deepspeed.sequence_parallel: is for `dpo` and `rm`")
+                raise InvalidKeyError("is for `dpo` and `rm`", key="deepspeed.sequence_parallel")
             if self.deepspeed.kind == "none" and not self.deepspeed.config:
-                raise ValueError("deepspeed.sequence_parallel: needs DeepSpeed, as in deepspeed=zero3")
+                raise InvalidKeyError("needs DeepSpeed, as in deepspeed=zero3", key="deepspeed.sequence_parallel")
             # A single process may yet turn out to be one of a launcher's.
             if (self.launch.ranks > 1 or self.launch.kind == "slurm") and self.launch.ranks % group_size:
-                raise ValueError(f"deepspeed.sequence_parallel: must divide the {self.launch.ranks} processes")
+                raise InvalidKeyError(
+                    f"must divide the {self.launch.ranks} processes", key="deepspeed.sequence_parallel"
+                )
         return self
 
     @field_validator("trainer")

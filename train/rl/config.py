@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from ...core.errors import InvalidKeyError
 from ...models.sampling.generation import OnPolicySampling
 from ...rewards.registry import RewardConfig
 from ..callbacks.policy import AlignmentConfig
@@ -28,7 +29,7 @@ class OnPolicyConfig(ShapingConfig, AlignmentConfig):
         """`eval_data` is short for monitor.data."""
         if isinstance(keys, dict) and keys.get("eval_data") and isinstance(monitor := keys.get("monitor", {}), dict):
             if monitor.get("data"):
-                raise ValueError("eval_data: is short for monitor.data. Use one or the other")
+                raise InvalidKeyError("is short for monitor.data. Use one or the other", key="eval_data")
             keys = dict(keys)
             keys["monitor"] = monitor | {"data": keys.pop("eval_data")}
         return keys
@@ -36,9 +37,11 @@ class OnPolicyConfig(ShapingConfig, AlignmentConfig):
     @model_validator(mode="after")
     def _has_something_to_compare(self) -> Self:
         if self.monitor.training_reward:
-            raise ValueError("monitor.training_reward: is for `dpo`. Here it is `reward`")
+            raise InvalidKeyError("is for `dpo`. Here it is `reward`", key="monitor.training_reward")
         if self.trainer.get("eval_strategy", "no") != "no" or self.trainer.get("eval_on_start"):
-            raise ValueError("trainer: there is no evaluation here but the monitor's. Set monitor.every")
+            raise InvalidKeyError("there is no evaluation here but the monitor's. Set monitor.every", key="trainer")
         if self.reward.compares and self.sampling.n < 2:
-            raise ValueError("sampling.n: must be at least 2, since this reward compares a prompt's responses")
+            raise InvalidKeyError(
+                "must be at least 2, since this reward compares a prompt's responses", key="sampling.n"
+            )
         return self
