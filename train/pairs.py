@@ -207,7 +207,7 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
     if not ranks.is_first():
         return {}
 
-    unpaired = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
+    unpaired = Counter[Reason](outcome for outcome in outcomes if isinstance(outcome, str))
     made = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, _Pair)}
     if not made:
         raise _no_pairs(unpaired, config, run)

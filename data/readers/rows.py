@@ -220,7 +220,7 @@ def _to_show(value: Any, error: ValueError) -> Any:
     """What bad_rows.jsonl shows of a row: its text if it could not be parsed, and nothing if it is past a limit."""
     if len(error.args) > 1:
         return error.args[1]
-    return None if error is value or error.args[0] in (TOO_DEEP, TOO_LARGE) else value
+    return None if error is value or str(error) in (TOO_DEEP, TOO_LARGE) else value
 
 
 def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:

@@ -169,7 +169,7 @@ class ChatTemplate:
     def fingerprint(self) -> str | None:
         """A hash of the tokenizer, the template as it is applied, and the limit.
 
-        None for a tokenizer with code of its own, or a template whose text does not show the format of its date.
+        None for a tokenizer with code of its own, or a template whose use of the clock cannot be fixed to `now`.
         """
         template = self.tokenizer.chat_template
         named = template if isinstance(template, dict) else {"default": template}
@@ -341,8 +341,10 @@ class ChatTemplate:
 
         def render(messages: list[Message], tools: Any) -> str:
             settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            settings["strftime_now"] = self._now.strftime  # In place of transformers' own, which reads the clock.
-            return self.tokenizer.apply_chat_template(messages, **self.template_kwargs | settings)
+            template = self._dated(self.tokenizer.get_chat_template(tools=tools))
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=template, **self.template_kwargs | settings
+            )
 
         messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
         without_calls = list(map(_without_tool_calls, messages))

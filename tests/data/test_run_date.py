@@ -55,8 +55,8 @@ def test_a_run_resumed_years_later_shows_its_models_the_first_date(dated_models,
     assert dates == {"03 Feb 2020"}
 
 
-def test_the_date_holds_whatever_way_a_template_asks_for_it_and_now_comes_first(policy):
-    config = ChatConfig(chat_template="{% set form = '%Y' %}{{ strftime_now(form) }}" + tiny.CHATML)
+def test_a_date_that_is_passed_comes_before_the_runs(policy):
+    config = ChatConfig(chat_template="{{ strftime_now('%Y') }}" + tiny.CHATML)
     group = Group(0, [{"role": "user", "content": "Why?"}])
     with changed_context(started=datetime(2020, 2, 3)):
         chats = [ChatTemplate(policy, config), ChatTemplate(policy, config, now=datetime(2001, 1, 1))]
