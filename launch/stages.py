@@ -17,7 +17,7 @@ from ..eval.gates import Candidate, Gates
 from ..models.chat.template import ChatConfig
 from ..models.loading.adapters import LoraConfig
 from ..models.sampling.generation import derived_seed
-from ..train.callbacks.monitor import MonitoredConfig
+from ..train.callbacks.policy import AlignmentConfig
 from ..train.engine.config import TrainConfig
 from ..train.engine.parallel import DeepSpeedConfig
 from .jobs import job_name, validate
@@ -157,7 +157,7 @@ def _job_of_stage(name: str, keys: dict[str, Any]) -> Job:
 
 
 def _is_monitored(config: JobConfig) -> bool:
-    return isinstance(config, MonitoredConfig) and config.monitor.data is not None
+    return isinstance(config, AlignmentConfig) and config.monitor.data is not None
 
 
 def _comparison_of(stage: str, configs: Stages) -> tuple[str, str] | None:
