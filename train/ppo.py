@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from ..core.errors import InvalidKeyError, UserError
+from ..core.errors import InvalidKeyError, MissingKeyError, UserError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.loading.weights import load_trainable
@@ -64,7 +64,7 @@ class PpoConfig(OnPolicyConfig):
         if self.mini_batches > self.batch_size:
             raise InvalidKeyError("is more than the prompts of `batch_size`", key="mini_batches")
         if self.critic.kind == "model" and not self.critic_path:
-            raise InvalidKeyError("is required, unless the reward is a model", key="critic.path")
+            raise MissingKeyError("is required, unless the reward is a model", key="critic.path")
         if (
             self.critic.learning_rate or self.critic.warmup_steps
         ) and self.deepspeed.identity().keys() & DEEPSPEEDS_OPTIMISER:
