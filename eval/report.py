@@ -13,10 +13,11 @@ from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.sources import Names
 from ..stats.significance import LEVEL
-from .benchmarks.accuracy import check_columns, differing, grouped
+from .benchmarks.accuracy import beyond_chance, by_columns, check_columns
 from .benchmarks.differences import paired_differences
+from .benchmarks.records import Item
 from .benchmarks.results import Results
-from .benchmarks.rules import RULES, Item
+from .benchmarks.rules import load_rule
 from .findings import findings
 from .wording import points
 
@@ -83,8 +84,8 @@ def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
         if not recorded:
             raise UserError("none of the runs is a `bench` run that has recorded its rows' columns", key="group_by")
         check_columns([item for own in recorded for item in items[own.name]], config.group_by)
-        results = {own.name: Results(items[own.name], RULES[own.summary["benchmark"]]) for own in recorded}
-        summary["by"] = {name: grouped(own, config.group_by) for name, own in results.items()}
+        results = {own.name: Results(items[own.name], load_rule(own.summary["benchmark"])) for own in recorded}
+        summary["by"] = {name: by_columns(own, config.group_by) for name, own in results.items()}
         sentences += [
             f"{name} has not recorded its columns, and is not grouped." for name in items if name not in results
         ]
@@ -96,7 +97,7 @@ def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
         ]
         for other in sorted(earlier, key=lambda other: (other.stage != own.stage, _rows(other) != _rows(own))):
             can_match = _rows(other) == _rows(own) or all(run.summary.get("has_ids", True) for run in (own, other))
-            rule = RULES[own.summary["benchmark"]]
+            rule = load_rule(own.summary["benchmark"])
             if can_match and (found := paired_differences(items[own.name], items[other.name], rule)):
                 differences[own.name] = {"against": other.name} | found
                 sentences += _sentences(own, other, found)
@@ -136,7 +137,7 @@ def _sentences(own: Shown, other: Shown, found: dict[str, Any]) -> Iterator[str]
         f"on the {found['matched']:,} items that both scored, {verdict}."
     )
     for word, sign in {"better": 1, "worse": -1}.items():
-        if len(found["languages"]) > 1 and (names := differing(found["languages"], sign)):
+        if len(found["languages"]) > 1 and (names := beyond_chance(found["languages"], sign)):
             yield f"{own.name} is {word}, beyond chance, in {names} points."
     if not found["weighted"]:
         yield f"Neither {own.name} nor {other.name} recorded its subsets, so these differences lack their weights."

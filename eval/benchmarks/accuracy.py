@@ -1,7 +1,6 @@
 """A benchmark's summary: accuracy in each part of its items, and how the languages differ."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,66 +10,68 @@ from ...data.records import one_spelling
 from ...stats.bootstrap import Outcomes, p_of_difference, percentiles
 from ...stats.intervals import Estimate
 from ...stats.significance import LEVEL, holm
+from ..summaries import Accuracies, AcrossLanguages, CorrectedDifference, Estimates
 from ..wording import listed, percent, points
 from .languages import language_of
+from .records import Item, LabelledRow
 from .results import Results, labels
-from .rules import Item, Rule
+from .rules.base import Rule
 
 MOST_GROUPS = 200
 NO_VALUE = "none"
 
 
-def summarise(items: Sequence[Item], rule: Rule, group_by: Sequence[str] = ()) -> dict[str, Any]:
+def accuracies(items: Sequence[Item], rule: Rule, group_by: Sequence[str] = ()) -> Accuracies:
     results = Results(items, rule)
     counted, failed = results.counted, np.isnan(results.correct)
     truncated = np.array([item["truncated"] for item in items], dtype=float)
-    summary: dict[str, Any] = {
+
+    def by_category(part: NDArray) -> Estimates:
+        return {name: results.accuracy(part & category) for name, category in results.categories.items()}
+
+    figures: Accuracies = {
         "failures": int(failed.sum()),
-        "equal_scores": sum(not item["error"] and len(set(np.ravel(item["scores"]))) == 1 for item in items),
+        "equal_scores": sum(not item["error"] and len(set(np.array(item["scores"]).flat)) == 1 for item in items),
         "truncated": int(truncated.sum()),
         "overall": results.accuracy(counted),
-        "categories": {name: results.accuracy(counted & own) for name, own in results.categories.items()},
-        "languages": {code: results.accuracy(own) for code, own in results.languages.items()},
-        "cells": {
-            code: {name: results.accuracy(own & category) for name, category in results.categories.items()}
-            for code, own in results.languages.items()
-        },
+        "categories": by_category(counted),
+        "languages": {code: results.accuracy(language) for code, language in results.languages.items()},
+        "cells": {code: by_category(language) for code, language in results.languages.items()},
         "truncated_share": {
-            code: results.bootstrap.rate(Outcomes.alike(truncated[own], results.cluster[own]))
-            for code, own in results.languages.items()
+            code: results.bootstrap.rate(Outcomes.alike(truncated[language], results.cluster[language]))
+            for code, language in results.languages.items()
         },
     }
-    if names := next((item["difficulty"] for item in items if "difficulty" in item), None):
-        columns = {name: [item.get("difficulty", {}).get(name) for item in items] for name in names}
-        summary["difficulty"] = {name: results.accuracy(counted, np.array(own, float)) for name, own in columns.items()}
+    if difficulty := _by_difficulty(results):
+        figures["difficulty"] = difficulty
     if results.translation.any():
         subsets = results.by(results.subset, results.translation)
-        summary["translation"] = {"overall": results.accuracy(results.translation), "subsets": subsets}
-    if failed.any() and rule.failure_earns:
-        word, earned = rule.failure_earns
-        summary[f"overall_with_failures_as_{word}"] = results.accuracy(
-            counted, np.where(failed, earned, results.correct)
-        )
+        figures["translation"] = {"overall": results.accuracy(results.translation), "subsets": subsets}
+    if failed.any() and (credit := rule.failure_credit):
+        figures[credit.key] = results.accuracy(counted, np.where(failed, credit.earns, results.correct))
     if len(results.languages) > 1:
-        summary |= _across_languages(results) | _against_english(results)
-    summary |= {"by": grouped(results, group_by)} if group_by else {}
+        figures = {**figures, **_across_languages(results), **_against_english(results)}
+    if group_by:
+        figures["by"] = by_columns(results, group_by)
     if rule.title:
         missing = rule.missing([item for item, counts in zip(items, counted, strict=True) if counts])
-        summary["comparable"] = not missing
+        figures["comparable"] = not missing
         if missing:
             note = f"not comparable. This is not the whole of {rule.title} ({'; '.join(missing)})"
-            summary["note"] = f"{note}, so do not compare it with published scores."
-    return summary | {"findings": list(_sentences(summary))}
+            figures["note"] = f"{note}, so do not compare it with published scores."
+    return figures
 
 
-def grouped(results: Results, columns: Sequence[str]) -> dict[str, dict[str, Estimate]]:
+def by_columns(results: Results, columns: Sequence[str]) -> dict[str, Estimates]:
+    """The accuracy for each value of each of these columns."""
     return {name: results.by(np.array(_column(results.items, name)), results.counted) for name in columns}
 
 
-def check_columns(items: Sequence[Item], columns: Sequence[str]) -> None:
+def check_columns(rows: Sequence[LabelledRow], columns: Sequence[str]) -> None:
+    """Refuse a column to group by that no row has, or that has too many values."""
     for name in columns:
-        if (values := set(_column(items, name))) == {NO_VALUE}:
-            known = sorted({own for item in items for own in item.get("columns", ())} | {"language", "category"})
+        if (values := set(_column(rows, name))) == {NO_VALUE}:
+            known = sorted({column for row in rows for column in row.get("columns", ())} | {"language", "category"})
             raise UserError(f"no row has a short value in `{name}`. There are {', '.join(known)}", key="group_by")
         if len(values) > MOST_GROUPS:
             raise UserError(
@@ -78,96 +79,126 @@ def check_columns(items: Sequence[Item], columns: Sequence[str]) -> None:
             )
 
 
-def tested(results: Results, couples: dict[str, tuple[Outcomes, Outcomes]]) -> dict[str, dict[str, Any]]:
-    """The first less the second of each couple, with Holm's correction across all of them."""
-    p_values = {name: p_of_difference(*couple) for name, couple in couples.items()}
+def corrected_differences(
+    results: Results, sides: dict[str, tuple[Outcomes, Outcomes]]
+) -> dict[str, CorrectedDifference]:
+    """For each name, its first side less its second, with Holm's correction across all names."""
+    p_values = {name: p_of_difference(*both) for name, both in sides.items()}
     return {
-        name: {"difference": results.bootstrap.difference(*couples[name]), "p": p_values[name], "p_holm": adjusted}
+        name: {"difference": results.bootstrap.difference(*sides[name]), "p": p_values[name], "p_holm": adjusted}
         for name, adjusted in holm(p_values).items()
     }
 
 
-def differing(tests: dict[str, dict[str, Any]], sign: int) -> str:
-    """Those of `tested` that are beyond chance in this direction, the largest first."""
-    found = {name: sign * own["difference"]["value"] for name, own in tests.items() if own["p_holm"] < LEVEL}
-    largest = sorted((name for name in found if found[name] > 0), key=lambda name: -found[name])
-    return listed([f"{name} by {100 * found[name]:.1f}" for name in largest])
+def beyond_chance(differences: dict[str, CorrectedDifference], sign: int) -> str:
+    """List, in words and the largest first, the differences of this sign that are beyond chance."""
+    sizes = {}
+    for name, tested in differences.items():
+        size = sign * (tested["difference"]["value"] or 0)
+        if size > 0 and tested["p_holm"] < LEVEL:
+            sizes[name] = size
+    return listed([f"{name} by {100 * sizes[name]:.1f}" for name in sorted(sizes, key=lambda name: -sizes[name])])
 
 
-def _column(items: Sequence[Item], name: str) -> list[str]:
-    def value(item: Item) -> Any:
-        own = {key: item[key] for key in ("id", "language", "category", "subset")} | item.get("columns", {})
-        return {key.strip().lower(): value for key, value in own.items()}.get(name.strip().lower(), "")
-
-    return one_spelling([str(value(item)).strip() or NO_VALUE for item in items])
-
-
-def _across_languages(results: Results) -> dict[str, Any]:
-    summary: dict[str, Any] = {}
-    each = [results.outcomes(own & results.counted) for own in results.languages.values()]
-    if len(each := [own for own in each if len(own.values)]) > 1:
-        variance = float(np.var([100 * own.mean for own in each], ddof=1))
-        draws = np.var([100 * results.bootstrap.draws(own) for own in each], axis=0, ddof=1)
-        # A draw adds its own noise to the languages' differences, which would lift the whole interval.
-        if len(draws := draws[~np.isnan(draws)]):
-            centred = (draws - draws.mean() + variance).clip(0)
-            summary["variance_across_languages"] = percentiles(variance, centred, len(each))
-    known = {code: language_of(code) for code in labels(results.language)}
-    if any(known.values()):
-        summary["language_groups"] = {
-            trait: results.by(_traits(results, known, trait), results.counted)
-            for trait in ("resource_class", "script", "family")
-        }
-    return summary
-
-
-def _traits(results: Results, known: dict[str, Any], trait: str) -> NDArray:
-    return np.array([str(getattr(known[item["language"]], trait, "unknown")) for item in results.items])
-
-
-def _against_english(results: Results) -> dict[str, Any]:
-    """On the items that a language shares with English. With under half shared, only M-RewardBench goes on."""
-    english, drops, kappas = results.english, {}, {}
-    if not english.any():
-        return {}
-    originals, places = results.places(english, "subset"), np.arange(len(english))
-    sides = np.zeros((2, len(english)), dtype=bool)
-    for code, own in results.languages.items():
-        ours, theirs = results.shared(originals, results.places(own, "subset"))
-        is_paired = 2 * len(theirs) >= own.sum()
-        if not (own & english).any() and (is_paired or results.rule.languages):
-            parts = [np.isin(places, ours), np.isin(places, theirs)] if is_paired else [english, own]
-            sides |= parts
-            drops[code] = results.outcomes(parts[0]), results.outcomes(parts[1])
-            decisions = results.correct[ours] > 0.5, results.correct[theirs] > 0.5
-            kappas[code] = results.bootstrap.kappa(*decisions, results.cluster[ours])
-    if not drops:
-        return {}
-
-    def drop(part: NDArray) -> Estimate:
-        return results.bootstrap.difference(results.outcomes(sides[0] & part), results.outcomes(sides[1] & part))
-
-    figures = {"overall": drop(results.main), "categories": {k: drop(own) for k, own in results.categories.items()}}
-    return {"drop_from_english": figures | {"languages": tested(results, drops)}, "kappa_with_english": kappas}
-
-
-def _sentences(summary: dict[str, Any]) -> Iterator[str]:
-    for noun, key in {"language": "languages", "category": "categories"}.items():
-        if len(known := {name: own for name, own in summary[key].items() if own["n"]}) > 1:
-            worst, *_, best = sorted(known, key=lambda name: known[name]["value"])
-            if known[worst]["value"] < known[best]["value"]:
+def in_sentences(figures: Accuracies) -> Iterator[str]:
+    for noun, parts in {"language": figures["languages"], "category": figures["categories"]}.items():
+        values = {name: accuracy["value"] for name, accuracy in parts.items() if accuracy["value"] is not None}
+        if len(values) > 1:
+            worst, *_, best = sorted(values, key=values.__getitem__)
+            if values[worst] < values[best]:
                 yield (
-                    f"By {noun}, accuracy runs from {percent(known[worst])} in {worst} "
-                    f"to {percent(known[best])} in {best}."
+                    f"By {noun}, accuracy runs from {percent(parts[worst])} in {worst} "
+                    f"to {percent(parts[best])} in {best}."
                 )
-    if (drop := summary.get("drop_from_english")) and drop["overall"]["n"]:
+    if (drop := figures.get("drop_from_english")) and drop["overall"]["n"]:
         yield f"From English to the other languages, it changes by {points(drop['overall'], -1)}."
-        worse, better = (differing(drop["languages"], sign) for sign in (1, -1))
-        yield from [f"It is worse than in English, beyond chance, in {worse} points."] if worse else []
-        yield from [f"It is better than in English, beyond chance, in {better} points."] if better else []
-        yield from [] if worse or better else ["No single language differs from English beyond chance."]
-    if levels := summary.get("difficulty"):
+        if worse := beyond_chance(drop["languages"], 1):
+            yield f"It is worse than in English, beyond chance, in {worse} points."
+        if better := beyond_chance(drop["languages"], -1):
+            yield f"It is better than in English, beyond chance, in {better} points."
+        if not worse and not better:
+            yield "No single language differs from English beyond chance."
+    if levels := figures.get("difficulty"):
         yield (
             f"It wins {percent(levels['easy'])} of the pairs whose right answer is the finer in style, "
             f"and {percent(levels['hard'])} of those whose wrong answer is."
         )
+
+
+def _column(rows: Sequence[LabelledRow], name: str) -> list[str]:
+    """Each row's value in a column, however the column's name was typed."""
+    values = []
+    for row in rows:
+        columns = {key: row[key] for key in ("id", "language", "category", "subset")} | row.get("columns", {})
+        by_plain_name = {key.strip().lower(): value for key, value in columns.items()}
+        values.append(str(by_plain_name.get(name.strip().lower(), "")).strip() or NO_VALUE)
+    return one_spelling(values)
+
+
+def _by_difficulty(results: Results) -> Estimates:
+    shares = [item.get("difficulty", {}) for item in results.items]
+    by_level = {}
+    for level in next(filter(None, shares), ()):
+        by_level[level] = results.accuracy(results.counted, np.array([won.get(level) for won in shares], dtype=float))
+    return by_level
+
+
+def _across_languages(results: Results) -> AcrossLanguages:
+    """The variance of the languages' accuracies, and the accuracy of each group of languages."""
+    figures: AcrossLanguages = {}
+    languages = [results.outcomes(language & results.counted) for language in results.languages.values()]
+    languages = [outcomes for outcomes in languages if len(outcomes.values)]
+    if len(languages) > 1:
+        variance = float(np.var([100 * outcomes.mean for outcomes in languages], ddof=1))
+        draws = np.var([100 * results.bootstrap.draws(outcomes) for outcomes in languages], axis=0, ddof=1)
+        # A draw adds noise to the languages' differences, which would lift the whole interval.
+        if len(draws := draws[~np.isnan(draws)]):
+            centred = (draws - draws.mean() + variance).clip(0)
+            figures["variance_across_languages"] = percentiles(variance, centred, len(languages))
+    known = {code: language_of(code) for code in labels(results.language)}
+    if any(known.values()):
+        groups = figures["language_groups"] = {}
+        for trait in ("resource_class", "script", "family"):
+            names = [str(getattr(known[item["language"]], trait, "unknown")) for item in results.items]
+            groups[trait] = results.by(np.array(names), results.counted)
+    return figures
+
+
+def _against_english(results: Results) -> AcrossLanguages:
+    """Compare each language with English on the items that both have.
+
+    Where those are under half of its items, a multilingual benchmark compares the whole scores, and others nothing.
+    """
+    english, sides, kappas = results.english, {}, {}
+    if not english.any():
+        return {}
+    originals, places = results.places(english, "subset"), np.arange(len(english))
+    all_english, all_translated = np.zeros((2, len(english)), dtype=bool)
+    for code, language in results.languages.items():
+        original, translated = results.shared(originals, results.places(language, "subset"))
+        is_paired = 2 * len(translated) >= language.sum()
+        if (language & english).any() or not (is_paired or results.rule.languages):
+            continue
+        english_part = np.isin(places, original) if is_paired else english
+        translated_part = np.isin(places, translated) if is_paired else language
+        all_english |= english_part
+        all_translated |= translated_part
+        sides[code] = results.outcomes(english_part), results.outcomes(translated_part)
+        decisions = results.correct[original] > 0.5, results.correct[translated] > 0.5
+        kappas[code] = results.bootstrap.kappa(*decisions, results.cluster[original])
+    if not sides:
+        return {}
+
+    def drop(part: NDArray) -> Estimate:
+        return results.bootstrap.difference(
+            results.outcomes(all_english & part), results.outcomes(all_translated & part)
+        )
+
+    return {
+        "drop_from_english": {
+            "overall": drop(results.main),
+            "categories": {name: drop(category) for name, category in results.categories.items()},
+            "languages": corrected_differences(results, sides),
+        },
+        "kappa_with_english": kappas,
+    }

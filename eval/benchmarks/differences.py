@@ -1,37 +1,42 @@
 """Two runs of one benchmark, item by item: two checkpoints, or two translations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...stats.bootstrap import p_of_difference
-from .accuracy import tested
+from ...stats.bootstrap import Outcomes, p_of_difference
+from ..summaries import PairedDifferences
+from .accuracy import corrected_differences
+from .records import Item
 from .results import Results
-from .rules import Item, Rule
+from .rules.base import Rule
 
 
-def paired_differences(ours: Sequence[Item], theirs: Sequence[Item], rule: Rule) -> dict[str, Any] | None:
+def paired_differences(ours: Sequence[Item], theirs: Sequence[Item], rule: Rule) -> PairedDifferences | None:
     """Our accuracy less theirs, on the items that both scored. None if there is no such item."""
     both = Results([*ours, *theirs], rule)
     is_ours = np.arange(len(both.items)) < len(ours)
-    a, b = both.shared(*(both.places(side, "language", "category") for side in (is_ours, ~is_ours)))
-    if not len(a):
+    our_places, their_places = both.shared(
+        both.places(is_ours, "language", "category"), both.places(~is_ours, "language", "category")
+    )
+    if not len(our_places):
         return None
-    labelled = a if "columns" in ours[0] else b  # Where a run has not recorded its subsets, the other may have.
+    # Where a run has not recorded its subsets, the other may have.
+    labelled = our_places if "columns" in ours[0] else their_places
     results = Results([both.items[index] for index in labelled], rule)
 
-    def couple(part: np.ndarray) -> Any:
-        return results.outcomes(part, both.correct[a]), results.outcomes(part, both.correct[b])
+    def sides(part: NDArray) -> tuple[Outcomes, Outcomes]:
+        return results.outcomes(part, both.correct[our_places]), results.outcomes(part, both.correct[their_places])
 
-    overall = couple(results.counted)
+    overall = sides(results.counted)
+    categories = {name: sides(category & results.counted) for name, category in results.categories.items()}
+    languages = {code: sides(language) for code, language in results.languages.items()}
     return {
         "weighted": rule.pooled or "columns" in results.items[0],
-        "matched": len(a),
-        "unmatched": len(both.items) - 2 * len(a),
+        "matched": len(our_places),
+        "unmatched": len(both.items) - 2 * len(our_places),
         "overall": {"difference": results.bootstrap.difference(*overall), "p": p_of_difference(*overall)},
-        "categories": tested(
-            results, {name: couple(own & results.counted) for name, own in results.categories.items()}
-        ),
-        "languages": tested(results, {code: couple(own) for code, own in results.languages.items()}),
+        "categories": corrected_differences(results, categories),
+        "languages": corrected_differences(results, languages),
     }

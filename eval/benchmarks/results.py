@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 from ...stats.bootstrap import Bootstrap, Outcomes
 from ...stats.intervals import Estimate, cluster_codes
 from .languages import is_english
-from .rules import Item, Rule
+from .records import Item
+from .rules.base import Rule
+
+Key = Literal["language", "category", "subset"]
 
 
 class Results:
-    """A part of the items is a mask, [items]."""
+    """The items' columns, and masks of their parts. Each is [items]."""
 
     def __init__(self, items: Sequence[Item], rule: Rule) -> None:
         self.items, self.rule = items, rule
@@ -25,20 +29,21 @@ class Results:
         self.bootstrap = Bootstrap(self.cluster)
         self.translation = np.array(["task" in item for item in items])
         self.main = _or_else(~self.translation, self.translation)
+        """All but the translation task, unless there is nothing else."""
         self.english = self.main & np.array([is_english(item["language"]) for item in items])
         self.counted = _or_else(self.main & ~self.english, self.main) if rule.languages else self.main
         """What the overall figure is taken over."""
         self.languages = {code: self.main & (self.language == code) for code in labels(self.language[self.main])}
         names = dict.fromkeys(self.category[self.main].tolist())
         self.categories = {name: self.main & (self.category == name) for name in names}
-        self._levels = [
-            cluster_codes([tuple(item[key] for key in keys) for item in items], len(items))
-            for keys in (["language"], ["language", "category"], ["language", "subset"])
-        ]
-        self._subset_weight = np.array([rule.place(item["subset"])[1] for item in items], dtype=float)
+        self._levels = [self._codes("language"), self._codes("language", "category"), self._codes("language", "subset")]
+        self._subset_weight = np.array([rule.subset(item["subset"]).weight for item in items], dtype=float)
 
     def outcomes(self, part: NDArray, values: NDArray | None = None) -> Outcomes:
-        """Failures are left out, and the others of their subset take their weight."""
+        """Weigh a part's `values`, by default what its items earned, as the rule says.
+
+        Failures are left out, and the others of their subset take their weight.
+        """
         values = self.correct if values is None else values
         part = np.flatnonzero(part & ~np.isnan(values))
         if self.rule.pooled or not len(part):
@@ -53,14 +58,17 @@ class Results:
         return self.bootstrap.rate(self.outcomes(part, values))
 
     def by(self, names: NDArray, part: NDArray) -> dict[str, Estimate]:
+        """A part's accuracy for each of the `names`, which is [items]."""
         return {name: self.accuracy(part & (names == name)) for name in labels(names[part])}
 
-    def places(self, part: NDArray, *keys: str) -> dict[Hashable, int]:
+    def places(self, part: NDArray, *keys: Key) -> dict[Hashable, int]:
         """Each item's place, by its id and these keys. Items that are alike in them are told apart by their order."""
         seen: Counter[Hashable] = Counter()
         places = {}
         for index in np.flatnonzero(part).tolist():
-            seen[key := tuple(str(self.items[index][name]).lower() for name in ("id", *keys))] += 1
+            item = self.items[index]
+            key = tuple(str(value).lower() for value in (item["id"], *(item[name] for name in keys)))
+            seen[key] += 1
             places[key, seen[key]] = index
         return places
 
@@ -69,6 +77,10 @@ class Results:
         couples = np.array([(place, theirs[key]) for key, place in ours.items() if key in theirs], dtype=int)
         couples = couples.reshape(-1, 2)
         return couples[~np.isnan(self.correct[couples]).any(axis=1)].T
+
+    def _codes(self, *keys: Key) -> NDArray:
+        """Number the items so that those alike in these keys have one number."""
+        return cluster_codes([tuple(item[key] for key in keys) for item in self.items], len(self.items))
 
 
 def labels(names: NDArray) -> list[str]:

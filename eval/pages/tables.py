@@ -10,7 +10,7 @@ import yaml
 
 from ...stats.intervals import Estimate
 from ..benchmarks.languages import language_of
-from ..benchmarks.rules import RULES
+from ..benchmarks.rules import load_rule
 from ..comparing.comparison import BASELINE
 from ..findings import COMPARED, findings, is_estimate
 
@@ -118,8 +118,8 @@ def _heat_map(title: str, summary: dict[str, Any]) -> Grid:
 
 def _published(summary: dict[str, Any]) -> Iterator[Grid]:
     """Only for a run on at least a part of the benchmark's own rows."""
-    known = yaml.safe_load(Path(__file__).with_name("benchmarks").joinpath("published.yaml").read_bytes())
-    rule, table = RULES[summary["benchmark"]], known.get(summary["benchmark"])
+    known = yaml.safe_load(Path(__file__).parents[1].joinpath("benchmarks/published.yaml").read_bytes())
+    rule, table = load_rule(summary["benchmark"]), known.get(summary["benchmark"])
     if not table or not summary["categories"].keys() & {category for category, _ in rule.subsets.values()}:
         return
     figures = {"overall": summary["overall"]}

@@ -16,7 +16,7 @@ from statsmodels.stats.multitest import multipletests
 from prefloop.core.errors import UserError
 from prefloop.data.benchmarks import M_REWARDBENCH_LANGUAGES
 from prefloop.data.readers import rows as row_readers
-from prefloop.eval.benchmarks.rules import SUBSETS
+from prefloop.eval.benchmarks.rules import m_rewardbench
 
 
 @pytest.fixture
@@ -269,9 +269,8 @@ def test_m_rewardbench_from_the_hub_brings_english_and_the_translation_task(
 
 
 def test_only_the_whole_of_m_rewardbench_is_comparable():
-    from prefloop.eval.benchmarks.rules import RULES
-
-    sizes = {name: weights[0] for names in SUBSETS.values() for name, weights in names.items()}
+    rule = m_rewardbench.RULE
+    sizes = {name: subset.weight for name, subset in rule.subsets.items()}
     sizes["math-prm"] -= sum(sizes.values()) - 2869  # Its weight is above its number of rows.
     items = [
         {"language": code, "subset": name, "correct": True}
@@ -279,7 +278,7 @@ def test_only_the_whole_of_m_rewardbench_is_comparable():
         for name, n in sizes.items()
         for _ in range(n)
     ]
-    missing = RULES["m_rewardbench"].missing
+    missing = rule.missing
     assert missing(items) == []
     assert missing(items[:-1]) == ["2,868 rows where it has 2,869"]
     assert missing(items[:-2869]) == ["languages missing: zho_Hant"]
