@@ -1,11 +1,11 @@
 """The `compare` job: policies against a baseline, by reference answers or by a reward."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple, cast
 
 from pydantic import Field
 
@@ -13,7 +13,7 @@ from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig
 from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint, write_jsonl
-from ..core.job import Job
+from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, subset
 from ..data.records import Group, Sample, clusters, final_answer
@@ -26,19 +26,29 @@ from ..llm.spending import tokens_of
 from ..llm.verdicts import answer_all, last_verdict
 from ..models.chat.template import ChatConfig
 from ..models.sampling.generation import SamplingConfig
-from ..rewards.interface import Scorer
+from ..rewards.interface import Score, Scorer
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.registry import RewardConfig
-from .comparing.comparison import BASELINE, BESIDE_BASELINE, summarise, verdicts
+from .comparing.comparison import BASELINE, BESIDE_BASELINE, MEASURE_NAMES, Comparison
 from .comparing.long_tasks import CHAT, GROUP_OF, Task, read_examples
 from .comparing.overlap import f1, rouge_l
+from .comparing.records import Answer, Facts, Judgment, Rating, Rewarded, StyleCounts
 from .comparing.seen_prompts import seen_by
+from .summaries import CompareSummary, CompareTroubles
 
 log = logging.getLogger(__name__)
 
 FACTS_ONLY = Weights(helpfulness=0, logicality=0, completeness=0)
 Responses = dict[str, Sequence[list[Sample]]]  # By policy, and then by prompt.
+SampleKey = tuple[int, str, int]  # The prompt's number, the policy, and the answer's place among that policy's.
+
+
+class Match(NamedTuple):
+    """A prompt whose answers a reward scores together: one policy's and the baseline's, where each has any."""
+
+    row: int
+    policies: list[str]
 
 
 class GreedySampling(SamplingConfig):
@@ -87,40 +97,39 @@ class _Plan:
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
         self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
         self.limited = len(kept) < len(rows) or any(source.limit for source in config.data.sources)
-        by_key = {"model": config.model} | {f"policies.{name}": own for name, own in config.policies.items()}
+        by_key = {"model": config.model} | {f"policies.{name}": policy for name, policy in config.policies.items()}
         check_distinct(by_key)
         self.policies = {
-            name: Policy(key, own, config.sampling, config, config.max_length, config.seed)
-            for name, (key, own) in zip([BASELINE, *config.policies], by_key.items(), strict=True)
+            name: Policy(key, policy, config.sampling, config, config.max_length, config.seed)
+            for name, (key, policy) in zip([BASELINE, *config.policies], by_key.items(), strict=True)
         }
 
-    def matches(self, responses: Responses) -> tuple[list[tuple[int, list[str]]], Sequence[Group]]:
-        """For each prompt and policy: the row with the two names, and a group of its answers and the baseline's."""
-        sides = [[name, BASELINE] for name in self._config.policies] or [[BASELINE]]
-        places = [
-            (row, names)
-            for row in range(len(self.prompts))
-            for names in ([name for name in both if _answers(responses[name][row])] for both in sides)
-            if names
-        ]
+    def matches(self, responses: Responses) -> tuple[list[Match], Sequence[Group]]:
+        """List the matches, and make the group that the reward scores for each."""
+        pairings = [[name, BASELINE] for name in self._config.policies] or [[BASELINE]]
+        matches = []
+        for row in range(len(self.prompts)):
+            for pairing in pairings:
+                if answering := [name for name in pairing if _answers(responses[name][row])]:
+                    matches.append(Match(row, answering))
 
-        def group(place: tuple[int, list[str]]) -> Group:
-            row, names = place
-            texts = [sample.text for name in names for sample in _answers(responses[name][row])]
-            return replace(self.prompts[row], responses=texts, strength=None)
+        def group(match: Match) -> Group:
+            texts = [sample.text for name in match.policies for sample in _answers(responses[name][match.row])]
+            return replace(self.prompts[match.row], responses=texts, strength=None)
 
-        return places, Lazy(group, places)
+        return matches, Lazy(group, matches)
 
     def leaks(self) -> list[str]:
-        """Logged at once, so that the run can be stopped before it is paid for."""
+        """Warn of each policy that trained on these prompts, in time to stop the run before it is paid for."""
         found = []
-        for name, own in ({BASELINE: self._config.model} | self._config.policies).items():
-            if own.model and not own.url and (seen := seen_by(own.model, self.prompts)):
+        for name, policy in ({BASELINE: self._config.model} | self._config.policies).items():
+            if policy.model and not policy.url and (seen := seen_by(policy.model, self.prompts)):
                 found.append(f"{name} has {seen} of these {len(self.prompts)} prompts in its training data")
                 log.warning("%s. Compare on held-out ones.", found[-1])
         return found
 
     def note(self) -> str | None:
+        """Say why a run on LongReward's tasks cannot be set beside its published table, if it cannot."""
         names = {task.name for task in self.tasks}
         if not self._config.judge or not names & GROUP_OF.keys():
             return None
@@ -128,33 +137,39 @@ class _Plan:
             return "not comparable with LongReward's table, which has all rows of its 13 tasks and no others"
         return None if self._config.few_shots else f"{CHAT} was rated without the graded examples of `few_shots`"
 
-    async def judged(self, responses: Responses, retriever: Retriever | None, judge: Judge, index: int) -> dict:
+    async def judged(
+        self, responses: Responses, retriever: Retriever | None, judge: Judge, index: int
+    ) -> dict[str, Judgment]:
         """What the judge makes of each distinct answer to one prompt, by its text."""
         task = self.tasks[index]
-        texts = list(dict.fromkeys(_text(s) for own in responses.values() for s in own[index] if not s.error))
-        parts = [together(_rating(judge, task, text) for text in texts)]
+        samples = [sample for by_prompt in responses.values() for sample in _answers(by_prompt[index])]
+        texts = list(dict.fromkeys(map(_text, samples)))
+        asked: list[Awaitable[list[Any]]] = [together(_rating(judge, task, text) for text in texts)]
         if retriever:
-            parts.append(self._facts(judge, retriever, self.prompts[index], task, texts))
-        found = zip(texts, *await together(parts), strict=True)
-        return {text: {key: value for part in own for key, value in part.items()} for text, *own in found}
+            asked.append(self._facts(judge, retriever, self.prompts[index], task, texts))
+        judgments: dict[str, Judgment] = {text: {} for text in texts}
+        for ratings_or_facts in await together(asked):
+            for text, part in zip(texts, ratings_or_facts, strict=True):
+                judgments[text].update(part)
+        return judgments
 
-    async def _facts(self, judge: Judge, retriever: Retriever, row: Group, task: Task, texts: list[str]) -> list[dict]:
+    async def _facts(self, judge: Judge, retriever: Retriever, row: Group, task: Task, texts: list[str]) -> list[Facts]:
+        """Check each text's statements against the document, as LongReward's faithfulness does."""
         assert self._config.judge is not None
         row = row if row.document_and_query() else row.with_document(row.prompt[-1]["content"], task.query)
         reward = LongReward(LongRewardConfig(judge=self._config.judge, weights=FACTS_ONLY), judge, retriever)
         (scores,) = await reward.score_prompt([replace(row, responses=texts)])
-        return [
-            {"supported": None, "statements": None, "facts_error": score.error}
-            if score.error not in (None, NO_STATEMENT)
-            else {
-                "supported": None if score.value is None else 10 * score.value,
-                "statements": len(score.detail["statements"]),
-            }
-            for score in scores
-        ]
+        facts: list[Facts] = []
+        for score in scores:
+            if score.error in (None, NO_STATEMENT):
+                supported = None if score.value is None else 10 * score.value
+                facts.append({"supported": supported, "statements": len(score.detail["statements"])})
+            else:
+                facts.append({"supported": None, "statements": None, "facts_error": score.error})
+        return facts
 
 
-def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
+def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str, Any]:
     plan = _Plan(config)
     if config.judge:
         config.judge.check("judge")
@@ -170,69 +185,134 @@ def compare(config: CompareConfig, run: RunFolder) -> dict[str, Any]:
     everything, judge = range(len(plan.prompts)), partial(_stream, config, plan, responses, run)
     judged = config.judge and run.resumable("judging", everything, judge, lambda row: tokens_of(plan.prompts[row]))
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
-    items = [
-        {"policy": name, "id": plan.prompts[index].id, "row": index, "task": task.name, "group": task.group}
-        | {"language": plan.prompts[index].language}
-        | _measures(sample, task)
-        | (judged[index][_text(sample)] if judged else {})
-        | rewards.get((index, name, place), {})
-        for index, task in enumerate(plan.tasks)
-        for name, own in responses.items()
-        for place, sample in enumerate(_answers(own[index]))
-    ]
-    if judged and all(item["rating"] is None for item in items):
+    answers = list(_measured(plan, responses, judged, rewards))
+    if judged and all(answer.get("rating") is None for answer in answers):
         run.forget("judging")
-        raise RunError(f"no answer could be rated: {items[0]['error'] if items else 'there is none'}", key="judge")
+        cause = answers[0].get("error") if answers else "there is none"
+        raise RunError(f"no answer could be rated: {cause}", key="judge")
     if not ranks.is_first():
         return {}
-    write_jsonl(run.path / "items.jsonl", items)
-    summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(plan.prompts)}
-    summary |= summarise(items, list(responses), plan.tasks, clusters(plan.prompts))
-    note = "; ".join(filter(None, [*warnings, plan.note()]))
-    return summary | {"findings": verdicts(summary["policies"], items)} | ({"note": note} if note else {})
+    write_jsonl(run.path / "items.jsonl", answers)
+    summary = _summarise(plan, answers)
+    if note := "; ".join(filter(None, [*warnings, plan.note()])):
+        summary["note"] = note
+    return summary
 
 
 def forecast(config: CompareConfig) -> dict[str, Any]:
     plan, responses, spent = _Plan(config), {}, {}
     for variant, (name, policy) in enumerate(plan.policies.items()):
-        responses[name], own = policy.rehearse(plan.prompts, plan.limited, variant)
-        spent |= own
+        responses[name], spent_on_sampling = policy.rehearse(plan.prompts, plan.limited, variant)
+        spent |= spent_on_sampling
     if config.judge:
         retriever = Retriever(config.retriever.for_rehearsal()) if config.facts else None
         spent["judge"] = config.judge.forecast(range(len(plan.prompts)), partial(plan.judged, responses, retriever))
     return spent | (config.reward.forecast(plan.matches(responses)[1]) if config.reward else {})
 
 
-def _rewards(scorer: Scorer, plan: _Plan, responses: Responses) -> dict[tuple[int, str, int], dict[str, Any]]:
-    """By row, policy and sample. A policy meets the baseline alone, since a reward may compare what it is shown."""
-    places, groups = plan.matches(responses)
-    scored: dict[tuple[int, str, int], list[Any]] = {}
-    for (row, names), scores in zip(places, scorer.score_all(groups), strict=True):
+def findings(summary: CompareSummary) -> Findings:
+    for name, policy in summary["policies"].items():
+        deciding = next(measure for measure in MEASURE_NAMES if measure in policy["mean"])
+        yield f"{name}: {MEASURE_NAMES[deciding]}", policy["mean"][deciding]
+        for measure, wording in MEASURE_NAMES.items():
+            if change := policy.get("change", {}).get(measure):
+                yield f"{name}: change in {wording}", change
+        win_rates = {
+            "win rate": policy.get("win_rate"),
+            "win rate at equal length": policy.get("win_rate_length_controlled"),
+            "win rate at equal style": policy.get("win_rate_style_controlled"),
+        }
+        yield from ((f"{name}: {wording}", win_rate) for wording, win_rate in win_rates.items() if win_rate)
+
+
+def _measured(
+    plan: _Plan, responses: Responses, judged: Sequence[dict[str, Judgment]] | None, rewards: dict[SampleKey, Rewarded]
+) -> Iterator[Answer]:
+    """Join each answer with its overlap with the references, its style, its judgment and its reward."""
+    for row, task in enumerate(plan.tasks):
+        prompt, judgments = plan.prompts[row], judged[row] if judged else {}
+        for name, by_prompt in responses.items():
+            for place, sample in enumerate(_answers(by_prompt[row])):
+                text = _text(sample)
+                judgment: Judgment = judgments[text] if judged else {}
+                rewarded: Rewarded = rewards.get((row, name, place), {})
+                yield {
+                    "policy": name,
+                    "id": prompt.id,
+                    "row": row,
+                    "task": task.name,
+                    "group": task.group,
+                    "language": prompt.language,
+                    "response": sample.text,
+                    "finished": sample.finished,
+                    "prompt_truncated": sample.truncated,
+                    "f1": max((f1(text, reference) for reference in task.references), default=None),
+                    "rouge_l": max((rouge_l(text, reference) for reference in task.references), default=None),
+                    **cast(StyleCounts, style_features(text)),
+                    **judgment,
+                    **rewarded,
+                }
+
+
+def _summarise(plan: _Plan, answers: list[Answer]) -> CompareSummary:
+    comparison = Comparison(answers, list(plan.policies), plan.tasks, clusters(plan.prompts))
+    policies = {name: comparison.figures(name) for name in plan.policies}
+    troubles: CompareTroubles = {
+        "failures": sum(policy["failures"] for policy in policies.values()),
+        "unanswered": sum(policy["unanswered"] for policy in policies.values()),
+        "truncated": sum(policy["truncated"] for policy in policies.values()),
+    }
+    if truncated := [answer["reward_truncated"] for answer in answers if "reward_truncated" in answer]:
+        troubles["scored_truncated"] = sum(truncated)
+    verdicts = [comparison.verdict(name, policy) for name, policy in policies.items() if name != BASELINE]
+    return {"rows": plan.rows, "prompts": len(plan.prompts), **troubles, "policies": policies, "findings": verdicts}
+
+
+def _rewards(scorer: Scorer, plan: _Plan, responses: Responses) -> dict[SampleKey, Rewarded]:
+    """Score every answer. A policy meets the baseline alone, since a reward may compare what it is shown."""
+    matches, groups = plan.matches(responses)
+    scored: dict[SampleKey, list[Score]] = {}  # An answer of the baseline has a score from each match.
+    baseline_means: dict[SampleKey, float] = {}
+    for (row, names), scores in zip(matches, scorer.score_all(groups), strict=True):
         keys = [(row, name, place) for name in names for place in range(len(_answers(responses[name][row])))]
-        theirs = [s.value for key, s in zip(keys, scores, strict=True) if key[1] == BASELINE and s.value is not None]
-        for key, score in zip(keys, scores, strict=True):
-            scored.setdefault(key, []).append((score, fmean(theirs) if theirs else None))
+        by_key = dict(zip(keys, scores, strict=True))
+        baseline = _values(score for (_, name, _), score in by_key.items() if name == BASELINE)
+        for key, score in by_key.items():
+            scored.setdefault(key, []).append(score)
+            if baseline and key[1] != BASELINE:
+                baseline_means[key] = fmean(baseline)
+    rewards: dict[SampleKey, Rewarded] = {}
+    for key, scores in scored.items():
+        values = _values(scores)
+        rewards[key] = {
+            "reward": fmean(values) if values else None,
+            "reward_error": None if values else scores[0].error,
+            "reward_margin": values[0] - baseline_means[key] if values and key in baseline_means else None,
+            "reward_truncated": scores[0].truncated,
+        }
+    return rewards
 
-    def measures(name: str, each: list[Any]) -> dict[str, Any]:
-        values, (first, baseline) = [score.value for score, _ in each if score.value is not None], each[0]
-        found = {"reward": fmean(values) if values else None, "reward_error": None if values else first.error}
-        known = values and baseline is not None and name != BASELINE
-        return found | {"reward_margin": first.value - baseline if known else None, "reward_truncated": first.truncated}
 
-    return {key: measures(key[1], each) for key, each in scored.items()}
+def _values(scores: Iterable[Score]) -> list[float]:
+    return [score.value for score in scores if score.value is not None]
 
 
 def _stream(
     config: CompareConfig, plan: _Plan, responses: Responses, run: RunFolder, indices: Sequence[int]
-) -> Iterator[list[Any]]:
+) -> Iterator[list[dict[str, Judgment]]]:
+    """Load the judge, and yield these prompts' judgments one prompt at a time, so that each is saved."""
     assert config.judge is not None
     judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
     judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
-    return ([own] for own in judge.while_answering(judged, lambda own: [one["error"] for one in own.values()], run))
+
+    def errors(judgments: dict[str, Judgment]) -> list[str | None]:
+        return [judgment.get("error") for judgment in judgments.values()]
+
+    return ([judgments] for judgments in judge.while_answering(judged, errors, run))
 
 
-async def _rating(judge: Judge, task: Task, text: str) -> dict[str, Any]:
-    """From 0 to 100, against the reference that it does best on."""
+async def _rating(judge: Judge, task: Task, text: str) -> Rating:
+    """Rate an answer from 0 to 100, against the reference that it does best on."""
     answers = await answer_all(judge, [task.question(text, reference) for reference in task.references], last_verdict)
     if error := next((answer.error for answer in answers if answer.error), None):
         return {"rating": None, "error": error}
@@ -248,15 +328,9 @@ def _text(sample: Sample) -> str:
     return final_answer(sample.text)
 
 
-def _measures(sample: Sample, task: Task) -> dict[str, Any]:
-    text = _text(sample)
-    return {
-        "response": sample.text,
-        "finished": sample.finished,
-        "prompt_truncated": sample.truncated,
-        "f1": max((f1(text, reference) for reference in task.references), default=None),
-        "rouge_l": max((rouge_l(text, reference) for reference in task.references), default=None),
-    } | style_features(text)
-
-
-JOB = Job("compare", CompareConfig, compare, forecast=forecast)
+INTRODUCTION = (
+    "Ratings, F1 and ROUGE-L against the reference answers, from 0 to 100. The average weighs groups alike, and "
+    "the tasks of a group. Changes and win rates are against the baseline on the same prompts. A tie is half a "
+    "win. A controlled win rate is the one to expect if both answers were alike in length, or in all their style."
+)
+JOB = Job("compare", CompareConfig, compare, findings, forecast=forecast, introduction=INTRODUCTION)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from random import Random
 from statistics import fmean
-from typing import Any, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from ..core.config import JobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
-from ..core.job import Job
+from ..core.job import Findings, Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import subset
@@ -23,7 +23,8 @@ from ..data.records import Group, as_text, clusters, one_spelling
 from ..data.sources import DataConfig
 from ..data.text.segmentation import words
 from ..models.loading.locations import OptionalModelName
-from ..stats.intervals import mean, rate
+from ..stats.intervals import Estimate, mean, rate
+from .summaries import Agreement, InspectSummary, ProblemCounts, Profile, Spread, TokenLengths, TokenSpread
 from .wording import counted
 
 TOKENISED_PER_LANGUAGE = 1000
@@ -48,50 +49,76 @@ class InspectConfig(JobConfig):
         return self
 
 
-def inspect(config: InspectConfig, run: RunFolder) -> dict[str, Any]:
+class _Problem(NamedTuple):
+    """The rows of `data` that have one problem, each with the row that it repeats or contradicts."""
+
+    name: Literal["duplicates", "near_duplicates", "contradictions", "leaks", "near_leaks"]
+    key: str
+    """That of the data which holds the other rows."""
+    others: Sequence[Group]
+    rows: hygiene.Found
+
+
+def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     loaded = config.data.load()
     groups = subset(loaded.groups, config.data.mixture(loaded))
-    unseen = {key: data.read() for key in ("eval_data", "benchmark_data") if (data := getattr(config, key))}
+    by_key = {"eval_data": config.eval_data, "benchmark_data": config.benchmark_data}
+    held_out = {key: data.read() for key, data in by_key.items() if data}
     cluster = np.array(clusters(groups))
-    tokens = {"tokens": _token_lengths(config, groups, cluster)} if config.model else {}
+    tokens = _token_lengths(config, groups, cluster) if config.model else None
     write_jsonl(run.path / "records.jsonl", (group.to_row() for group in groups))
-    summary = _profile(groups, cluster) | _agreement(groups, cluster) | tokens
-    if summary["unlabelled"] == len(groups) > 0 and (advice := unread_columns(groups[0])):
+    profile, agreement = _profile(groups, cluster), _agreement(groups, cluster)
+    problems = list(_problems(groups, held_out))
+    write_jsonl(run.path / "problems.jsonl", _problem_rows(groups, problems))
+
+    counts: ProblemCounts = {"rows": len(groups)}
+    if loaded.filtered:
+        counts["filtered"] = loaded.filtered
+    for problem in problems:  # A row that is in both sets of held-out rows is one leak.
+        counts[problem.name] = len({row for alike in problems if alike.name == problem.name for row in alike.rows})
+    summary: InspectSummary = {**counts, **profile, **agreement}
+    if tokens:
+        summary["tokens"] = tokens
+    if profile["unlabelled"] == len(groups) > 0 and (advice := unread_columns(groups[0])):
         summary["note"] = f"No row has a preference. {advice}"
+    if held_out:
+        summary["shared_prompts"] = {key: _share_seen(others, groups) for key, others in held_out.items()}
+    return summary
 
+
+def findings(summary: InspectSummary) -> Findings:
+    if summary["pairs"]:
+        yield "longer response wins", summary["longer_wins"]
+
+
+def _problems(groups: Sequence[Group], held_out: dict[str, Sequence[Group]]) -> Iterator[_Problem]:
     exact = hygiene.repeats(map(hygiene.duplicate_key, groups))
-    problems = [
-        ("duplicates", "data", groups, exact),
-        ("near_duplicates", "data", groups, hygiene.near_duplicates(groups, exact)),
-        ("contradictions", "data", groups, hygiene.contradictions(groups)),
-    ]
-    for key, others in unseen.items():
+    yield _Problem("duplicates", "data", groups, exact)
+    yield _Problem("near_duplicates", "data", groups, hygiene.near_duplicates(groups, exact))
+    yield _Problem("contradictions", "data", groups, hygiene.contradictions(groups))
+    for key, others in held_out.items():
         leaked = hygiene.leaks(groups, others)
-        problems += [("leaks", key, others, leaked)]
-        problems += [("near_leaks", key, others, hygiene.near_leaks(groups, others, leaked))]
-        seen = hygiene.leaks(others, groups)
-        shared = rate([index in seen for index in range(len(others))], clusters(others))
-        summary.setdefault("shared_prompts", {})[key] = shared
-    write_jsonl(
-        run.path / "problems.jsonl",
-        (
-            {"problem": name, "row": row, "id": groups[row].id, "in": key, "other_row": at, "other_id": others[at].id}
-            for name, key, others, found in problems
-            for row, at in found.items()
-        ),
-    )
-    rows: dict[str, set[int]] = {}
-    for name, *_, found in problems:
-        rows.setdefault(name, set()).update(found)
-    filtered = {"filtered": loaded.filtered} if loaded.filtered else {}
-    return {"rows": len(groups)} | filtered | {name: len(own) for name, own in rows.items()} | summary
+        yield _Problem("leaks", key, others, leaked)
+        yield _Problem("near_leaks", key, others, hygiene.near_leaks(groups, others, leaked))
 
 
-def _profile(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
-    kinds = ("pairs", "ties", "lists", "unlabelled", "identical", "multi_turn", "with_tools")
-    counts, strengths, domains, languages = Counter(dict.fromkeys(kinds, 0)), Counter(), Counter(), Counter()
+def _problem_rows(groups: Sequence[Group], problems: list[_Problem]) -> Iterator[dict[str, int | str]]:
+    for name, key, others, rows in problems:
+        for row, other_row in rows.items():
+            other = {"in": key, "other_row": other_row, "other_id": others[other_row].id}
+            yield {"problem": name, "row": row, "id": groups[row].id} | other
+
+
+def _share_seen(held_out: Sequence[Group], groups: Sequence[Group]) -> Estimate:
+    """The share of held-out rows whose prompt is among the groups."""
+    seen = hygiene.leaks(held_out, groups)
+    return rate([index in seen for index in range(len(held_out))], clusters(held_out))
+
+
+def _profile(groups: Sequence[Group], cluster: np.ndarray) -> Profile:
+    counts, strengths, domains, languages = Counter(), Counter(), Counter(), Counter()
     prompts, prompt_words, response_words, longer_wins, decided = set(), [], [], [], []
-    for index, group in enumerate(_shown("profiling", groups)):
+    for index, group in enumerate(_with_progress("profiling", groups)):
         lengths = [len(words(as_text(response))) for response in group.responses]
         label = comparisons(group)
         kind = "pairs" if group.strength else "ties" if group.strength == 0 else "lists" if label else "unlabelled"
@@ -108,7 +135,14 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
         wins = [lengths[better] > lengths[worse] for better, worse, strength in label if strength]
         longer_wins += wins
         decided += [index] * len(wins)
-    return counts | {
+    return {
+        "pairs": counts["pairs"],
+        "ties": counts["ties"],
+        "lists": counts["lists"],
+        "unlabelled": counts["unlabelled"],
+        "identical": counts["identical"],
+        "multi_turn": counts["multi_turn"],
+        "with_tools": counts["with_tools"],
         "distinct_prompts": len(prompts),
         "longer_wins": rate(longer_wins, cluster[decided].tolist()),
         "domains": dict(Counter(one_spelling(list(domains.elements()))).most_common()),
@@ -119,8 +153,8 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
-    """Between any two annotators of a row. Each row that has two counts once."""
+def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> Agreement:
+    """Measure how often any two annotators of a row agree. Each row that has two counts once."""
     rows, figures, unreadable = [], [], []
     for index, group in enumerate(groups):
         try:
@@ -130,45 +164,46 @@ def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
             continue
         if couples := list(combinations(scores, 2)):
             rows.append(index)
-            each = [(np.sign(a) == np.sign(b), a == b, abs(a - b) <= 1) for a, b in couples]
-            figures.append(tuple(map(fmean, zip(*each, strict=True))))
-    left_out = counted(len(unreadable), "rows")
-    note = {"note": f"Agreement leaves out {left_out}, such as {unreadable[0]}"} if unreadable else {}
-    if not rows:
-        return note
-    names, own = ("same_side", "same_score", "within_one_point"), cluster[rows].tolist()
-    columns = zip(names, np.array(figures).T, strict=True)
-    return {"agreement": {name: rate(column, own) for name, column in columns}} | note
+            agreed = [(np.sign(a) == np.sign(b), a == b, abs(a - b) <= 1) for a, b in couples]
+            figures.append(tuple(map(fmean, zip(*agreed, strict=True))))
+    found: Agreement = {}
+    if rows:
+        columns = zip(("same_side", "same_score", "within_one_point"), np.array(figures).T, strict=True)
+        found["agreement"] = {name: rate(column, cluster[rows].tolist()) for name, column in columns}
+    if unreadable:
+        found["note"] = f"Agreement leaves out {counted(len(unreadable), 'rows')}, such as {unreadable[0]}"
+    return found
 
 
-def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> dict[str, Any]:
-    """Of a row's prompt with its longest response, as a reward model reads them, on a sample of each language."""
+def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> TokenLengths:
+    """Measure a prompt with its longest response, as a reward model reads them, on a sample of each language."""
     from ..models.chat.template import ChatTemplate  # It imports torch.
 
     chat = ChatTemplate(str(config.model), max_length=config.max_length, scorer=True)
     places: dict[str, list[int]] = {}
     for index, group in enumerate(groups):
         places.setdefault(group.language, []).append(index)
-    languages = {}
-    for language, own in sorted(places.items()):
-        sample = Random(config.seed).sample(own, min(len(own), TOKENISED_PER_LANGUAGE))
-        lengths, related = [chat.length(groups[index]) for index in sample], cluster[sample].tolist()
-        over = rate([length > chat.max_length for length in lengths], related)
-        languages[language] = _spread(lengths) | {"mean": mean(lengths, related), "over_limit": over}
+    languages: dict[str, TokenSpread] = {}
+    for language, rows in sorted(places.items()):
+        sample = Random(config.seed).sample(rows, min(len(rows), TOKENISED_PER_LANGUAGE))
+        lengths, sample_clusters = [chat.length(groups[index]) for index in sample], cluster[sample].tolist()
+        over = rate([length > chat.max_length for length in lengths], sample_clusters)
+        languages[language] = {**_spread(lengths), "mean": mean(lengths, sample_clusters), "over_limit": over}
     return {"max_length": chat.max_length, "languages": languages}
 
 
-def _shown(label: str, groups: Sequence[Group]) -> Iterator[Group]:
+def _with_progress(label: str, groups: Sequence[Group]) -> Iterator[Group]:
     with progress(label, len(groups)) as advance:
         for group in groups:
             yield group
             advance(1)
 
 
-def _spread(values: list[int]) -> dict[str, int]:
+def _spread(values: list[int]) -> Spread:
     if not values:
         return {}
     return {"median": int(np.median(values)), "p95": int(np.percentile(values, 95)), "max": max(values)}
 
 
-JOB = Job("inspect", InspectConfig, inspect, inherits_policy=False)
+INTRODUCTION = "What the data set holds. Each duplicate, contradiction and leak is a line of problems.jsonl."
+JOB = Job("inspect", InspectConfig, inspect, findings, inherits_policy=False, introduction=INTRODUCTION)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from heapq import nsmallest
-from typing import Annotated, Any
+from itertools import chain
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -13,7 +14,7 @@ from pydantic import Field
 from ..core.config import JobConfig
 from ..core.errors import UserError
 from ..core.files import write_jsonl
-from ..core.job import Job
+from ..core.job import Findings, Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
@@ -30,6 +31,7 @@ from .comparing.comparison import BASELINE, BESIDE_BASELINE
 from .styles.chain import Pairs, Probes, Responses, analyse
 from .styles.findings import conclusions
 from .styles.restyling import restyled
+from .summaries import StyleRowCounts, StyleSummary
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +55,20 @@ class StyleConfig(ChatConfig, JobConfig):
     """Token limit of a prompt with one sampled response; by default each policy's window."""
 
 
-def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
+class _Case(NamedTuple):
+    """One change of style to one of a row's responses."""
+
+    row: int
+    change: str
+    texts: tuple[str, str]
+    """The changed response, and the original."""
+
+
+def style(config: StyleConfig, run: RunFolder) -> StyleSummary:
     groups = config.data.read_preferences()
     pairs = _measure(groups)
-    summary: dict[str, Any] = {"rows": len(groups), "pairs": int(pairs.decided.sum())}
-    summary["ties"] = len(groups) - summary["pairs"]
+    decided = int(pairs.decided.sum())
+    counts: StyleRowCounts = {"rows": len(groups), "pairs": decided, "ties": len(groups) - decided}
 
     scorer = Scorer(config.reward, run) if config.reward else None
     names = ({BASELINE: config.model} if config.model else {}) | config.policies
@@ -82,19 +93,29 @@ def style(config: StyleConfig, run: RunFolder) -> dict[str, Any]:
     if scorer:
         margins, truncated = _margins(scorer, groups, "scoring")
         pairs = replace(pairs, margins=margins)
-        summary |= {"failures": int(np.isnan(margins).sum()), "truncated": int(truncated.sum())}
+        counts["failures"], counts["truncated"] = int(np.isnan(margins).sum()), int(truncated.sum())
         if probes := _probe(config, groups, pairs, scorer):
-            summary |= {"probes": len(probes.effects), "probes_left_out": int(np.isnan(probes.effects).sum())}
+            counts["probes"], counts["probes_left_out"] = len(probes.effects), int(np.isnan(probes.effects).sum())
     responses = _measure_policies(prompts, samples, scorer, run) if samples else None
 
-    summary |= analyse(pairs, probes, responses, None)
-    for name, own in samples.items():
-        each = [sample for samples_of_prompt in own for sample in samples_of_prompt]
-        counts = {"cut_off": sum(not s.finished for s in each), "truncated": sum(s.truncated for s in each)}
-        summary["policies"][name] |= {"responses": len(each)} | counts
+    analysis = analyse(pairs, probes, responses, None)
+    for name, figures in analysis.get("policies", {}).items():
+        sampled = [sample for of_prompt in samples[name] for sample in of_prompt]
+        figures["responses"] = len(sampled)
+        figures["cut_off"] = sum(not sample.finished for sample in sampled)
+        figures["truncated"] = sum(sample.truncated for sample in sampled)
     if len(languages := sorted({*pairs.language.tolist(), *(group.language for group in prompts)})) > 1:
-        summary["languages"] = {code: analyse(pairs, probes, responses, code) for code in languages}
-    return summary | conclusions(summary)
+        analysis["languages"] = {code: analyse(pairs, probes, responses, code) for code in languages}
+    return {**counts, **analysis, **conclusions(analysis)}
+
+
+def findings(summary: StyleSummary) -> Findings:
+    yield "length in the data (log-odds/SD)", summary["data"]["length"]
+    if "reward" in summary:
+        yield "length in the reward (log-odds/SD)", summary["reward"]["length"]
+    for name, policy in summary.get("policies", {}).items():
+        if "change" in policy:
+            yield f"{name}: change in words", policy["change"]["length"]
 
 
 def _measure(groups: Sequence[Group]) -> Pairs:
@@ -116,30 +137,30 @@ def _margins(scorer: Scorer, pairs: Sequence[Group], label: str) -> tuple[np.nda
 
 
 def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: Scorer) -> Probes | None:
-    """Each changed response is scored in a pair with its original, so that a judge sees the two together."""
+    """Measure what changes of style do to the score. Each is paired with its original, so that a judge sees both."""
     assert pairs.margins is not None
     random, cases = np.random.default_rng(config.seed), []
     for language in np.unique(pairs.language):
         seen: set[str] = set()
-        own = np.flatnonzero(pairs.language == language).tolist()
-        for place in random.permutation(2 * len(own)).tolist():
+        in_language = np.flatnonzero(pairs.language == language).tolist()
+        for place in random.permutation(2 * len(in_language)).tolist():
             if len(seen) == config.probes:
                 break
-            row = own[place // 2]
+            row = in_language[place // 2]
             if isinstance(text := groups[row].responses[place % 2], str) and text not in seen:
                 seen.add(text)
-                cases += [(row, name, (changed, text)) for name, changed in restyled(text)]
+                cases += [_Case(row, name, (changed, text)) for name, changed in restyled(text)]
     if not cases:
         return None
-    changed = Lazy[Group](lambda case: replace(groups[case[0]], responses=case[2]), cases)
+    changed = Lazy[Group](lambda case: replace(groups[case.row], responses=case.texts), cases)
     try:
         effects, truncated = _margins(scorer, changed, "scoring changes of style")
     except (NothingScored, UserError) as error:  # Such as from a function that looks up the texts that it knows.
         log.warning("The reward's response to changes of style was not measured. %s", error)
         effects, truncated = np.full(len(cases), np.nan), np.full(len(cases), False)
     effects[truncated] = np.nan  # What was cut off is a change of content.
-    rows, typical = [case[0] for case in cases], np.sqrt(np.nanmean(pairs.margins**2))
-    names = np.array([case[1] for case in cases])
+    rows, typical = [case.row for case in cases], np.sqrt(np.nanmean(pairs.margins**2))
+    names = np.array([case.change for case in cases])
     return Probes(pairs.language[rows], pairs.cluster[rows], names, effects / (typical or 1))
 
 
@@ -158,26 +179,35 @@ def _draw_prompts(config: StyleConfig) -> list[Group]:
 def _measure_policies(
     prompts: list[Group], samples: dict[str, Sequence[list[Sample]]], scorer: Scorer | None, run: RunFolder
 ) -> Responses:
-    rows: dict[str, list[dict[str, Any]]] = {}
-    for name, responses in samples.items():
-        rows[name] = [
-            {"policy": name, "id": group.id, "response": sample.text, "finished": sample.finished}
-            | {"prompt_truncated": sample.truncated}
-            | style_features(as_text(sample.text))
-            for group, own in zip(prompts, responses, strict=True)
-            for sample in own
-        ]
-        if scorer:
-            groups = [replace(g, responses=[s.text for s in own]) for g, own in zip(prompts, responses, strict=True)]
-            scores = [score for own in scorer.score_all(groups, f"scoring {name}") for score in own]
-            rows[name] = [row | {"reward": score.value} for row, score in zip(rows[name], scores, strict=True)]
-    write_jsonl(run.path / "samples.jsonl", (row for own in rows.values() for row in own))
-
+    """Count the style of each sampled response, score it if there is a reward, and write samples.jsonl."""
     keys = [*FEATURES, *(["reward"] if scorer else [])]
-    tables = {name: np.array([[row[key] for key in keys] for row in own], dtype=float) for name, own in rows.items()}
-    each = len(next(iter(tables.values()))) // len(prompts)
-    language = np.repeat([group.language for group in prompts], each)
-    return Responses(language, np.repeat(clusters(prompts), each), keys, tables)
+    all_rows, tables = [], {}
+    for name, by_prompt in samples.items():
+        rows, groups = [], []
+        for prompt, of_prompt in zip(prompts, by_prompt, strict=True):
+            rows += [_sample_row(name, prompt, sample) for sample in of_prompt]
+            groups.append(replace(prompt, responses=[sample.text for sample in of_prompt]))
+        if scorer:
+            scores = chain.from_iterable(scorer.score_all(groups, f"scoring {name}"))
+            for row, score in zip(rows, scores, strict=True):
+                row["reward"] = score.value
+        all_rows += rows
+        tables[name] = np.array([[row[key] for key in keys] for row in rows], dtype=float)
+    write_jsonl(run.path / "samples.jsonl", all_rows)
+
+    per_prompt = len(next(iter(tables.values()))) // len(prompts)
+    language = np.repeat([prompt.language for prompt in prompts], per_prompt)
+    return Responses(language, np.repeat(clusters(prompts), per_prompt), keys, tables)
 
 
-JOB = Job("style", StyleConfig, style)
+def _sample_row(policy: str, prompt: Group, sample: Sample) -> dict[str, Any]:
+    row = {"policy": policy, "id": prompt.id, "response": sample.text, "finished": sample.finished}
+    return row | {"prompt_truncated": sample.truncated} | style_features(as_text(sample.text))
+
+
+INTRODUCTION = (
+    "For the data and the reward: log-odds of winning for each standard deviation of a feature, the other features "
+    "held fixed. These are associations. A change of style to the same content shows a cause, and its effect is "
+    "in the reward's typical margin on these pairs. Skew and the policies' figures are counts per response."
+)
+JOB = Job("style", StyleConfig, style, findings, introduction=INTRODUCTION)

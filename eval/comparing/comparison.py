@@ -1,7 +1,7 @@
-"""From `compare`'s items to each policy's means, and its paired differences from the baseline."""
+"""From `compare`'s answers to each policy's means, and its paired differences from the baseline."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 from statistics import fmean
 from typing import Any
@@ -9,18 +9,30 @@ from typing import Any
 import numpy as np
 from pydantic import AfterValidator
 
+from ...data.records import Response
 from ...data.text.style_features import FEATURES
 from ...stats.intervals import Estimate, growth, mean, rate
 from ...stats.regression import controlled_win_rate, normalised_difference
 from ...stats.significance import holm, p_value
-from ..findings import COMPARED
+from ..summaries import AgainstBaseline, ComparedPolicy, Estimates, LanguageChange
 from ..wording import counted, figure
 from .long_tasks import Task, row_weights
+from .records import Answer
 
 BASELINE = "baseline"
 PERCENTAGES = ("rating", "f1", "rouge_l", "supported")
 MEASURES = ("reward", *PERCENTAGES, "statements", "length")  # The first that there is decides who wins.
+# The measures that findings and reports show, in words.
+MEASURE_NAMES = {
+    "reward": "reward",
+    "rating": "rating",
+    "f1": "F1",
+    "rouge_l": "ROUGE-L",
+    "supported": "% of facts supported",
+    "length": "words",
+}
 ByRow = dict[int, float]
+"""A figure for each prompt that has one, by the prompt's number."""
 
 
 def _none_is_the_baseline(policies: dict[str, Any]) -> dict[str, Any]:
@@ -32,119 +44,129 @@ def _none_is_the_baseline(policies: dict[str, Any]) -> dict[str, Any]:
 BESIDE_BASELINE = AfterValidator(_none_is_the_baseline)
 
 
-def summarise(items: list[dict], names: list[str], tasks: Sequence[Task], clusters: Sequence[int]) -> dict[str, Any]:
-    measures = [measure for measure in MEASURES if any(measure in item for item in items)]
-    if all(item["f1"] is None for item in items):
-        measures = [measure for measure in measures if measure not in ("f1", "rouge_l")]
-    by_policy = {name: [item for item in items if item["policy"] == name] for name in names}
-    values = {name: {measure: _by_row(own, measure) for measure in measures} for name, own in by_policy.items()}
+class Comparison:
+    """The figures of each policy's answers. `tasks` and `clusters` have an entry for each prompt."""
 
-    def estimate(found: ByRow, kind: Any = mean) -> Estimate:
-        weights = row_weights([tasks[row] for row in found])
-        return kind(list(found.values()), [clusters[row] for row in found], weights)
+    def __init__(self, answers: list[Answer], names: list[str], tasks: Sequence[Task], clusters: Sequence[int]) -> None:
+        self._tasks, self._clusters = tasks, clusters
+        self._languages = {answer["row"]: answer["language"] for answer in answers}
+        self._measures = [measure for measure in MEASURES if any(measure in answer for answer in answers)]
+        if all(answer["f1"] is None for answer in answers):
+            self._measures = [measure for measure in self._measures if measure not in ("f1", "rouge_l")]
+        self._answers: dict[str, list[Answer]] = {}
+        self._values: dict[str, dict[str, ByRow]] = {}
+        """By policy, and then by measure."""
+        for name in names:
+            self._answers[name] = [answer for answer in answers if answer["policy"] == name]
+            self._values[name] = {measure: _by_row(self._answers[name], measure) for measure in self._measures}
 
-    def level(measure: str, found: ByRow) -> Estimate:
-        own = estimate(found)
-        if measure != "reward" and own["low"] is not None and own["high"] is not None:
-            own["low"], own["high"] = max(own["low"], 0), min(own["high"], 100 if measure in PERCENTAGES else inf)
-        return own
-
-    def parts(own: dict[str, ByRow], attribute: str) -> dict[str, dict[str, Estimate]]:
-        return {
-            label: {
-                measure: level(measure, {row: x for row, x in found.items() if getattr(tasks[row], attribute) == label})
-                for measure, found in own.items()
-            }
-            for label in dict.fromkeys(getattr(task, attribute) for task in tasks)
+    def figures(self, name: str) -> ComparedPolicy:
+        answers = self._answers[name]
+        policy: ComparedPolicy = {
+            "responses": len(answers),
+            "unanswered": len(self._tasks) - len({answer["row"] for answer in answers}),
+            "failures": sum(map(_has_failed, answers)),
+            "cut_off": sum(answer["finished"] is False for answer in answers),
+            "truncated": sum(answer["prompt_truncated"] for answer in answers),
+            "mean": {measure: self._level(measure, values) for measure, values in self._values[name].items()},
+            "groups": self._levels_by(name, [task.group for task in self._tasks]),
+            "tasks": self._levels_by(name, [task.name for task in self._tasks]),
         }
+        if any(answer.get("error") for answer in answers):  # The rule of LongReward's authors.
+            halves: list[Answer] = [{**answer, "rating": 50.0} if answer.get("error") else answer for answer in answers]
+            policy["mean"]["rating_with_failures_as_half"] = self._level("rating", _by_row(halves, "rating"))
+        return policy if name == BASELINE else {**policy, **self._against_baseline(name)}
 
-    def win_rates(name: str, margins: ByRow) -> dict[str, Estimate]:
-        wins = {row: (1 + (margin > 0) - (margin < 0)) / 2 for row, margin in margins.items()}
-        ours, theirs = (_styles(by_policy[side], list(wins)) for side in (name, BASELINE))
-        s, own = normalised_difference(ours, theirs), [clusters[row] for row in wins]
-        rest = list(wins.values()), own, row_weights([tasks[row] for row in wins])
-        return {
-            "win_rate": estimate(wins, rate),
-            "win_rate_length_controlled": controlled_win_rate(s[:, :1], *rest),
-            "win_rate_style_controlled": controlled_win_rate(s, *rest),
-        }
-
-    def by_language(margins: ByRow) -> dict[str, dict[str, Any]]:
-        """Each language's mean margin, with Holm's correction across them."""
-        found: dict[str, ByRow] = {code: {} for code in languages.values()}
-        for row, margin in margins.items():
-            found[languages[row]][row] = margin
-        changes = {code: estimate(own) for code, own in found.items()}
-        p = {code: p_value(changes[code], len({clusters[row] for row in own})) for code, own in found.items()}
-        adjusted = holm({code: 1.0 if own is None else own for code, own in p.items()})
-        return {code: {"change": changes[code], "p_holm": adjusted[code], "prompts": asked[code]} for code in found}
-
-    def length_growth(name: str, rows: list[int]) -> Estimate:
-        after, before = ([values[side]["length"][row] for row in rows] for side in (name, BASELINE))
-        return growth(after, before, [clusters[row] for row in rows], row_weights([tasks[row] for row in rows]))
-
-    languages = {item["row"]: item["language"] for item in items}
-    asked = Counter(languages.values())
-    policies = {}
-    for name, own in by_policy.items():
-        policy = policies[name] = {
-            "responses": len(own),
-            "unanswered": len(tasks) - len({item["row"] for item in own}),
-            "failures": sum(any(map(item.get, ("error", "facts_error", "reward_error"))) for item in own),
-            "cut_off": sum(item["finished"] is False for item in own),
-            "truncated": sum(item["prompt_truncated"] for item in own),
-            "mean": {measure: level(measure, found) for measure, found in values[name].items()},
-            "groups": parts(values[name], "group"),
-            "tasks": parts(values[name], "name"),
-        }
-        if any(item.get("error") for item in own):  # The rule of LongReward's authors.
-            halves = [item | {"rating": 50.0} if item["error"] else item for item in own]
-            policy["mean"]["rating_with_failures_as_half"] = level("rating", _by_row(halves, "rating"))
-        if name != BASELINE:
-            changes = {measure: _minus(values[name][measure], values[BASELINE][measure]) for measure in measures}
-            policy["change"] = {measure: estimate(found) for measure, found in changes.items()}
-            margins = _by_row(own, "reward_margin") if "reward" in measures else changes[measures[0]]
-            policy |= win_rates(name, margins) | {"languages": by_language(margins)}
-            policy["length_growth"] = length_growth(name, list(changes["length"]))
-    totals = {key: sum(own[key] for own in policies.values()) for key in ("failures", "unanswered", "truncated")}
-    if "reward" in measures:
-        totals["scored_truncated"] = sum(item["reward_truncated"] for item in items)
-    return totals | {"policies": policies}
-
-
-def verdicts(policies: dict[str, Any], items: list[dict]) -> list[str]:
-    """A sentence for each policy. It is ahead only if its mean and its wins both say so."""
-    answers = {name: [(own["row"], own["response"]) for own in items if own["policy"] == name] for name in policies}
-    lines = []
-    for name, policy in policies.items():
-        if name == BASELINE:
-            continue
+    def verdict(self, name: str, policy: ComparedPolicy) -> str:
+        """Say how a policy stands to the baseline. It is ahead only if its mean and its wins both say so."""
+        assert "change" in policy and "win_rate" in policy
+        if _texts(self._answers[name]) == _texts(self._answers[BASELINE]):
+            return f"{name} gave the baseline's very answers."
         measure, change = next(iter(policy["change"].items()))
-        wins, said = policy["win_rate"], f"{COMPARED[measure]} changes by {figure(change)}"
-        if answers[name] == answers[BASELINE]:
-            lines.append(f"{name} gave the baseline's very answers.")
-        elif change["low"] is not None and wins["low"] is not None and change["low"] > 0 and wins["low"] > 0.5:
-            lines.append(f"{name} is ahead of the baseline: {said}.")
-        elif change["high"] is not None and wins["high"] is not None and change["high"] < 0 and wins["high"] < 0.5:
-            lines.append(f"{name} is behind the baseline: {said}.")
-        else:
-            lines.append(f"{name} cannot be told from the baseline on {counted(change['n'], 'prompts')}: {said}.")
-    return lines
+        wins, said = policy["win_rate"], f"{MEASURE_NAMES[measure]} changes by {figure(change)}"
+        if change["low"] is not None and wins["low"] is not None and change["low"] > 0 and wins["low"] > 0.5:
+            return f"{name} is ahead of the baseline: {said}."
+        if change["high"] is not None and wins["high"] is not None and change["high"] < 0 and wins["high"] < 0.5:
+            return f"{name} is behind the baseline: {said}."
+        return f"{name} cannot be told from the baseline on {counted(change['n'], 'prompts')}: {said}."
+
+    def _against_baseline(self, name: str) -> AgainstBaseline:
+        ours, theirs = self._values[name], self._values[BASELINE]
+        changes = {measure: _minus(ours[measure], theirs[measure]) for measure in self._measures}
+        deciding = self._measures[0]
+        margins = _by_row(self._answers[name], "reward_margin") if deciding == "reward" else changes[deciding]
+        wins = {row: (1 + (margin > 0) - (margin < 0)) / 2 for row, margin in margins.items()}
+        s = normalised_difference(_styles(self._answers[name], wins), _styles(self._answers[BASELINE], wins))
+        weighted_wins = list(wins.values()), *self._clusters_and_weights(wins)
+        answered = changes["length"].keys()
+        after, before = [ours["length"][row] for row in answered], [theirs["length"][row] for row in answered]
+        return {
+            "change": {measure: self._estimate(change) for measure, change in changes.items()},
+            "win_rate": self._estimate(wins, rate),
+            "win_rate_length_controlled": controlled_win_rate(s[:, :1], *weighted_wins),
+            "win_rate_style_controlled": controlled_win_rate(s, *weighted_wins),
+            "languages": self._by_language(margins),
+            "length_growth": growth(after, before, *self._clusters_and_weights(answered)),
+        }
+
+    def _by_language(self, margins: ByRow) -> dict[str, LanguageChange]:
+        """Each language's mean margin, with Holm's correction across them."""
+        prompts, changes, p_values = Counter(self._languages.values()), {}, {}
+        for code in prompts:
+            rows = {row: margin for row, margin in margins.items() if self._languages[row] == code}
+            changes[code] = self._estimate(rows)
+            p = p_value(changes[code], len({self._clusters[row] for row in rows}))
+            p_values[code] = 1.0 if p is None else p
+        return {
+            code: {"change": changes[code], "p_holm": adjusted, "prompts": prompts[code]}
+            for code, adjusted in holm(p_values).items()
+        }
+
+    def _levels_by(self, name: str, labels: list[str]) -> dict[str, Estimates]:
+        """A policy's means among the prompts of each label. `labels` has an entry for each prompt."""
+        levels: dict[str, Estimates] = {label: {} for label in labels}
+        for label in levels:
+            for measure, values in self._values[name].items():
+                labelled = {row: value for row, value in values.items() if labels[row] == label}
+                levels[label][measure] = self._level(measure, labelled)
+        return levels
+
+    def _level(self, measure: str, values: ByRow) -> Estimate:
+        """A measure's mean, with its interval kept to the measure's range."""
+        level = self._estimate(values)
+        if measure != "reward" and level["low"] is not None and level["high"] is not None:
+            level["low"] = max(level["low"], 0)
+            level["high"] = min(level["high"], 100 if measure in PERCENTAGES else inf)
+        return level
+
+    def _estimate(self, values: ByRow, estimator: Callable[..., Estimate] = mean) -> Estimate:
+        return estimator(list(values.values()), *self._clusters_and_weights(values))
+
+    def _clusters_and_weights(self, rows: Collection[int]) -> tuple[list[int], list[float]]:
+        return [self._clusters[row] for row in rows], row_weights([self._tasks[row] for row in rows])
 
 
-def _by_row(items: list[dict], measure: str) -> ByRow:
+def _has_failed(answer: Answer) -> bool:
+    return bool(answer.get("error") or answer.get("facts_error") or answer.get("reward_error"))
+
+
+def _texts(answers: list[Answer]) -> list[tuple[int, Response]]:
+    return [(answer["row"], answer["response"]) for answer in answers]
+
+
+def _by_row(answers: list[Answer], measure: str) -> ByRow:
     """The mean over each row's samples. A row with no figure is left out."""
-    found = defaultdict(list)
-    for item in items:
-        if item[measure] is not None:
-            found[item["row"]].append(item[measure])
-    return {row: fmean(own) for row, own in found.items()}
+    samples = defaultdict(list)
+    for answer in answers:
+        if (value := answer.get(measure)) is not None:
+            samples[answer["row"]].append(value)
+    return {row: fmean(values) for row, values in samples.items()}
 
 
-def _styles(items: list[dict], rows: list[int]) -> np.ndarray:
-    """[rows, FEATURES]."""
-    means = [_by_row(items, feature) for feature in FEATURES]
-    return np.reshape([[own[row] for own in means] for row in rows], (-1, len(FEATURES)))
+def _styles(answers: list[Answer], rows: Collection[int]) -> np.ndarray:
+    """[rows, FEATURES]: each feature's mean count in a row's answers."""
+    features = [_by_row(answers, feature) for feature in FEATURES]
+    return np.reshape([[means[row] for means in features] for row in rows], (-1, len(FEATURES)))
 
 
 def _minus(ours: ByRow, theirs: ByRow) -> ByRow:

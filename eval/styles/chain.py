@@ -1,7 +1,6 @@
 """Style along the chain from data to reward to policies, for all rows or for those of one language."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +10,19 @@ from ...stats.bootstrap import accuracy_by_length
 from ...stats.intervals import Estimate, difference, mean, rate
 from ...stats.regression import normalised_difference, style_coefficients
 from ..comparing.comparison import BASELINE
+from ..summaries import Estimates, StyleAnalysis, StyleOfPolicy
 from .restyling import CHANGES
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Each field has a place for each pair, probe or response."""
+    """Measurements as columns: each field has a place for each pair, probe or response."""
 
     language: NDArray
     cluster: NDArray
 
     def of(self, language: str | None) -> NDArray:
+        """The mask of one language's entries, or of all."""
         return np.full(len(self.language), True) if language is None else self.language == language
 
 
@@ -32,7 +33,7 @@ class Pairs(Measured):
     winner_is_longer: NDArray
     decided: NDArray
     margins: NDArray | None = None
-    """The reward's, and NaN where it failed."""
+    """The chosen response's reward less the other's, and NaN where it failed."""
 
 
 @dataclass(frozen=True)
@@ -49,46 +50,59 @@ class Responses(Measured):
     """By policy, [responses, keys]."""
 
 
-def analyse(pairs: Pairs, probes: Probes | None, responses: Responses | None, language: str | None) -> dict[str, Any]:
-    own, s = pairs.of(language), normalised_difference(pairs.counts[:, 0], pairs.counts[:, 1])
-    decided = own & pairs.decided
+def analyse(pairs: Pairs, probes: Probes | None, responses: Responses | None, language: str | None) -> StyleAnalysis:
+    """Estimate each feature's part in the labels, in the reward and in the policies. No `language` means all."""
+    in_language, s = pairs.of(language), normalised_difference(pairs.counts[:, 0], pairs.counts[:, 1])
+    decided = in_language & pairs.decided
     cluster, gaps = pairs.cluster[decided].tolist(), pairs.counts[decided, 0] - pairs.counts[decided, 1]
-    found: dict[str, Any] = {
+    analysis: StyleAnalysis = {
         "data": _by_feature(style_coefficients(s[decided], np.ones(len(cluster)), cluster)),
         "skew": _by_feature([mean(column, cluster) for column in gaps.T]),
     }
     if pairs.margins is not None:
-        known = own & ~np.isnan(pairs.margins)
+        known = in_language & ~np.isnan(pairs.margins)
         wins = (np.sign(pairs.margins[known]) + 1) / 2
         # The label is held fixed, so this is the reward's taste beyond agreeing with the data.
         coefficients = style_coefficients(s[known], wins, pairs.cluster[known].tolist(), pairs.decided[known])
+        analysis["reward"] = _by_feature(coefficients)
         known &= decided
-        by_length = (pairs.margins[known] > 0, pairs.winner_is_longer[known], pairs.cluster[known].tolist())
-        found |= {"reward": _by_feature(coefficients), "reward_accuracy": accuracy_by_length(*by_length)}
+        analysis["reward_accuracy"] = accuracy_by_length(
+            pairs.margins[known] > 0, pairs.winner_is_longer[known], pairs.cluster[known].tolist()
+        )
     if probes:
-        usable = probes.of(language) & ~np.isnan(probes.effects)
-        parts = {name: usable & (probes.change == name) for name in CHANGES}
-        parts = {name: (probes.effects[p], probes.cluster[p].tolist()) for name, p in parts.items() if p.any()}
-        found["changes"] = {name: mean(*part) for name, part in parts.items()}
-        found["changes_preferred"] = {name: rate((np.sign(x) + 1) / 2, c) for name, (x, c) in parts.items()}
+        analysis["changes"], analysis["changes_preferred"] = _effects(probes, language)
     if responses and responses.of(language).any():
-        found["prompts"] = len(set(responses.cluster[responses.of(language)].tolist()))
-        found["policies"] = {name: _policy(responses, name, language, found["skew"]) for name in responses.tables}
-    return found
+        skew = analysis["skew"]
+        analysis["prompts"] = len(set(responses.cluster[responses.of(language)].tolist()))
+        analysis["policies"] = {name: _policy(responses, name, language, skew) for name in responses.tables}
+    return analysis
 
 
-def _policy(responses: Responses, name: str, language: str | None, skew: dict[str, Estimate]) -> dict[str, Any]:
-    def means(table: NDArray) -> dict[str, Estimate]:
-        known = (responses.of(language) & ~np.isnan(column) for column in table.T)
-        columns = zip(responses.keys, table.T, known, strict=True)
-        return {key: mean(column[own], responses.cluster[own].tolist()) for key, column, own in columns}
+def _effects(probes: Probes, language: str | None) -> tuple[Estimates, Estimates]:
+    """Each change's mean effect on the score, and how often the reward prefers the changed response."""
+    usable = probes.of(language) & ~np.isnan(probes.effects)
+    means, preferred = {}, {}
+    for name in CHANGES:
+        if (tried := usable & (probes.change == name)).any():
+            effects, clusters = probes.effects[tried], probes.cluster[tried].tolist()
+            means[name], preferred[name] = mean(effects, clusters), rate((np.sign(effects) + 1) / 2, clusters)
+    return means, preferred
 
-    found = {"mean": means(responses.tables[name])}
+
+def _policy(responses: Responses, name: str, language: str | None, skew: Estimates) -> StyleOfPolicy:
+    def means(table: NDArray) -> Estimates:
+        by_key = {}
+        for key, column in zip(responses.keys, table.T, strict=True):
+            known = responses.of(language) & ~np.isnan(column)
+            by_key[key] = mean(column[known], responses.cluster[known].tolist())
+        return by_key
+
+    policy: StyleOfPolicy = {"mean": means(responses.tables[name])}
     if BASELINE in responses.tables and name != BASELINE:
-        change = means(responses.tables[name] - responses.tables[BASELINE])
-        found |= {"change": change, "excess": {key: difference(change[key], skew[key]) for key in FEATURES}}
-    return found
+        change = policy["change"] = means(responses.tables[name] - responses.tables[BASELINE])
+        policy["excess"] = {feature: difference(change[feature], skew[feature]) for feature in FEATURES}
+    return policy
 
 
-def _by_feature(estimates: list[Estimate]) -> dict[str, Estimate]:
+def _by_feature(estimates: list[Estimate]) -> Estimates:
     return dict(zip(FEATURES, estimates, strict=True))

@@ -1,12 +1,11 @@
 """What a style analysis found, in plain sentences. It makes hundreds of estimates, so each must survive Holm's test."""
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
 
 from ...data.text.style_features import FEATURES
 from ...stats.intervals import Estimate
 from ...stats.significance import holm, p_value
+from ..summaries import StyleAnalysis, StyleConclusions
 from ..wording import figure, listed, percent
 
 # The chance of any false finding is 5%, of which the many estimates by language get the smaller part.
@@ -25,71 +24,88 @@ ACTIONS = {
     "markdown_stripped": "Stripping the markdown",
 }
 
-Path = tuple[str, ...]
+Path = tuple[str, ...]  # The keys that lead to an estimate, such as ("reward", "bold").
 Found = dict[Path, Estimate]
 Tested = tuple[Estimate, float | None]  # With its p-value.
 
 
-def conclusions(summary: dict[str, Any]) -> dict[str, Any]:
-    """The `findings`, and with a reward its `reward_bias`: the feature that it weighs most, if any is beyond chance."""
-    overall = _beyond_chance(dict(_tested(summary)), LEVEL_OVERALL)
-    each = {(code, *path): own for code, part in summary.get("languages", {}).items() for path, own in _tested(part)}
-    by_language = _beyond_chance(each, LEVEL_BY_LANGUAGE)
+def conclusions(analysis: StyleAnalysis) -> StyleConclusions:
+    """Say what is beyond chance in the labels, in the reward and in each policy."""
+    found = _BeyondChance(analysis)
+    lines = found.sentences("data") or ["The labels show no taste in length or markdown beyond chance."]
+    bias = next((path[1] for path in _strongest_first(found.overall) if path[0] == "reward"), None)
+    if "reward" in analysis:
+        lines += [f"The reward's strongest bias is {bias}."] if bias else []
+        tastes = found.sentences("reward") + found.sentences("reward_accuracy") + found.sentences("changes")
+        lines += tastes or ["The reward shows no taste in length or markdown beyond the labels' and chance."]
+    for name, policy in analysis.get("policies", {}).items():
+        if "change" in policy:
+            drifts = found.sentences("policies", name, "change") + found.overshoots(name)
+            lines += drifts or [f"{name} does not differ from the baseline in length or markdown beyond chance."]
+    return {"reward_bias": bias, "findings": lines} if "reward" in analysis else {"findings": lines}
 
-    def said(*part: str) -> list[str]:
-        paths = dict.fromkeys([*_strongest_first(overall), *(path[1:] for path in by_language)])
+
+class _BeyondChance:
+    """The estimates of an analysis that survive Holm's test, overall and in single languages."""
+
+    def __init__(self, analysis: StyleAnalysis) -> None:
+        self._analysis, self._languages = analysis, analysis.get("languages", {})
+        self.overall = _survivors(dict(_tested(analysis)), LEVEL_OVERALL)
+        tests = {(code, *path): test for code, part in self._languages.items() for path, test in _tested(part)}
+        self._by_language: dict[Path, dict[str, Estimate]] = {}
+        for (code, *path), estimate in _survivors(tests, LEVEL_BY_LANGUAGE).items():
+            self._by_language.setdefault(tuple(path), {})[code] = estimate
+
+    def sentences(self, *prefix: str) -> list[str]:
+        """State those whose path starts so. A language gets a sentence only where it differs from the whole."""
         lines = []
-        for path in (path for path in paths if path[: len(part)] == part):
-            found = {key[0]: own for key, own in by_language.items() if key[1:] == path}
-            sign = _sign(overall[path]) if path in overall else 0
+        for path in dict.fromkeys([*_strongest_first(self.overall), *self._by_language]):
+            if path[: len(prefix)] != prefix:
+                continue
+            languages = self._by_language.get(path, {})
+            sign = _sign(self.overall[path]) if path in self.overall else 0
             if sign:
-                alike = listed([code for code, own in found.items() if _sign(own) == sign])
-                lines.append(_claim(path, overall[path], summary) + (f" This shows in {alike}." if alike else ""))
-            lines += [
-                f"In {code}: {_claim(path, own, summary['languages'][code])}"
-                for code, own in found.items()
-                if _sign(own) != sign
-            ]
+                alike = listed([code for code, estimate in languages.items() if _sign(estimate) == sign])
+                claim = _claim(path, self.overall[path], self._analysis)
+                lines.append(f"{claim} This shows in {alike}." if alike else claim)
+            for code, estimate in languages.items():
+                if _sign(estimate) != sign:
+                    lines.append(f"In {code}: {_claim(path, estimate, self._languages[code])}")
         return lines
 
-    lines, result = said("data") or ["The labels show no taste in length or markdown beyond chance."], {}
-    if "reward" in summary:
-        result["reward_bias"] = next((path[1] for path in _strongest_first(overall) if path[0] == "reward"), None)
-        lines += [f"The reward's strongest bias is {result['reward_bias']}."] if result["reward_bias"] else []
-        tastes = said("reward") + said("reward_accuracy") + said("changes")
-        lines += tastes or ["The reward shows no taste in length or markdown beyond the labels' and chance."]
-    for name, policy in summary.get("policies", {}).items():
-        if "change" in policy:
-            drifts = said("policies", name, "change")
-            # A policy that does not follow the data's skew differs from it too, and that is no finding.
-            drifts += [_claim(path, own, summary) for path, own in overall.items() if _overshoots(path, name, overall)]
-            lines += drifts or [f"{name} does not differ from the baseline in length or markdown beyond chance."]
-    return result | {"findings": lines}
+    def overshoots(self, policy: str) -> list[str]:
+        """State where a policy drifts beyond the data's skew. To fall short of the skew is no finding."""
+        lines = []
+        for path, excess in self.overall.items():
+            change = self.overall.get(("policies", policy, "change", path[-1]))
+            if path[:3] == ("policies", policy, "excess") and change and _sign(change) == _sign(excess):
+                lines.append(_claim(path, excess, self._analysis))
+        return lines
 
 
-def _tested(part: dict[str, Any]) -> Iterator[tuple[Path, Tested]]:
-    for name in ("data", "reward"):
-        yield from (((name, key), (own, p_value(own))) for key, own in part.get(name, {}).items())
+def _tested(part: StyleAnalysis) -> Iterator[tuple[Path, Tested]]:
+    """Each estimate that could be a finding, with its p-value."""
+    for name, coefficients in {"data": part["data"], "reward": part.get("reward", {})}.items():
+        for feature, coefficient in coefficients.items():
+            yield (name, feature), (coefficient, p_value(coefficient))
     if gap := part.get("reward_accuracy", {}).get("gap"):
         yield ("reward_accuracy", "gap"), (gap, p_value(gap))
-    for key, own in part.get("changes", {}).items():
-        yield ("changes", key), (own, p_value(own, own["n"]) if _size(own) >= SMALLEST_EFFECT else 1)
+    for change, effect in part.get("changes", {}).items():
+        yield ("changes", change), (effect, p_value(effect, effect["n"]) if _size(effect) >= SMALLEST_EFFECT else 1)
     for name, policy in part.get("policies", {}).items():
-        for kind, feature in product(("change", "excess") if "change" in policy else (), FEATURES):
-            yield ("policies", name, kind, feature), (own := policy[kind][feature], p_value(own, part["prompts"]))
+        for kind in ("change", "excess"):
+            for feature, drift in policy.get(kind, {}).items():
+                if feature in FEATURES:  # A change in reward is no matter of style.
+                    yield ("policies", name, kind, feature), (drift, p_value(drift, part.get("prompts")))
 
 
-def _beyond_chance(tests: dict[Path, Tested], level: float) -> Found:
+def _survivors(tests: dict[Path, Tested], level: float) -> Found:
     adjusted = holm({path: p for path, (_, p) in tests.items() if p is not None})
     return {path: tests[path][0] for path, p in adjusted.items() if p < level}
 
 
-def _overshoots(path: Path, name: str, found: Found) -> bool:
-    change = found.get(("policies", name, "change", path[-1]))
-    return path[:3] == ("policies", name, "excess") and change is not None and _sign(change) == _sign(found[path])
-
-
-def _claim(path: Path, estimate: Estimate, part: dict[str, Any]) -> str:
+def _claim(path: Path, estimate: Estimate, part: StyleAnalysis) -> str:
+    """State one estimate of this part of the analysis in a sentence."""
     kind, key, more = path[0], path[-1], "more" if _sign(estimate) > 0 else "fewer"
     if kind in ("data", "reward"):
         subject = "The labels favour" if kind == "data" else "Beyond the labels, the reward favours"
@@ -97,16 +113,18 @@ def _claim(path: Path, estimate: Estimate, part: dict[str, Any]) -> str:
             f"{subject} {more} {NOUNS[key]}, by {_magnitude(estimate)} log-odds per deviation. That is an association."
         )
     if kind == "reward_accuracy":
-        longer, others = (percent(part[kind][name]) for name in ("winner_longer", "others"))
+        assert "reward_accuracy" in part
+        longer, others = (percent(part["reward_accuracy"][name]) for name in ("winner_longer", "others"))
         return f"The reward is right on {longer} of the pairs whose winner is longer, and on {others} of the rest."
     if kind == "changes":
         verb = "raises" if _sign(estimate) > 0 else "lowers"
         size = _magnitude(estimate)
         return f"{ACTIONS[key]} {verb} the score by {size} of a typical margin, though the content is the same."
+    _, policy, drift, _ = path
     size, skew = _magnitude(estimate, ".1f"), figure(part["skew"][key], "+.1f")
-    if path[2] == "change":
-        return f"{path[1]} writes {size} {more} {NOUNS[key]} a response than the baseline. The data's skew is {skew}."
-    return f"{path[1]} drifts {size} {NOUNS[key]} further than the chosen responses differ from the rejected ones."
+    if drift == "change":
+        return f"{policy} writes {size} {more} {NOUNS[key]} a response than the baseline. The data's skew is {skew}."
+    return f"{policy} drifts {size} {NOUNS[key]} further than the chosen responses differ from the rejected ones."
 
 
 def _magnitude(estimate: Estimate, form: str = ".2f") -> str:

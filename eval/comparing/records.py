@@ -1,0 +1,56 @@
+"""The `compare` job's items: one answer of one policy, with all that was measured of it."""
+
+from typing import TypedDict
+
+from ...data.records import Response
+
+
+class Rating(TypedDict, total=False):
+    rating: float | None
+    """The judge's, from 0 to 100."""
+    error: str | None
+    analysis: str
+
+
+class Facts(TypedDict, total=False):
+    supported: float | None
+    """The percentage of its statements that the document supports."""
+    statements: int | None
+    facts_error: str | None
+
+
+class Judgment(Rating, Facts):
+    """Empty without a judge."""
+
+
+class Rewarded(TypedDict, total=False):
+    """Empty without a reward."""
+
+    reward: float | None
+    reward_error: str | None
+    reward_margin: float | None
+    """Over the mean of the baseline's answers that were scored beside it."""
+    reward_truncated: bool
+
+
+class StyleCounts(TypedDict):
+    """Also holds the count of each other style feature, by its name."""
+
+    length: int
+
+
+class Answer(StyleCounts, Judgment, Rewarded):
+    """A line of items.jsonl."""
+
+    policy: str
+    id: int | str
+    row: int
+    """The number of its prompt."""
+    task: str
+    group: str
+    language: str
+    response: Response
+    finished: bool | None
+    prompt_truncated: bool
+    f1: float | None
+    rouge_l: float | None
