@@ -1,6 +1,6 @@
 """The `report` job: several finished runs side by side, with paired differences between their benchmarks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from ..core.config import Fingerprint, JobConfig
 from ..core.errors import UserError
 from ..core.files import file_fingerprint, read_jsonl
-from ..core.job import Job
+from ..core.job import MODULES, Findings, Job, Summary
 from ..core.run_folder import RunFolder
 from ..data.sources import Names
 from ..stats.significance import LEVEL
@@ -18,15 +18,29 @@ from .benchmarks.differences import paired_differences
 from .benchmarks.records import Item
 from .benchmarks.results import Results
 from .benchmarks.rules import load_rule
-from .findings import findings
+from .findings import findings as findings_of
+from .findings import stages_of
+from .summaries import (
+    BenchSummary,
+    DifferencesFromRun,
+    Estimates,
+    ReportSummary,
+    SideBySide,
+    is_bench,
+    is_loop,
+    is_report,
+)
 from .wording import points
 
 
 def _finished(path: str) -> dict[str, Any]:
+    """Read a run's record, and refuse a run that a report cannot show."""
     record = RunFolder(Path(path).expanduser()).record()
     if record is None or record["status"] != "finished":
         raise UserError(f"{path} is " + (f"a run that is {record['status']}" if record else "not a run's folder"))
-    if record["job"] == "report":
+    if record["job"] not in MODULES:
+        raise UserError(f"{path} is a run of `{record['job']}`, a job that this prefloop lacks. Upgrade to show it")
+    if record["job"] == JOB.name:
         raise UserError(f"{path} is itself a report. Give the runs that it shows")
     return record
 
@@ -44,7 +58,7 @@ class ReportConfig(JobConfig):
     @field_validator("runs", mode="before")
     @classmethod
     def _named(cls, runs: Any) -> Any:
-        """Each by its folder's name, or by its whole path where names repeat."""
+        """Name each run of a list by its folder's name, or by its whole path where names repeat."""
         if not isinstance(runs := [runs] if isinstance(runs, str | Path) else runs, list):
             return runs
         paths = list(map(str, runs))
@@ -57,71 +71,111 @@ class ReportConfig(JobConfig):
         return super().identity() | {"order": list(self.runs)}
 
 
-class Shown(NamedTuple):
+class _Run(NamedTuple):
+    """A run that the report shows, or a stage of a loop."""
+
     name: str
     stage: str | None
     job: str
     folder: Path
-    summary: dict[str, Any]
+    summary: Summary
 
 
-def report(config: ReportConfig, run: RunFolder) -> dict[str, Any]:
-    shown = [own for name, path in config.runs.items() for own in _stages(name, Path(path).expanduser().resolve())]
-    summary: dict[str, Any] = {"runs": {own.name: {"job": own.job, "folder": str(own.folder)} for own in shown}}
-    measures = summary["measures"] = {}
-    for own in shown:
-        for _, measure, estimate in findings(own.name, own.job, own.summary):
-            measures.setdefault(own.job, {}).setdefault(measure, {})[own.name] = estimate
-        accuracy = own.summary if own.job == "bench" else own.summary.get("validation", {})
-        for code, estimate in accuracy.get("languages", {}).items():
-            summary.setdefault("languages", {}).setdefault(code, {})[own.name] = estimate
+class _BenchRun(NamedTuple):
+    name: str
+    stage: str | None
+    summary: BenchSummary
+    items: list[Item]
+    data: dict[str, Any]
+    """The part of its identity that says which rows it read."""
 
-    benches = [own for own in shown if own.job == "bench"]
-    items = {own.name: _items(own.folder) for own in benches}
+
+def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
+    runs = [shown for name, path in config.runs.items() for shown in _runs_in(name, Path(path).expanduser().resolve())]
+    side_by_side = _side_by_side(runs)
+    benches = [
+        _BenchRun(name, stage, summary, _items(folder), _data_identity(folder))
+        for name, stage, _, folder, summary in runs
+        if is_bench(summary)
+    ]
     differences, sentences = {}, []
     if config.group_by:
-        recorded = [own for own in benches if "columns" in items[own.name][0]]
-        if not recorded:
-            raise UserError("none of the runs is a `bench` run that has recorded its rows' columns", key="group_by")
-        check_columns([item for own in recorded for item in items[own.name]], config.group_by)
-        results = {own.name: Results(items[own.name], load_rule(own.summary["benchmark"])) for own in recorded}
-        summary["by"] = {name: by_columns(own, config.group_by) for name, own in results.items()}
-        sentences += [
-            f"{name} has not recorded its columns, and is not grouped." for name in items if name not in results
-        ]
-    for place, own in enumerate(benches):
-        earlier = [
-            other
-            for other in benches[:place]
-            if all(other.summary.get(key) == own.summary.get(key) for key in ("benchmark", "grader"))
-        ]
-        for other in sorted(earlier, key=lambda other: (other.stage != own.stage, _rows(other) != _rows(own))):
-            can_match = _rows(other) == _rows(own) or all(run.summary.get("has_ids", True) for run in (own, other))
-            rule = load_rule(own.summary["benchmark"])
-            if can_match and (found := paired_differences(items[own.name], items[other.name], rule)):
-                differences[own.name] = {"against": other.name} | found
-                sentences += _sentences(own, other, found)
-                break
-        if earlier and own.name not in differences:
-            sentences.append(f"{own.name} has no difference, since no earlier run has its rows or their `id`s.")
-    return summary | {"differences": differences, "findings": sentences}
+        side_by_side["by"] = _by_columns(benches, config.group_by)
+        ungrouped = [bench.name for bench in benches if bench.name not in side_by_side["by"]]
+        sentences += [f"{name} has not recorded its columns, and is not grouped." for name in ungrouped]
+    for place, bench in enumerate(benches):
+        earlier = [other for other in benches[:place] if _graded_alike(bench.summary, other.summary)]
+        if nearest := _against_nearest(bench, earlier):
+            other, differences[bench.name] = nearest
+            sentences += _sentences(bench, other, differences[bench.name])
+        elif earlier:
+            sentences.append(f"{bench.name} has no difference, since no earlier run has its rows or their `id`s.")
+    return {**side_by_side, "differences": differences, "findings": sentences}
 
 
-def _rows(run: Shown) -> dict[str, Any]:
-    return {key: value for key, value in _finished(str(run.folder))["identity"].items() if key.startswith("data.")}
+def findings(summary: ReportSummary) -> Findings:
+    for name, found in summary["differences"].items():
+        yield f"accuracy, {name} less {found['against']}", found["overall"]["difference"]
 
 
-def _stages(name: str, folder: Path) -> Iterator[Shown]:
+def _runs_in(name: str, folder: Path) -> Iterator[_Run]:
+    """The run in a folder, or the stages of a loop without its reports."""
     job, summary = _finished(str(folder))["job"], RunFolder(folder).summary()
-    if job != "loop":
-        yield Shown(name, None, job, folder, summary)
-    for stage, own in summary.get("jobs", {}).items():
-        if own != "report":
-            yield Shown(f"{name}/{stage}", stage, own, folder / stage, summary["stages"][stage])
+    if not is_loop(summary):
+        yield _Run(name, None, job, folder, summary)
+        return
+    for stage, stage_job, stage_summary in stages_of(summary):
+        if not is_report(stage_summary):
+            yield _Run(f"{name}/{stage}", stage, stage_job, folder / stage, stage_summary)
+
+
+def _side_by_side(runs: list[_Run]) -> SideBySide:
+    """Gather the runs' headline estimates by job, and their accuracies by language."""
+    gathered: SideBySide = {"runs": {}, "measures": {}}
+    for run in runs:
+        gathered["runs"][run.name] = {"job": run.job, "folder": str(run.folder)}
+        for _, measure, estimate in findings_of(run.name, run.job, run.summary):
+            gathered["measures"].setdefault(run.job, {}).setdefault(measure, {})[run.name] = estimate
+        accuracies = run.summary if is_bench(run.summary) else run.summary.get("validation", {})
+        for code, accuracy in accuracies.get("languages", {}).items():
+            gathered.setdefault("languages", {}).setdefault(code, {})[run.name] = accuracy
+    return gathered
+
+
+def _by_columns(benches: list[_BenchRun], columns: Sequence[str]) -> dict[str, dict[str, Estimates]]:
+    """For each run that has recorded its rows' columns, the accuracy for each of their values."""
+    recorded = [bench for bench in benches if "columns" in bench.items[0]]
+    if not recorded:
+        raise UserError("none of the runs is a `bench` run that has recorded its rows' columns", key="group_by")
+    check_columns([item for bench in recorded for item in bench.items], columns)
+    return {
+        bench.name: by_columns(Results(bench.items, load_rule(bench.summary["benchmark"])), columns)
+        for bench in recorded
+    }
+
+
+def _graded_alike(a: BenchSummary, b: BenchSummary) -> bool:
+    return a["benchmark"] == b["benchmark"] and a.get("grader") == b.get("grader")
+
+
+def _against_nearest(bench: _BenchRun, earlier: list[_BenchRun]) -> tuple[_BenchRun, DifferencesFromRun] | None:
+    """Compare a run with an earlier one that shares items with it: if possible the same stage, then the same rows."""
+    rule = load_rule(bench.summary["benchmark"])
+    for other in sorted(earlier, key=lambda other: (other.stage != bench.stage, other.data != bench.data)):
+        have_ids = bench.summary.get("has_ids", True) and other.summary.get(
+            "has_ids", True
+        )  # Some stored runs lack it.
+        if (other.data == bench.data or have_ids) and (found := paired_differences(bench.items, other.items, rule)):
+            return other, {"against": other.name, **found}
+    return None
+
+
+def _data_identity(folder: Path) -> dict[str, Any]:
+    return {key: value for key, value in _finished(str(folder))["identity"].items() if key.startswith("data.")}
 
 
 def _items(folder: Path) -> list[Item]:
-    """Where a run has not recorded subsets and clusters, its categories and ids stand for them."""
+    """Read a run's items. Where it has not recorded subsets and clusters, its categories and ids stand for them."""
     if not (folder / "items.jsonl").is_file():
         raise UserError(f"{folder} has lost its items.jsonl", key="runs")
     return [
@@ -129,23 +183,24 @@ def _items(folder: Path) -> list[Item]:
     ]
 
 
-def _sentences(own: Shown, other: Shown, found: dict[str, Any]) -> Iterator[str]:
+def _sentences(bench: _BenchRun, other: _BenchRun, found: DifferencesFromRun) -> Iterator[str]:
     overall = found["overall"]
     verdict = "beyond chance" if overall["p"] < LEVEL else "which may be chance"
     yield (
-        f"From {other.name} to {own.name}, accuracy changes by {points(overall['difference'])} "
+        f"From {other.name} to {bench.name}, accuracy changes by {points(overall['difference'])} "
         f"on the {found['matched']:,} items that both scored, {verdict}."
     )
     for word, sign in {"better": 1, "worse": -1}.items():
         if len(found["languages"]) > 1 and (names := beyond_chance(found["languages"], sign)):
-            yield f"{own.name} is {word}, beyond chance, in {names} points."
+            yield f"{bench.name} is {word}, beyond chance, in {names} points."
     if not found["weighted"]:
-        yield f"Neither {own.name} nor {other.name} recorded its subsets, so these differences lack their weights."
-    if _rows(own) != _rows(other):
+        yield f"Neither {bench.name} nor {other.name} recorded its subsets, so these differences lack their weights."
+    if bench.data != other.data:
         yield (
-            f"{own.name} and {other.name} read different rows, which were matched by language, category and id. "
+            f"{bench.name} and {other.name} read different rows, which were matched by language, category and id. "
             "That suits two translations or two parts of one benchmark, and nothing else."
         )
 
 
-JOB = Job("report", ReportConfig, report)
+INTRODUCTION = "The runs beside one another. Holm's correction is across languages, and again across categories."
+JOB = Job("report", ReportConfig, report, findings, introduction=INTRODUCTION)

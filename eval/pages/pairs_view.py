@@ -4,8 +4,11 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
+from math import ceil
 from pathlib import Path
 from typing import Any
+
+from ...core.job import Summary
 
 EXAMPLES = 5
 
@@ -17,13 +20,14 @@ class PairsView:
     """Rows of pairs.jsonl, with the row of scored.jsonl for each side under `scored`."""
 
 
-def read_pairs(folder: Path, pairs: int) -> PairsView:
-    """Line by line, since both files may be larger than memory."""
-    view, scored = PairsView(), folder / "scored.jsonl"
-    with (folder / "pairs.jsonl").open("rb") as lines:
-        view.examples.extend(
-            json.loads(line) | {"scored": {}} for line in islice(lines, 0, None, -(-pairs // EXAMPLES))
-        )
+def read_pairs(folder: Path, summary: Summary) -> PairsView:
+    """Read the pairs that a run made, if it made any. This goes line by line, since the files may not fit in memory."""
+    view, pairs, scored = PairsView(), folder / "pairs.jsonl", folder / "scored.jsonl"
+    if "length_gap" not in summary:
+        return view
+    with pairs.open("rb") as lines:
+        spaced_evenly = islice(lines, 0, None, ceil(summary["pairs"] / EXAMPLES))
+        view.examples.extend(json.loads(line) | {"scored": {}} for line in spaced_evenly)
     if not scored.is_file():
         return view
     with scored.open("rb") as lines:

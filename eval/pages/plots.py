@@ -4,27 +4,33 @@ import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from math import ceil
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ...stats.intervals import Estimate
+from ..summaries import Estimates, is_style
+from .grids import known
 
 COLOURS = ("#2563a8", "#e07b28", "#2e8b4f", "#8a56b0", "#c6372a", "#5b6675")
 CURVES = ("loss", "accuracy", "eval_accuracy", "eval_loss", "reward", "kl", "tokens", "value_loss", "grad_norm")
 CURVES += ("format_reward", "accuracy_reward", "entropy", "clip_fraction", "explained_variance", "finished")
 MONITOR_CURVE = re.compile(r"monitor/\w+(?<!_low)(?<!_high)")
-Logs = Mapping[str, Sequence[Mapping[str, Any]]]  # Each run's metrics.
 BENCHMARK_CURVE = re.compile(r"bench/[^/]+/overall")
+Logs = Mapping[str, Sequence[Mapping[str, Any]]]  # Each run's metrics.
 WIDTH = 9.6
 LITERAL = {"parse_math": False}  # A name with two dollar signs is no formula.
 
 
 def training_curves(runs: Logs) -> Figure | None:
-    logged = _logged(runs)
-    return curves(runs, [name for name in CURVES if name in logged] + list(filter(BENCHMARK_CURVE.fullmatch, logged)))
+    """The usual metrics that were logged, each followed by its parts, such as reward/NAME, and then the benchmarks."""
+    logged, names = _logged(runs), []
+    for curve in CURVES:
+        names += [curve] if curve in logged else []
+        names += [name for name in logged if name.startswith(f"{curve}/")]
+    return curves(runs, names + list(filter(BENCHMARK_CURVE.fullmatch, logged)))
 
 
 def monitor_curves(runs: Logs) -> Figure | None:
@@ -44,9 +50,9 @@ def curves(runs: Logs, names: Sequence[str]) -> Figure | None:
             steps, colour = [row["step"] for row in rows], COLOURS[place % len(COLOURS)]
             marker = "o" if len(steps) < 25 else None
             (lines[run],) = axes.plot(steps, [row[name] for row in rows], color=colour, lw=1.2, marker=marker, ms=3)
-            if all(row.get(f"{name}_low") is not None for row in rows):
-                ends = ([row[f"{name}_{end}"] for row in rows] for end in ("low", "high"))
-                axes.vlines(steps, *ends, color=colour, alpha=0.35)
+            lows, highs = [row.get(f"{name}_low") for row in rows], [row.get(f"{name}_high") for row in rows]
+            if None not in lows + highs:
+                axes.vlines(steps, lows, highs, color=colour, alpha=0.35)
         _label(axes, name.removesuffix("/overall").replace("_", " ").replace("monitor/", "held-out "), "step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(runs) > 1:
@@ -70,27 +76,31 @@ def distributions(dimensions: Mapping[str, Sequence[float]]) -> Figure | None:
 
 def style_chain(summary: Mapping[str, Any]) -> Figure | None:
     """The labels' and the reward's tastes, each change's effect, and the policies' drift beside the data's skew."""
+    if not is_style(summary):
+        return None
     panels = [
-        ("the labels", "log-odds per deviation", summary.get("data", {})),
+        ("the labels", "log-odds per deviation", summary["data"]),
         ("the reward, beyond the labels", "log-odds per deviation", summary.get("reward", {})),
         ("changes of style alone", "typical margins", summary.get("changes", {})),
     ]
-    drifts = {name: own["change"] for name, own in summary.get("policies", {}).items() if "change" in own}
-    for feature, skew in summary.get("skew", {}).items():
-        rows = {"chosen less rejected": skew} | {f"{name} less baseline": own[feature] for name, own in drifts.items()}
-        if drifts and any(own["value"] for own in rows.values()):
+    drifts = {name: policy["change"] for name, policy in summary.get("policies", {}).items() if "change" in policy}
+    for feature, skew in summary["skew"].items():
+        rows = {"chosen less rejected": skew}
+        rows |= {f"{name} less baseline": change[feature] for name, change in drifts.items()}
+        if drifts and any(estimate["value"] for estimate in rows.values()):
             panels.append((f"drift in {feature.replace('_', ' ')}", "count per response", rows))
-    if not (panels := [panel for panel in panels if any(own["value"] is not None for own in panel[2].values())]):
+    panels = [(title, unit, known(rows)) for title, unit, rows in panels if known(rows)]
+    if not panels:
         return None
-    figure, each = _panels(len(panels), 2.3)
-    for axes, (title, unit, rows) in zip(each, panels, strict=True):
-        _intervals(axes, {name: own for name, own in rows.items() if own["value"] is not None})
+    figure, all_axes = _panels(len(panels), 2.3)
+    for axes, (title, unit, rows) in zip(all_axes, panels, strict=True):
+        _intervals(axes, rows)
         _label(axes, title, unit)
     return figure
 
 
 def as_image(figure: Figure, form: str) -> bytes:
-    """An SVG keeps its text as text, so that the browser finds a font for any script."""
+    """Draw a figure. An SVG keeps its text as text, so that the browser finds a font for any script."""
     image = io.BytesIO()
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -99,14 +109,19 @@ def as_image(figure: Figure, form: str) -> bytes:
 
 
 def _logged(runs: Logs) -> list[str]:
-    return list({key: None for rows in runs.values() for row in rows for key, own in row.items() if own is not None})
+    """The names of the metrics that have any value, in the order in which they first came."""
+    names: dict[str, None] = {}
+    for rows in runs.values():
+        for row in rows:
+            names |= {name: None for name, value in row.items() if value is not None}
+    return list(names)
 
 
-def _intervals(axes: Any, rows: Mapping[str, Estimate]) -> None:
+def _intervals(axes: Any, rows: Estimates) -> None:
     axes.axvline(0, color="#aab2bd", lw=1)
-    for place, own in enumerate(rows.values()):
-        axes.plot([own["low"], own["high"]], [place, place], color=COLOURS[0], lw=2)
-        axes.plot(own["value"], place, "o", color=COLOURS[0], ms=5)
+    for place, estimate in enumerate(rows.values()):
+        axes.plot([estimate["low"], estimate["high"]], [place, place], color=COLOURS[0], lw=2)
+        axes.plot(estimate["value"], place, "o", color=COLOURS[0], ms=5)
     axes.set_yticks(range(len(rows)), [name.replace("_", " ") for name in rows], **LITERAL)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -114,7 +129,7 @@ def _intervals(axes: Any, rows: Mapping[str, Estimate]) -> None:
 
 def _panels(count: int, height: float) -> tuple[Figure, list[Any]]:
     columns = min(3, count)
-    rows = -(-count // columns)
+    rows = ceil(count / columns)
     figure = Figure(figsize=(WIDTH, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 

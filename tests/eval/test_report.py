@@ -80,10 +80,13 @@ def test_unrelated_files_are_not_matched_by_their_row_numbers(run, bench, functi
 def test_what_is_no_finished_run_is_refused(run, bench):
     bench("a", rows_of({"de": [1]}))
     run("report", runs="a", out="page")
+    record = shutil.copytree("a", Path("later")) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"job": "not_yet_written"}))
     for runs, message in {
         "[a,b]": "runs.b: b is not a run's folder",
         "[a,a]": "twice",
         "page": "itself a report",
+        "later": "a job that this prefloop lacks",
     }.items():
         with pytest.raises(UserError, match=message):
             run("report", runs=runs)
@@ -100,7 +103,7 @@ def runs(run, policy, function_reward):
     run("bench", *function_reward("len(r)"), *keys, out="bench")
     sampling = (f"model={policy}", f"policies.same={policy}", "sampling.max_new_tokens=3")
     run("style", *function_reward("len(r)"), *sampling, *keys, out="style")
-    run("rm", *keys, "benchmarks.own=rows.jsonl", "trainer.save_steps=1", model=policy, batch_size=6, out="$r^$")
+    run("rm", *keys, "benchmarks.mine=rows.jsonl", "trainer.save_steps=1", model=policy, batch_size=6, out="$r^$")
     shutil.copytree("$r^$", "other")
 
 
