@@ -23,8 +23,6 @@ from prefloop.models.verification import InFloat32
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["launch", "train", "eval", "rewards", "llm", "models", "data", "core", "stats"]
 MAY_USE_THEM = ("models/private/", "train/engine/hf_trainer.py")
-MAY_USE_THEM += tuple(f"train/engine/{name}.py" for name in ("config", "run_trainer", "saving", "trainer"))
-MAY_USE_THEM += ("train/ppo.py", "train/rloo.py", "train/rm.py", "train/preference/preferences.py")
 PRIVATE = re.compile(r"_[^_]\w*|ds_\w+")  # DeepSpeed marks what it adds to a parameter with `ds_`.
 PUBLIC_IN_PYTHON = {"_replace", "_asdict", "_fields", "_exit"}
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed.")

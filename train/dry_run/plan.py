@@ -24,7 +24,7 @@ from ..engine.config import TrainConfig
 from ..engine.schedule import Schedule
 from ..engine.setup import CPU_TILE_TOKENS
 from ..engine.tokenised import Tokenised
-from ..engine.ulysses import check_team
+from ..engine.ulysses import check_sequence_parallel
 from . import disk, memory
 from .memory import ModelSize, Setting
 
@@ -54,7 +54,7 @@ class Workload:
 
 def plan(config: TrainConfig, workload: Workload) -> dict[str, Any]:
     model = _size(config.model, workload.scorer, config.lora, trained=True)
-    check_team(config.deepspeed.sequence_parallel, config.launch.ranks, model.config)
+    check_sequence_parallel(config.deepspeed.sequence_parallel, config.launch.ranks, model.config)
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
     chat: Any = _RoughChat(config.max_length or getattr(model.config, "max_position_embeddings", 2**20))
     if has_tokenizer:

@@ -24,7 +24,7 @@ from ...core.signals import on_sigterm
 from ...models.loading import sharding
 from . import checkpoints, resharding
 from .config import TrainConfig
-from .parallel import discard, job_end
+from .parallel import free_at_job_end
 from .saving import Saver, trained_parameters, writing
 from .schedule import Schedule
 
@@ -229,7 +229,7 @@ class HfTrainer(Trainer):
                 self._load_resharded(Path(checkpoint))
         self.state.compute_steps(self.args, max_steps)  # The checkpoint's state has its own intervals of saving.
         if self.is_deepspeed_enabled:
-            job_end.callback(discard, self.model_wrapped)
+            free_at_job_end(self.model_wrapped)
         self._hooks.before_first_step()
         return prepared
 

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -46,15 +46,6 @@ PRESETS = {
     "zero3": {"stage": 3},
     "zero3_offload": {"stage": 3, "offload_optimizer": IN_MAIN_MEMORY, "offload_param": IN_MAIN_MEMORY},
 }
-
-
-class job_end:
-    @staticmethod
-    def callback(function: Callable[..., Any], *arguments: Any) -> None:
-        """Call a function when the present job under DeepSpeed ends."""
-        cleanup = current_context().deepspeed_cleanup
-        assert cleanup is not None
-        cleanup.callback(function, *arguments)
 
 
 class DeepSpeedConfig(Config):
@@ -136,15 +127,21 @@ class DeepSpeedConfig(Config):
         return settings
 
 
-def discard(engine: Any) -> None:
-    """Free an engine's memory. DeepSpeed keeps references to its parts for as long as the process lives."""
+def free_at_job_end(engine: Any) -> None:
+    """Free an engine's memory when the job ends. DeepSpeed would hold its parts for as long as the process lives."""
+    cleanup = current_context().deepspeed_cleanup
+    assert cleanup is not None
+    cleanup.callback(_free, engine)
+
+
+def _free(engine: Any) -> None:
     engine.destroy()
     for parameter in engine.module.parameters():
         parameter.data, parameter.grad = parameter.new_empty(0), None
         vars(parameter).clear()  # Its shard, and its way to the optimiser.
 
 
-def fetch_as_one(model: nn.Module) -> None:
+def mark_zero3_leaves(model: nn.Module) -> None:
     """Have ZeRO-3 gather the weights of each MLP, and of the head, once for all that runs inside it.
 
     All ranks must gather the same weights in a pass, however long their rows are. But an MLP's parts are called for

@@ -13,7 +13,7 @@ from ...models.loading import sharding
 from ...models.passes import shares_prompts, unwrapped
 from ...models.verification import SHARING_ARCHITECTURES
 from .config import TrainConfig
-from .parallel import fetch_as_one
+from .parallel import mark_zero3_leaves
 from .saving import SecondModel
 from .ulysses import split_rows
 
@@ -28,7 +28,7 @@ def prepare_model(model: nn.Module, config: TrainConfig, args: TrainingArguments
     _accept_closures(model)
     _tile(model, config, args)
     if sharding.is_active():
-        fetch_as_one(model)
+        mark_zero3_leaves(model)
         sharding.register(model)
 
 

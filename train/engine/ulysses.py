@@ -15,7 +15,7 @@ from ...models.attention import Rule, SharedRow
 from ...models.passes import row_states, shares_prompts, unwrapped
 
 
-def check_team(size: int, ranks: int, config: Any) -> None:
+def check_sequence_parallel(size: int, ranks: int, config: Any) -> None:
     if ranks % size or config.num_attention_heads % size:
         raise UserError(
             f"must divide the {ranks} processes and the model's {config.num_attention_heads} attention heads",
@@ -32,7 +32,7 @@ def split_rows(model: nn.Module, size: int, timeout: timedelta) -> None:
     hf_model = unwrapped(model)
     if not shares_prompts(model):
         raise UserError("needs a model that takes the shared-prompt pass", key="deepspeed.sequence_parallel")
-    check_team(size, dist.get_world_size(), hf_model.config.get_text_config())
+    check_sequence_parallel(size, dist.get_world_size(), hf_model.config.get_text_config())
     sp_group: Any = dist.new_subgroups(size, timeout=timeout)[0]
 
     def states(hf_model: Any, ids: Tensor, positions: Tensor, layout: SharedRow, kept: list[int]) -> Tensor:
