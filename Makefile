@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install browser demo test test-all lint reference bench gpu-check
+.PHONY: install browser demo test test-quick test-all lint reference bench gpu-check
 
 install: .venv/installed
 
@@ -15,6 +15,20 @@ demo: install
 
 test: install browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Some files for each package. pytest fails if one of them is no longer there.
+QUICK := tests/test_architecture.py \
+	tests/stats/test_statistics.py \
+	tests/data/test_store.py tests/data/test_readers.py \
+	tests/models/test_passes.py tests/models/test_endpoint.py \
+	tests/rewards/test_rewards.py \
+	tests/train/test_losses.py tests/train/test_against_trl.py tests/released \
+	tests/eval/test_bench.py \
+	tests/launch/test_python_api.py
+
+# Leaves out ZeRO-3, whose ranks take long to start.
+test-quick: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -k 'not zero3' $(QUICK)
 
 # Also the slow tests and the whole distributed matrix. Slurm's need root and Debian's slurmctld, slurmd, slurm-client and munge.
 test-all: install browser
