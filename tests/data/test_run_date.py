@@ -1,6 +1,7 @@
 """A chat template that writes the date gets that of the run's first start, wherever the run uses one."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from prefloop.data.records import Group
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
 from prefloop.models.chat.template import ChatConfig, ChatTemplate
+from prefloop.rewards.interface import NothingScored
 
 LLAMA_3_2 = (Path(trl.__file__).with_name("chat_templates") / "llama3_2.jinja").read_text(encoding="utf-8")
 JOBS = {
@@ -50,7 +52,8 @@ def test_a_run_resumed_years_later_shows_its_models_the_first_date(dated_models,
         if isinstance(module, torch.nn.Embedding):
             dates.update(re.findall(r"Today Date: (\d+ \w+ \d{4})", tokenizer.decode(inputs[0].flatten())))
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note_dates):
+    # A random model writes no verdict as a generative reward, but it has read its prompts by then.
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_dates), suppress(NothingScored):
         run_job(config)
     assert dates == {"03 Feb 2020"}
 
