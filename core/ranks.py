@@ -85,21 +85,6 @@ def share_out(costs: Sequence[int], work: Callable[[list[int]], list[T]]) -> lis
     return [results[item] for item in range(len(costs))]
 
 
-def pausable(work: Callable[[], T]) -> T | BudgetError:
-    """For `gather_unless_paused`. A rank that has spent its budget lets the others' calls finish and be recorded."""
-    try:
-        return work()
-    except BudgetError as error:
-        return error
-
-
-def gather_unless_paused(value: T | BudgetError) -> list[T]:
-    values: list[Any] = gather(value)
-    if pause := next((found for found in values if isinstance(found, BudgetError)), None):
-        raise pause
-    return values
-
-
 def least(number: int) -> int:
     """The smallest of the ranks' numbers, on every rank."""
     if count() == 1:
