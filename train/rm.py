@@ -65,6 +65,10 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     freeze_embeddings: bool = False
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
 
+    @property
+    def removes_style(self) -> bool:
+        return self.rebalance or self.style_term
+
 
 class BradleyTerry(Objective):
     """The mean loss over a step's rows. A ranked list's is the mean over its comparisons."""

@@ -42,11 +42,16 @@ class SelectionConfig(Config):
     style_features: list[Feature] = Field(default=list(FEATURES), min_length=1)
     """What the removal of style bias removes, of length, headings, bold, lists, tables, code_blocks and emoji."""
 
+    @property
+    def removes_style(self) -> bool:
+        """Whether anything uses `style_features`."""
+        return self.rebalance
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.eval_data and self.validation_share:
             raise ValueError("set `eval_data` or `validation_share`, and not both")
-        if set(self.style_features) != set(FEATURES) and not (self.rebalance or getattr(self, "style_term", False)):
+        if set(self.style_features) != set(FEATURES) and not self.removes_style:
             raise ValueError("`style_features` has no effect without `rebalance`, or `style_term` in `rm`")
         return self
 
