@@ -207,7 +207,7 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
     if not ranks.is_first():
         return {}
 
-    unpaired = Counter[Reason](outcome for outcome in outcomes if isinstance(outcome, str))
+    unpaired = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
     made = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, _Pair)}
     if not made:
         raise _no_pairs(unpaired, config, run)
@@ -249,7 +249,7 @@ def _length(sample: Sample) -> int:
     return len(words(as_text(sample.text)))
 
 
-def _no_pairs(unpaired: Counter[Reason], config: PairsConfig, run: RunFolder) -> RunError:
+def _no_pairs(unpaired: Counter[str], config: PairsConfig, run: RunFolder) -> RunError:
     message = f"No prompt gave a pair: {dict(unpaired)}."
     if unpaired["too_few_finished"]:
         message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
