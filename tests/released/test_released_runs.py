@@ -15,8 +15,8 @@ CASES = [*WHOLE, *LORA, *ZERO3, "genrm-warm_start"]
 LOGS = ("metrics", "rollouts", "validations", "validation_scores", "monitor_samples", "left_out")
 
 
-def slow(cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+def slow_but_for(quick, cases=CASES):
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +42,12 @@ def differences(actual, recorded, place, tolerance):
         yield f"{place} is {actual}, and was {recorded}"
 
 
-def recorded_log(case, name):
-    rows = tiny.read_rows(STORED / case / f"{name}.jsonl")
-    if case.startswith("dpo") and name == "metrics":
+def read_log(folder, name):
+    """A log's rows, without what chance or the dealing of work to ranks decides."""
+    rows = tiny.read_rows(folder / f"{name}.jsonl")
+    if name == "rollouts":
+        rows.sort(key=lambda row: [row.get(key) for key in ("step", "id", "swapped", "reply", "response")])
+    if name == "metrics" and folder.name.startswith("dpo"):
         # In the first step the policy is its reference, so every margin is 0 and rounding decides which are above it.
         del next(row for row in rows if "loss" in row)["accuracy"]
     return rows
@@ -54,11 +57,13 @@ def assert_as_recorded(case):
     found = []
     for name in LOGS:
         if (STORED / case / f"{name}.jsonl").exists():
-            found += differences(tiny.read_rows(Path(case, f"{name}.jsonl")), recorded_log(case, name), name, 1e-5)
+            found += differences(read_log(Path(case), name), read_log(STORED / case, name), name, 1e-5)
     summaries = [json.loads((folder / case / "summary.json").read_bytes()) for folder in (Path(), STORED)]
     found += differences(*summaries, "summary", 1e-4)  # An interval over two steps magnifies their rounding.
-    assert not found, "\n".join(found)
+    report = "\n".join(found[:40])
+    print(report)  # If the weights differ too, this shows from which step on.
     weights.assert_same(case, STORED / case)
+    assert not found, report
 
 
 def copy_as_killed(case):
@@ -87,13 +92,13 @@ def test_the_steps_after_the_checkpoint_moved_the_weights_far_beyond_the_toleran
     assert weights.largest_change(final, checkpoint) > 5e-4
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but_for(WHOLE))
 def test_a_fresh_run_gives_the_recorded_logs_and_weights(run_case, case):
     run_case(case)
     assert_as_recorded(case)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but_for([*LORA, "dpo-zero3"]))
 def test_a_recorded_checkpoint_resumes_to_the_recorded_logs_and_weights(run_case, case):
     copy_as_killed(case)
     run_case(case)
@@ -101,7 +106,7 @@ def test_a_recorded_checkpoint_resumes_to_the_recorded_logs_and_weights(run_case
     assert_as_recorded(case)
 
 
-@pytest.mark.parametrize("case", slow(ZERO3))
+@pytest.mark.parametrize("case", slow_but_for([], ZERO3))
 def test_a_recorded_checkpoint_of_two_ranks_resumes_in_one_process(run, case):
     copy_as_killed(case)
     run(f"{case}/config.yaml", "deepspeed=none", "launch.processes=1")
