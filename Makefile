@@ -22,7 +22,7 @@ QUICK := tests/test_architecture.py \
 	tests/data/test_store.py tests/data/test_readers.py \
 	tests/models/test_passes.py tests/models/test_endpoint.py \
 	tests/rewards/test_rewards.py \
-	tests/train/test_losses.py tests/train/test_against_trl.py tests/released \
+	tests/train/test_losses.py tests/train/test_against_trl.py tests/train/test_grpo.py tests/released \
 	tests/eval/test_bench.py \
 	tests/launch/test_python_api.py
 
