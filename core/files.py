@@ -11,8 +11,8 @@ from typing import Any
 
 import xxhash
 
+from .caching.file_hashes import content_hash
 from .errors import UserError
-from .file_hashes import content_hash
 
 
 @contextmanager

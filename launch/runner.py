@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core import bad_rows, disk_cache, ranks
+from ..core import bad_rows, ranks
 from ..core.best_checkpoint import without_candidate_keys
+from ..core.caching import disk_cache
 from ..core.config import JobConfig, PaidJobConfig
 from ..core.context import changed_context
 from ..core.errors import BudgetError, RunError, UserError, first_line, under_key

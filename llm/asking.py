@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ..core.cache import ReplyCache, cache_key
+from ..core.caching.cache import ReplyCache, cache_key
 from ..core.run_folder import RunFolder
 from ..data.records import Message
 from ..models.loading.locations import local_or_served

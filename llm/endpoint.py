@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field, model_validator
 
-from ..core.cache import ReplyCache, cache_key
+from ..core.caching.cache import ReplyCache, cache_key
 from ..core.config import OPERATIONAL
 from ..core.errors import UserError
 from .background import result_of, together

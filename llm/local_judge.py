@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from ..core.cache import cache_key
+from ..core.caching.cache import cache_key
 from ..models.chat.template import ChatTemplate
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy

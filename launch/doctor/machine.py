@@ -13,7 +13,7 @@ import psutil
 import torch
 from packaging.requirements import Requirement
 
-from ...core.cache import cache_folder
+from ...core.caching.cache import cache_folder
 from .check import Check
 
 GIB = 2**30

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
-from ...core.cache import ReplyCache, cache_key
+from ...core.caching.cache import ReplyCache, cache_key
 from ...core.context import thread_pool
 from ...core.errors import RunError
 from ...core.store import in_chunks

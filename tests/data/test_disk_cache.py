@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from prefloop.core import disk_cache, file_hashes
+from prefloop.core.caching import disk_cache, file_hashes
+from prefloop.core.caching.disk_cache import DiskCache
 from prefloop.core.context import thread_pool
-from prefloop.core.disk_cache import DiskCache
 from prefloop.core.files import file_fingerprint
 
 HASH_AND_COUNT_READS = """

@@ -13,7 +13,7 @@ import tiny
 import torch
 import weights
 
-from prefloop.core import file_hashes
+from prefloop.core.caching import file_hashes
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group, as_messages
 from prefloop.models.chat import template as chat_module

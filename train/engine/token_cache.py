@@ -8,7 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...core import ranks
-from ...core.disk_cache import DiskCache
+from ...core.caching.disk_cache import DiskCache
 from ...data.records import Group
 from ...models.chat.template import Encoder
 from ...models.passes import TokenGroup

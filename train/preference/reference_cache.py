@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from ...core.cache import cache_folder
+from ...core.caching.cache import cache_folder
 from ...core.files import digest, read_json, write_json
 from ...models.passes import TokenGroup
 

@@ -9,7 +9,7 @@ import orjson
 import xxhash
 from filelock import FileLock
 
-from .errors import RunError
+from ..errors import RunError
 
 FORMAT_VERSION = 1
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+from ..context import changed_context, current_context
 from .cache import cache_folder
-from .context import changed_context, current_context
 
 log = logging.getLogger(__name__)
 
