@@ -14,7 +14,7 @@ import torch
 
 from prefloop.train.dry_run.plan import GIB, RUNTIME
 
-from . import counted_cases as cases
+from .on_gpu import counted_cases as cases
 
 PRETEND_GPU = Path(__file__).parents[1] / "tests/support/pretend_gpu"
 LONGEST = 65536

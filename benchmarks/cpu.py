@@ -52,10 +52,10 @@ class Cases:
             yield self._step(f"{title} step, 8 pairs of {Path(data).name}", job, rows, variants)
 
     def sample(self) -> Iterator[Case]:
-        ours = Side("prefloop", "ours.sample", {"model": self._options.model, "sampling": self._sampling})
+        ours = Side("prefloop", "sides.ours.sample", {"model": self._options.model, "sampling": self._sampling})
         variants = {"": {}} | self._searched({", static cache": {"cache_implementation": "static"}})
         peers = [
-            Side(f"`generate`{name}", "peers.sample", ours.settings | {"sampling": self._sampling | changes})
+            Side(f"`generate`{name}", "sides.peers.sample", ours.settings | {"sampling": self._sampling | changes})
             for name, changes in variants.items()
         ]
         allowed = ratio(self._config, [self._sampling_work])
@@ -71,10 +71,12 @@ class Cases:
     def score(self) -> Iterator[Case]:
         responses = [self._inputs.text[1000 * index :][:SCORED_TOKENS] for index in range(SAMPLES)]
         settings = {"model": self._options.model, "prompt": self._prompt, "responses": responses}
-        peers = [Side(f"plain forward, batches of {n}", "peers.score", settings | {"batch": n}) for n in (SAMPLES, 1)]
+        peers = [
+            Side(f"plain forward, batches of {n}", "sides.peers.score", settings | {"batch": n}) for n in (SAMPLES, 1)
+        ]
         allowed = ratio(self._config, [Work([len(self._prompt), *map(len, responses)], head=0)])
         title = f"Scoring {SAMPLES} responses of {SCORED_TOKENS} tokens"
-        yield Case(title, Side("prefloop", "ours.score", settings), peers, allowed)
+        yield Case(title, Side("prefloop", "sides.ours.score", settings), peers, allowed)
 
     def update(self) -> Iterator[Case]:
         sampling = {"sampling": self._sampling}
@@ -88,19 +90,21 @@ class Cases:
         settings |= {"n": ROLLOUTS, "tokens": SAMPLE_TOKENS, "file": self._sampling["file"]}
         variants = {", a row a pass": 1} | self._searched({", two rows a pass": 2})
         peers = [
-            Side(f"TRL `GRPOTrainer`{name}", "grpo_sides.peer", settings | {"rows_a_pass": rows})
+            Side(f"TRL `GRPOTrainer`{name}", "sides.grpo.peer", settings | {"rows_a_pass": rows})
             for name, rows in variants.items()
         ]
         lengths = [len(self._prompt), *[SAMPLE_TOKENS] * ROLLOUTS]
         allowed = ratio(self._config, [Work(lengths), replace(training(lengths, dpo=False), head=2)])
         title = f"GRPO step, {ROLLOUTS} rollouts of {SAMPLE_TOKENS} tokens"
-        yield Case(title, Side("prefloop", "grpo_sides.ours", settings), peers, allowed)
+        yield Case(title, Side("prefloop", "sides.grpo.ours", settings), peers, allowed)
 
     def _step(self, title: str, job: str, rows: list[Row], variants: dict[str, dict[str, Any]]) -> Case:
         settings = {"job": job, "model": self._options.model, "data": self._inputs.file(rows)}
-        peers = [Side(PEER_NAMES[job] + name, "peers.step", settings | changes) for name, changes in variants.items()]
+        peers = [
+            Side(PEER_NAMES[job] + name, "sides.peers.step", settings | changes) for name, changes in variants.items()
+        ]
         allowed = ratio(self._config, [training(self._inputs.lengths(row), job == "dpo") for row in rows])
-        return Case(title, Side("prefloop", "ours.step", settings), peers, allowed)
+        return Case(title, Side("prefloop", "sides.ours.step", settings), peers, allowed)
 
     def _equal_pair(self) -> list[Row]:
         return [self._inputs.pair(self._options.prompt, 140, 140)]
@@ -115,7 +119,7 @@ def lengths(options: argparse.Namespace, inputs: Inputs) -> Iterator[bool]:
         print(f"\n### DPO step of a small model, {length} prompt tokens, under a cap of {options.cap} GiB\n")
         settings = {"job": "dpo", "model": model, "data": inputs.file([inputs.pair(length, 160, 120)])}
         results = {
-            name: measure(Side(name, f"{module}.step", settings, options.cap))
+            name: measure(Side(name, f"sides.{module}.step", settings, options.cap))
             for name, module in (("prefloop", "ours"), (PEER_NAMES["dpo"], "peers"))
         }
         runs = {name: [result] if result else [] for name, result in results.items()}
@@ -134,7 +138,9 @@ def rows(options: argparse.Namespace, inputs: Inputs) -> None:
     print("| Rows | Tokens | Seconds | Peak MiB |\n| --- | --- | --- | --- |", flush=True)
     for count in (options.rows, 10 * options.rows):
         settings = {"model": options.model, "data": inputs.file(inputs.documents(count, options.prompt))}
-        runs = [run for _ in range(options.repeats) if (run := measure(Side("prefloop", "ours.prepare", settings)))]
+        runs = [
+            run for _ in range(options.repeats) if (run := measure(Side("prefloop", "sides.ours.prepare", settings)))
+        ]
         cells = spread([run.seconds for run in runs], 1), spread([run.peak_gib * 1024 for run in runs], 0)
         print(f"| {count} | {runs[0].figures['tokens']} | {' | '.join(cells)} |", flush=True)
 

@@ -15,12 +15,12 @@ import torch
 import transformers
 
 from .compare import Case, compare
-from .gpu_equality import check_equality
-from .gpu_jobs import check_jobs, check_longest
-from .gpu_models import ARCHITECTURES, LLAMA, Config, made_tiny, save_random_model
-from .gpu_sides import STEPS
 from .inputs import Inputs
 from .measure import Side, measure_here
+from .on_gpu.equality import check_equality
+from .on_gpu.jobs import check_jobs, check_longest
+from .on_gpu.models import ARCHITECTURES, LLAMA, Config, made_tiny, save_random_model
+from .on_gpu.sides import STEPS
 from .operations import Work, ratio, training
 
 PARTS = ["doctor", "equality", "jobs", "longest", "lean", "dpo", "rm", "sample", "score"]
@@ -46,7 +46,7 @@ class Cases:
         for prompts, lengths in ((16, self._shrunk(512, *[256] * 4)), (1, self._shrunk(16_384, *[256] * 10))):
             settings = {"config": self._config, "prompts": prompts, "lengths": lengths}
             ours, peer = (
-                Side(name, "gpu_sides.sample", settings | {"shared": shared})
+                Side(name, "on_gpu.sides.sample", settings | {"shared": shared})
                 for name, shared in (("prefloop", True), ("`generate`", False))
             )
             adapters = Side("prefloop with adapters", ours.function, ours.settings | {"lora": True})
@@ -56,7 +56,7 @@ class Cases:
     def score(self) -> Iterator[Case]:
         lengths = self._shrunk(16_384, *[150] * 10)
         ours, peer = (
-            Side(name, "gpu_sides.score", {"config": self._config, "lengths": lengths, "shared": shared})
+            Side(name, "on_gpu.sides.score", {"config": self._config, "lengths": lengths, "shared": shared})
             for name, shared in (("prefloop", True), ("plain forward", False))
         )
         operations = ratio(self._sizes, [Work(lengths, head=0)])
@@ -71,10 +71,10 @@ class Cases:
         rows = [self._inputs.pair(*lengths, start=100 * index) for index in range(STEPS * batch)]
         settings = {"job": job, "config": self._config, "data": self._inputs.file(rows), "batch": batch}
         variants = {"": {}} | variants
-        peers = [Side(f"TRL{name}", "gpu_sides.trl_step", settings | changes) for name, changes in variants.items()]
+        peers = [Side(f"TRL{name}", "on_gpu.sides.trl_step", settings | changes) for name, changes in variants.items()]
         title = f"`{job}` step on {batch} × {lengths[0]} prompt tokens, with answers of {lengths[1]}"
         operations = ratio(self._sizes, [training(lengths, job == "dpo")])
-        return Case(title, Side("prefloop", "gpu_sides.step", settings), peers, operations, TOLERANCE)
+        return Case(title, Side("prefloop", "on_gpu.sides.step", settings), peers, operations, TOLERANCE)
 
     def _shrunk(self, *lengths: int) -> list[int]:
         return [max(20, length // self._shrink) for length in lengths]

@@ -94,7 +94,7 @@ def measure_here(side: Side) -> Measurement | None:
 
 
 def _call(side: Side, folder: Path) -> Measurement:
-    (module, name), meter = side.function.split("."), Meter(folder)
+    (module, name), meter = side.function.rsplit(".", 1), Meter(folder)
     figures = getattr(importlib.import_module(f"{__package__}.{module}"), name)(meter, **side.settings)
     return Measurement(meter.seconds, meter.peak_gib, meter.start_gib, figures)
 

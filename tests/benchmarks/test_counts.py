@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.on_gpu
 def test_launches_and_memory_of_tensors_too_large_to_exist():
     sys.path.insert(0, str(ROOT))
-    from benchmarks.counting import Counting
+    from benchmarks.on_gpu.counting import Counting
 
     with Counting() as counting:
         x = torch.zeros(2**20, 2**20, device="cuda")  # 4 TiB.
@@ -29,7 +29,8 @@ def test_the_counts_see_the_plain_path_and_hold_the_dry_run():
     sys.path.insert(0, str(ROOT))
     from pretend_gpu import faults
 
-    from benchmarks import counted_cases, counts
+    from benchmarks import counts
+    from benchmarks.on_gpu import counted_cases
 
     counts.DRY_RUNS = [("gpt-oss-20B", counts.LONGEST, True, None)]
     assert [row.is_met for row in counts.memory()] == [True]

@@ -54,7 +54,7 @@ def test_the_gpu_check_runs_a_job_and_agrees_with_trl_offline():
 
 
 def test_a_job_that_fails_fails_the_gpu_check(tmp_path, capsys):
-    from benchmarks import gpu_jobs
+    from benchmarks.on_gpu import jobs as gpu_jobs
 
     assert not gpu_jobs.show(gpu_jobs.prefloop("job", tmp_path, "no_such_recipe"))
     assert "job: status 2" in capsys.readouterr().out
@@ -64,7 +64,8 @@ def test_a_job_that_fails_fails_the_gpu_check(tmp_path, capsys):
 def test_the_equality_check_fails_for_a_window_that_is_one_token_off(monkeypatch, error):
     from transformers import AttentionInterface
 
-    from benchmarks import gpu_equality, gpu_models
+    from benchmarks.on_gpu import equality as gpu_equality
+    from benchmarks.on_gpu import models as gpu_models
     from prefloop.models import attention
 
     def wider(*args, sliding_window, **kwargs):

@@ -19,7 +19,7 @@ from prefloop.train.engine.trainer import Engine
 from prefloop.train.preference.pair_data import PairData
 from prefloop.train.rm import BradleyTerry, RmConfig
 
-from .measure import Meter
+from ..measure import Meter
 from .settings import ALPHA, BETA, RANK, TRAINER, score_figures, step_figures, with_seeded_weights
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
-from .measure import Meter
+from ..measure import Meter
 from .settings import ALPHA, BETA, RANK, TRAINER, score_figures, step_figures, with_seeded_weights
 
 

@@ -27,10 +27,10 @@ from prefloop.train.engine.trainer import Engine
 from prefloop.train.preference.pair_data import PairData
 from prefloop.train.rm import BradleyTerry, RmConfig
 
-from .gpu_models import DEVICE, END, Config, random_model, save_random_model, tokenizer
-from .measure import Meter
-from .peers import trl_trainer
-from .settings import ALPHA, BETA, RANK, TRAINER, step_figures, with_seeded_weights
+from ..measure import Meter
+from ..sides.peers import trl_trainer
+from ..sides.settings import ALPHA, BETA, RANK, TRAINER, step_figures, with_seeded_weights
+from .models import DEVICE, END, Config, random_model, save_random_model, tokenizer
 
 STEPS = 3  # The first loads kernels and grows the allocator, and does not count.
 

@@ -21,7 +21,7 @@ from prefloop.train.engine.trainer import Engine
 from prefloop.train.grpo import Grpo, GrpoConfig
 from prefloop.train.rl.on_policy import Task
 
-from .measure import Meter
+from ..measure import Meter
 from .settings import ALPHA, RANK, TRAINER, step_figures, with_seeded_weights
 
 REWARD = "def characters(prompt, responses):\n    return [len(response) for response in responses]\n"

@@ -20,9 +20,9 @@ from prefloop.models.loading.adapters import LoraConfig, with_adapters
 from prefloop.models.passes import TokenGroup, sequence_scores, token_logprobs, unwrapped
 from prefloop.models.sampling.sampler import Sampler
 
-from .gpu_models import DEVICE, Config, random_model
-from .gpu_sides import as_loaded, random_group
-from .settings import with_seeded_weights
+from ..sides.settings import with_seeded_weights
+from .models import DEVICE, Config, random_model
+from .sides import as_loaded, random_group
 
 ALLOWED = 3  # Times the plain forward's error.
 DECODED = 24  # Tokens, which are enough for the sampler to use a CUDA graph.

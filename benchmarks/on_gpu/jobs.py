@@ -14,10 +14,10 @@ from random import Random
 
 from prefloop.core.files import read_jsonl, write_jsonl
 
-from .gpu_models import ARCHITECTURES, DEVICE, HYBRID, TOKENS, Config, made_tiny, save_random_model
-from .inputs import Inputs
+from ..inputs import Inputs
+from .models import ARCHITECTURES, DEVICE, HYBRID, TOKENS, Config, made_tiny, save_random_model
 
-DEMO = Path(__file__).parents[1] / "recipes" / "demo_data"
+DEMO = Path(__file__).parents[2] / "recipes" / "demo_data"
 PREFERENCES = DEMO / "preferences_train.jsonl"
 SHOWN = re.compile("Trial:|Activation checkpointing|Fast path|in place of|own copy of the prompt")
 SECONDS = 420
