@@ -49,8 +49,10 @@ def locate(name: str) -> str:
     if not folder.is_dir():
         raise UserError(f"{name} is a file. Give a model's folder or a hub id")
     if record := RunFolder(folder).record():
-        if (record["job"], record["status"]) == ("loop", "finished"):
-            if (policy := RunFolder(folder).summary().get("policy", "")) is None:
+        if record["status"] == "finished" and not (folder / "model").is_dir():
+            summary = RunFolder(folder).summary()
+            policy = summary.get("policy", "") if "rounds" in summary else ""
+            if policy is None:
                 raise UserError(f"{name} promoted no policy. Its report says why")
             folder /= policy
         if record["status"] != "finished" or not (folder / "model").is_dir():
