@@ -50,6 +50,11 @@ def read_log(folder, name):
     if name == "metrics" and folder.name.startswith("dpo"):
         # In the first step the policy is its reference, so every margin is 0 and rounding decides which are above it.
         del next(row for row in rows if "loss" in row)["accuracy"]
+    if name == "metrics" and folder.name.startswith("sft"):
+        # The release averaged these by example and counted the rows that filled a rank's pass, so only their names are
+        # held to it. tests/train/test_sft.py and test_engine.py check their values.
+        for row in rows:
+            row |= dict.fromkeys(row.keys() & {"entropy", "mean_token_accuracy", "num_tokens"}, "logged")
     return rows
 
 
