@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from transformers import Trainer
+
+from prefloop.core.job import MODULES
 
 ROOT = Path(__file__).parents[1]
 LEVELS = {"launch": 7, "train": 6, "eval": 6, "rewards": 5, "llm": 4, "models": 3, "data": 2, "core": 1, "stats": 0}
@@ -50,6 +53,11 @@ def test_the_tensor_code_needs_only_torch_transformers_and_peft(path):
     allowed = {"torch", "transformers", "peft", *sys.stdlib_module_names}
     foreign = {name for name in imports(ROOT / path) if name.split(".")[0] not in allowed}
     assert foreign <= {f"prefloop.models.{name.replace('/', '.')}" for name in EMBEDDABLE}
+
+
+def test_no_folder_holds_more_than_15_modules():
+    counts = Counter(file.parent.relative_to(ROOT) for file in SOURCE if file.name != "__init__.py")
+    assert {str(folder): count for folder, count in counts.items() if count > 15} == {}
 
 
 def test_imports_make_no_circle():
@@ -101,3 +109,58 @@ def test_one_file_at_most_overrides_private_methods_of_the_trainer(trainers):
             if any(name in vars(base) for base in libraries_classes for name in private):
                 overriding.add(ours.__module__)
     assert len(overriding) <= 1, sorted(overriding)
+
+
+def is_job_name(node):
+    return isinstance(node, ast.Constant) and node.value in MODULES
+
+
+def asks_for_a_jobs_name(node):
+    """Whether it compares a job with a name, or is a table of jobs' names.
+
+    Words such as "score" and "dpo" also name columns and losses, so one of them alone counts only beside `job`.
+    """
+    match node:
+        case ast.Tuple(items) | ast.List(items) | ast.Set(items) | ast.Dict(items):
+            return len(items) > 1 and all(map(is_job_name, items))
+        case ast.Compare():
+            sides = [node.left, *node.comparators]
+        case ast.Match():
+            sides = [node.subject, *(case.pattern for case in node.cases)]
+        case _:
+            return False
+    has_name = any(is_job_name(part) for side in sides for part in literals(side))
+    return has_name and any("job" in ast.unparse(side).lower() for side in sides)
+
+
+def literals(side):
+    """What one side of a comparison is or lists. The key in `summary["pairs"]` is neither."""
+    match side:
+        case ast.Tuple(items) | ast.List(items) | ast.Set(items) | ast.MatchOr(items):
+            return [part for item in items for part in literals(item)]
+        case ast.MatchValue(value):
+            return [value]
+    return [side]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_found"),
+    [
+        ('job == "score"', True),
+        ('job_of(config).name != "loop"', True),
+        ('(record["job"], record["status"]) == ("loop", "finished")', True),
+        ('match run.job:\n case "rm" | "dpo": pass', True),
+        ('ALIGNING = ("dpo", "ppo")', True),
+        ('{"bench": bench_table, "style": style_table}', True),
+        ('config.loss == "dpo"', False),
+        ('"score" in row', False),
+        ('job.summary["pairs"] > 0', False),
+        ('("pairs", "ties")', False),
+    ],
+)
+def test_the_search_for_jobs_names_tells_them_from_other_words(code, is_found):
+    assert any(map(asks_for_a_jobs_name, ast.walk(ast.parse(code)))) == is_found
+
+
+def test_nothing_branches_on_a_jobs_name():
+    assert places([file for file in SOURCE if file != ROOT / "core/job.py"], asks_for_a_jobs_name) == []
