@@ -74,6 +74,14 @@ class RequestError(Exception):
     """One request failed, and others may not."""
 
 
+class OutOfPatience(RunError):
+    """Too many prompts in a row got no result. The advice follows `key`, which a caller may still change."""
+
+    def __str__(self) -> str:
+        advice = f"Run the command again once that is mended, or raise {self.key}.patience to go past them."
+        return f"{super().__str__()}\n{advice}"
+
+
 class Server:
     """An HTTP client for one model at a server. `key` is the recipe key of `config`, for messages."""
 
@@ -239,11 +247,7 @@ def unless_failing(
         elif len(held) >= patience:
             results.close()  # Or the prompts at work would go on being paid for.
             forget()
-            raise RunError(
-                f"{patience} prompts in a row got no result. The last: {errors[0]}\n"
-                f"Run the command again once that is mended, or raise {key}.patience to go past them.",
-                key=key,
-            )
+            raise OutOfPatience(f"{patience} prompts in a row got no result. The last: {errors[0]}", key=key)
     if not went_on:
         forget()
     yield from held

@@ -1,10 +1,10 @@
 """What every reward is: it takes groups of text, and gives each response a number or an explicit failure."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isfinite
@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..core.config import Config
-from ..core.errors import RunError, UserError
+from ..core.errors import JobError, RunError, UserError
 from ..core.files import digest
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, in_chunks, subset
 from ..data.records import Group
-from ..llm.spending import tokens_of
+from ..llm.spending import Forecast, tokens_of
 from ..models.loading.sharding import weights_on_demand
 from ..stats.intervals import Estimate, rate
 
@@ -115,16 +115,27 @@ class Evaluation(Protocol):
 Evaluations = Mapping[str, Evaluation]
 
 
+def moved_key(key: str, place: str) -> str:
+    """The real name of a key such as `reward.path`, for a reward that is at `place`, such as `reward.base`."""
+    return place + key.removeprefix("reward")
+
+
 @contextmanager
-def reward_at(key: str) -> Generator[None]:
-    """The mistakes of a reward that is not at `reward`, such as one inside another, are named by its own key."""
+def reward_at(place: str) -> Generator[None]:
+    """Name the errors in this block by the key that the reward is at, such as `reward.parts.rm`.
+
+    A reward names its keys as if it were at `reward`. A user's mistake that names none of them is put on the reward.
+    """
     try:
         yield
-    except UserError as error:
-        message = str(error) if str(error).startswith(("reward.", "reward:")) else f"reward: {error}"
-        raise UserError(message.replace("reward", key, 1)) from error
-    except RunError as error:
-        raise type(error)(re.sub(r"(^|raise )reward(?=[.:])", lambda found: found[1] + key, str(error))) from error
+    except JobError as error:
+        if error.key and error.key.partition(".")[0] == "reward":
+            moved = copy(error)  # All requests that were waiting for a server may raise the same object.
+            moved.key = moved_key(error.key, place)
+            raise moved from error
+        if isinstance(error, UserError):
+            raise UserError(str(error), key=place) from error
+        raise
 
 
 class RewardKind(Config):
@@ -154,7 +165,7 @@ class RewardKind(Config):
         """Yield the scores of the reward that `load` returned, in chunks. Progress is saved after each chunk."""
         return map(reward.score, in_chunks(groups, GROUPS_PER_CHUNK))
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         """What scoring would spend, by the key of each LLM that it calls."""
         return {}
 
@@ -167,11 +178,8 @@ class Scorer:
 
     @cached_property
     def reward(self) -> Reward:
-        try:
-            with weights_on_demand():  # One that is fitted as it loads already runs its model.
-                return self.kind.load()
-        except UserError as error:
-            raise UserError(str(error) if str(error).startswith("reward.") else f"reward: {error}") from error
+        with reward_at("reward"), weights_on_demand():  # One that is fitted as it loads already runs its model.
+            return self.kind.load()
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         """Score a training step's groups, without saving the scores. What a judge spends is recorded."""

@@ -16,8 +16,9 @@ from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
 from ...data.text.style_features import FEATURES, Feature, style_levels
+from ...llm.spending import Forecast
 from ...stats.regression import style_slopes
-from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, reward_at
+from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, moved_key, reward_at
 from .mix import MixRewardConfig, Part
 
 log = logging.getLogger(__name__)
@@ -66,13 +67,13 @@ class DebiasedRewardConfig(RewardKind):
             for chunk in self.base.stream(reward.base, groups, run):
                 yield [reward.corrected(next(rest), scores) for scores in chunk]
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         uses = {"": groups} | ({" (to measure its bias)": self.data.read()} if self.data else {})
-        return {
-            key.replace("reward", "reward.base", 1) + purpose: spent
-            for purpose, rows in uses.items()
-            for key, spent in self.base.forecast(rows).items()
-        }
+        forecasts = {}
+        for purpose, rows in uses.items():
+            for key, spent in self.base.forecast(rows).items():
+                forecasts[moved_key(key, "reward.base") + purpose] = spent
+        return forecasts
 
 
 class DebiasedReward:

@@ -12,6 +12,7 @@ from ...core.errors import UserError
 from ...data.records import Group
 from ...llm.judges import Judge, JudgeConfig, Question, filler
 from ...llm.local_judge import VERDICT_ROOM
+from ...llm.spending import Forecast
 from ...llm.verdicts import TEMPERATURES, answer_all
 from ...models.chat.template import ChatTemplate
 from ...models.loading.locations import ModelMetadata, read_metadata
@@ -62,7 +63,7 @@ class GenrmRewardConfig(JudgedRewardConfig):
         config, chat = self._as_trained(), None if self.judge.url else ChatTemplate(self.judge.model)
         return JudgedReward(config.judge.load(), partial(config.score_group, chat=chat))
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         return JudgedRewardConfig.forecast(self._as_trained(), groups)
 
     async def score_group(self, judge: Judge, group: Group, chat: ChatTemplate | None = None) -> list[Score]:

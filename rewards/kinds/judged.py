@@ -11,6 +11,7 @@ from ...core.run_folder import RunFolder
 from ...data.records import Group, as_text, final_answer
 from ...llm.background import in_order, together
 from ...llm.judges import Judge, JudgeConfig
+from ...llm.spending import Forecast
 from ...llm.verdicts import tagged
 from ..interface import RewardKind, Score
 
@@ -34,7 +35,7 @@ class JudgedRewardConfig(RewardKind):
     def stream(self, reward: "JudgedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         return ([scores] for scores in reward.judge.while_answering(reward.stream(groups), _errors, run))
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         return {"reward.judge": self.judge.forecast(groups, self.score_group)}
 
 

@@ -12,7 +12,8 @@ from ...core.run_folder import RunFolder
 from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
-from ..interface import GROUPS_PER_CHUNK, Reward, RewardKind, Score, reward_at
+from ...llm.spending import Forecast
+from ..interface import GROUPS_PER_CHUNK, Reward, RewardKind, Score, moved_key, reward_at
 from ..longreward.reward import LongRewardConfig
 from .format import FormatRewardConfig
 from .function import FunctionRewardConfig
@@ -91,13 +92,14 @@ class MixRewardConfig(RewardKind):
             for by_part in zip(*streams, strict=True):
                 yield [reward.combined(by_part)]
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
-        return {
-            key.replace("reward", f"reward.parts.{name}", 1) + purpose: spent
-            for purpose, rows in ({"": groups} | ({" (to normalise)": self.data.read()} if self.data else {})).items()
-            for name, part in self.used.items()
-            for key, spent in part.forecast(rows).items()
-        }
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
+        uses = {"": groups} | ({" (to normalise)": self.data.read()} if self.data else {})
+        forecasts = {}
+        for purpose, rows in uses.items():
+            for name, part in self.used.items():
+                for key, spent in part.forecast(rows).items():
+                    forecasts[moved_key(key, f"reward.parts.{name}") + purpose] = spent
+        return forecasts
 
 
 class Scale(NamedTuple):

@@ -42,8 +42,9 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
         """Add the served reward's fingerprint, so that another reward behind the same URL makes another run."""
         try:
             return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
-        except UserError as error:  # The caller says whose key it is.
-            raise UserError(str(error).removeprefix("reward.")) from error
+        except UserError as error:  # Its key is such as `reward.url`, and the caller puts this config's key in front.
+            sub_key = (error.key or "").partition(".")[2]
+            raise UserError(error.message, key=sub_key or None) from error
 
     def check(self, groups: Sequence[Group]) -> None:
         if self.api == "vllm":

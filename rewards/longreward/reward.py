@@ -15,6 +15,7 @@ from ...core.store import Lazy
 from ...data.records import Group, final_answer
 from ...llm.background import in_order, together
 from ...llm.judges import Judge, JudgeConfig
+from ...llm.spending import Forecast
 from ..interface import RewardKind, Score
 from .dimensions import Case, Rating, completeness, rate
 from .faithfulness import faithfulness
@@ -76,7 +77,7 @@ class LongRewardConfig(RewardKind):
     def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
         return reward.judge.while_answering(reward.stream(groups), _errors, run)
 
-    def forecast(self, groups: Sequence[Group]) -> dict[str, Any]:
+    def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         retriever = Retriever(self.retriever.for_rehearsal())
         by_prompt = groupby(self.order(groups), lambda index: _document_and_query(groups[index]))
         prompt_indices = [list(indices) for _, indices in by_prompt]

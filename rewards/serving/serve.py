@@ -11,12 +11,14 @@ import uvicorn
 from pydantic import Field, model_validator
 
 from ...core.config import JobConfig
-from ...core.errors import InvalidKeyError, UserError
+from ...core.errors import InvalidKeyError, UserError, under_key
 from ...core.files import digest
 from ...core.job import Job
 from ...llm.server import VARIABLE_NAME
 from ...models.chat.template import ChatTemplate
 from ...models.loading.locations import OptionalModelName
+from ..kinds.implicit import ImplicitRewardConfig
+from ..kinds.model import ModelRewardConfig
 from ..kinds.remote import KEY_VARIABLE
 from ..registry import RewardConfig
 from .app import Service
@@ -58,7 +60,9 @@ def serve(config: ServeConfig) -> dict[str, Any]:
     token = os.environ.get(config.api_key_env, "").strip()
     if not token and config.api_key_env != KEY_VARIABLE:
         raise UserError(f"{config.api_key_env} is not set", key="api_key_env")
-    fingerprint, template = digest(config.reward.identity()), _template(config)
+    with under_key("reward"):
+        fingerprint = digest(config.reward.identity())
+    template = _template(config)
     config.reward.check([])
     with _bound(config.host, config.port) as listener:  # Before the weights load, since the port may be taken.
         limits = config.max_request_bytes, config.max_responses, config.max_requests
@@ -78,7 +82,8 @@ def _template(config: ServeConfig) -> Template | None:
     if config.policy:
         return Template(ChatTemplate(config.policy))
     with suppress(UserError):  # The reward may have none, or one that cannot be read back.
-        return Template(ChatTemplate(path)) if (path := getattr(config.reward, "path", None)) else None
+        if isinstance(config.reward, ModelRewardConfig | ImplicitRewardConfig):
+            return Template(ChatTemplate(config.reward.path))
     return None
 
 
