@@ -1,10 +1,32 @@
-"""The `reward` key. A new kind is a config with a `load` method, added to the union of a mix's parts."""
+"""The `reward` key. To add a kind, write its config in a file of `kinds/` and list it in `Single`."""
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Discriminator
 
 from .kinds.debiased import DebiasedRewardConfig
-from .kinds.mix import MixRewardConfig, Part
+from .kinds.format import FormatRewardConfig
+from .kinds.function import FunctionRewardConfig
+from .kinds.generative import GenrmRewardConfig
+from .kinds.implicit import ImplicitRewardConfig
+from .kinds.mix import MixRewardConfig
+from .kinds.model import ModelRewardConfig
+from .kinds.prompted import JudgeRewardConfig
+from .kinds.remote import HttpRewardConfig
+from .longreward.reward import LongRewardConfig
 
-RewardConfig = Annotated[Part | MixRewardConfig | DebiasedRewardConfig, Field(discriminator="kind")]
+# The rewards that hold no other.
+Single = (
+    ModelRewardConfig
+    | ImplicitRewardConfig
+    | FunctionRewardConfig
+    | LongRewardConfig
+    | JudgeRewardConfig
+    | GenrmRewardConfig
+    | HttpRewardConfig
+    | FormatRewardConfig
+)
+Mix = MixRewardConfig[Annotated[Single, Discriminator("kind")]]
+Debiased = DebiasedRewardConfig[Annotated[Single | Mix, Discriminator("kind")]]
+
+RewardConfig = Annotated[Single | Mix | Debiased, Discriminator("kind")]

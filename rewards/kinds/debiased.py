@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -19,16 +19,18 @@ from ...data.text.style_features import FEATURES, Feature, style_levels
 from ...llm.spending import Forecast
 from ...stats.regression import style_slopes
 from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, moved_key, reward_at
-from .mix import MixRewardConfig, Part
 
 log = logging.getLogger(__name__)
 
 FEWEST_PAIRS = 30
 
+Base = TypeVar("Base", bound=RewardKind)
+"""The kinds that the base may be. registry.py fills them in."""
 
-class DebiasedRewardConfig(RewardKind):
+
+class DebiasedRewardConfig(RewardKind, Generic[Base]):
     kind: Literal["debiased"] = "debiased"
-    base: Annotated[Part | MixRewardConfig, Field(discriminator="kind")]
+    base: Base
     """The reward to correct, as base=KIND with that kind's keys under base."""
     data: DataConfig | None = None
     """Prompts with several responses each, on which its taste is measured when it loads. No labels are needed."""
@@ -77,7 +79,7 @@ class DebiasedRewardConfig(RewardKind):
 
 
 class DebiasedReward:
-    def __init__(self, config: DebiasedRewardConfig) -> None:
+    def __init__(self, config: DebiasedRewardConfig[Base]) -> None:
         rows = config.data.read() if config.data else ()
         if single := next((group for group in rows if len(group.responses) < 2), None):
             raise UserError(f"row {single.id} needs at least two responses to compare", key="reward.data")

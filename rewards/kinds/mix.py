@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from statistics import fmean, pstdev
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -14,30 +14,14 @@ from ...data.records import Group
 from ...data.sources import DataConfig
 from ...llm.spending import Forecast
 from ..interface import GROUPS_PER_CHUNK, Reward, RewardKind, Score, moved_key, reward_at
-from ..longreward.reward import LongRewardConfig
-from .format import FormatRewardConfig
-from .function import FunctionRewardConfig
-from .generative import GenrmRewardConfig
-from .implicit import ImplicitRewardConfig
-from .model import ModelRewardConfig
-from .prompted import JudgeRewardConfig
-from .remote import HttpRewardConfig
 
-Part = (
-    ModelRewardConfig
-    | ImplicitRewardConfig
-    | FunctionRewardConfig
-    | LongRewardConfig
-    | JudgeRewardConfig
-    | GenrmRewardConfig
-    | HttpRewardConfig
-    | FormatRewardConfig
-)
+Part = TypeVar("Part", bound=RewardKind)
+"""The kinds that a part may be. registry.py fills them in."""
 
 
-class MixRewardConfig(RewardKind):
+class MixRewardConfig(RewardKind, Generic[Part]):
     kind: Literal["mix"] = "mix"
-    parts: dict[str, Annotated[Part, Field(discriminator="kind")]] = Field(min_length=1)
+    parts: dict[str, Part] = Field(min_length=1)
     """The rewards, as parts.NAME=KIND with that kind's keys under parts.NAME."""
     weights: dict[str, float] = {}
     """As weights.NAME=0.5. A part that has none weighs 1, and a negative one is a penalty."""
@@ -110,7 +94,7 @@ class Scale(NamedTuple):
 
 
 class MixReward:
-    def __init__(self, config: MixRewardConfig) -> None:
+    def __init__(self, config: MixRewardConfig[Part]) -> None:
         self._config = config
         self.parts: dict[str, Any] = {}
         self._scales: dict[str, Scale] = {}
