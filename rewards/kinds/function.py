@@ -5,16 +5,22 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from ...core.config import OPERATIONAL
 from ...core.errors import UserError
 from ...core.user_code import CODE, Target, describe, load_function
 from ...data.records import Group, as_text
 from ..interface import RewardKind, Score
+from ..time_limit import TimeLimit, TimeLimitExceeded
 
 
 class FunctionRewardConfig(RewardKind):
     kind: Literal["function"] = "function"
     target: Annotated[Target, CODE]
     """FILE.py:NAME. NAME(prompt, responses) returns a float, or None, for each. It gets `meta` if it declares it."""
+    timeout: Annotated[float | None, OPERATIONAL] = Field(default=60, gt=0, le=10**6)
+    """Seconds for one call, after which that prompt's responses count as failures. null is no limit."""
 
     @property
     def sees_order(self) -> bool:
@@ -24,16 +30,24 @@ class FunctionRewardConfig(RewardKind):
         self.load()
 
     def load(self) -> "FunctionReward":
-        return FunctionReward(load_function("reward.target", self.target))
+        return FunctionReward(load_function("reward.target", self.target), self.timeout)
 
 
 class FunctionReward:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
         self._function = function
+        self._timeout, self._time_limit = timeout, TimeLimit(timeout)
         self._wants_meta = "meta" in inspect.signature(function).parameters
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        return [self._score(group) for group in groups]
+        return [self._score_in_time(group) for group in groups]
+
+    def _score_in_time(self, group: Group) -> list[Score]:
+        try:
+            return self._time_limit.run(lambda: self._score(group))
+        except TimeLimitExceeded:
+            error = f"the function did not return within its `timeout` of {self._timeout:g} s"
+            return [Score(None, error) for _ in group.responses]
 
     def _score(self, group: Group) -> list[Score]:
         texts = [as_text(response) for response in group.responses]
@@ -43,7 +57,7 @@ class FunctionReward:
         except Exception as error:
             raise UserError(f"failed on row {group.id}: {describe(error)}", key="reward.target") from error
         try:
-            scores = [Score(None, "the function returned None") if v is None else Score.of(float(v)) for v in values]
+            scores = list(map(_as_score, values))
         except (TypeError, ValueError):
             scores = None
         if scores is None or len(scores) != len(group.responses) or isinstance(values, str | dict):
@@ -53,3 +67,7 @@ class FunctionReward:
                 key="reward.target",
             )
         return scores
+
+
+def _as_score(value: Any) -> Score:
+    return Score(None, "the function returned None") if value is None else Score.of(float(value))
