@@ -5,10 +5,12 @@ from typing import Annotated
 from pydantic import Discriminator
 
 from .kinds.debiased import DebiasedRewardConfig
+from .kinds.exact import ExactRewardConfig
 from .kinds.format import FormatRewardConfig
 from .kinds.function import FunctionRewardConfig
 from .kinds.generative import GenrmRewardConfig
 from .kinds.implicit import ImplicitRewardConfig
+from .kinds.math import MathRewardConfig
 from .kinds.mix import MixRewardConfig
 from .kinds.model import ModelRewardConfig
 from .kinds.prompted import JudgeRewardConfig
@@ -24,6 +26,8 @@ Single = (
     | JudgeRewardConfig
     | GenrmRewardConfig
     | HttpRewardConfig
+    | ExactRewardConfig
+    | MathRewardConfig
     | FormatRewardConfig
 )
 Mix = MixRewardConfig[Annotated[Single, Discriminator("kind")]]
