@@ -12,6 +12,7 @@ from ..interface import Score
 
 # With a leading zero it is a code, such as 007, and stays text.
 NUMBER = re.compile(r"-?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
+LATEX_WRAPPER = re.compile(r"\$([^$]+)\$|\\text(?:bf)?\{([^{}]+)\}")
 
 
 class ExactRewardConfig(AnswerRewardConfig):
@@ -37,4 +38,6 @@ class ExactReward:
 def _comparable(answer: str) -> str | Decimal:
     """A number by its value, since files hold 42 as 42.0, and a text without regard to letter case and spacing."""
     text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
+    if wrapped := LATEX_WRAPPER.fullmatch(text):
+        text = (wrapped[1] or wrapped[2]).strip()
     return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else text

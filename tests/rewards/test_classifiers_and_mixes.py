@@ -102,6 +102,17 @@ def test_a_mistake_in_a_mix_is_named_by_its_key(scores, mix, key, message):
         scores(*mix, key)
 
 
+def test_an_error_two_rewards_deep_carries_the_whole_key(scores, mix, policy):
+    inner = [key.replace("reward", "reward.base", 1) for key in mix]
+    keys = ["reward=debiased", "reward.prefer.length=1", *inner]
+    with pytest.raises(UserError) as raised:
+        scores(*keys, "reward.base.parts.a.target=parts.py:b")
+    assert (raised.value.key, raised.value.message) == ("reward.base.parts.a.target", "parts.py has no function b")
+    with pytest.raises(UserError, match="is not a trained reward model") as raised:  # An error that names no key.
+        scores(*keys, "reward.base.parts.rm=model", f"reward.base.parts.rm.path={policy}")
+    assert raised.value.key == "reward.base.parts.rm"
+
+
 def test_a_reward_that_compares_sees_a_prompts_completions_on_all_ranks(mix, tmp_path):
     parts = {"length": {"kind": "function", "target": "parts.py:length"}}
     function, context = reward_function("mix", parts=parts, normalise="group"), multiprocessing.get_context("fork")
