@@ -14,6 +14,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
 NO_TIMEOUT: Any = None
@@ -35,8 +36,16 @@ def grade(answers: list[str], response: str) -> tuple[float | None, str | None]:
     return 0.0, None
 
 
+def mend_percentages() -> None:
+    """Add a method that the parser lacks for ANTLR 4.9, which Hydra pins. Without it no `50\\%` can be read."""
+    atom: Any = PSParser.AtomContext
+    if not hasattr(atom, "FUNC_GAMMA"):
+        atom.FUNC_GAMMA = lambda self: None
+
+
 def main(seconds: float) -> None:
     logging.disable(logging.WARNING)  # It warns that its time-outs are off.
+    mend_percentages()
     replies, sys.stdout = sys.stdout, sys.stderr
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # Which ends the process.
     grade([r"$\frac{1}{2}$"], "0.5")  # The first use builds the parser, which no response should be charged for.

@@ -22,6 +22,7 @@ from ..interface import Score
 
 GRADER = Path(__file__).parents[1] / "math_grader.py"
 DELIMITER = re.compile(r"(?<!\\)(\$|\\[()\[\]])")
+SPACE_BETWEEN_THOUSANDS = re.compile(r"(?<=\d) (?=\d{3}\b)")  # LaTeX would read 1 000 as a product.
 TEXT_IN_FORMULA = re.compile(r"\\(text\w*|mathrm|mbox)\{[^{}]*\}")
 # A word of prose has three letters, or two before another word. Two alone may be a product, as in `1 + xy`.
 WORD = re.compile(r"(?<!\S)(?!(and|or|sin|cos|tan|log|ln|pi)\b)([^\W\d_]{3,}(?![^\s.,:!?])|[^\W\d_]{2}\s+[\w$])")
@@ -67,7 +68,8 @@ def _for_math_verify(response: Response) -> str:
     answer = stated_answer(response)
     if WORD.search(TEXT_IN_FORMULA.sub("", answer)):
         return text.rpartition("####")[2] if "####" in text.strip().rpartition("\n")[2] else text
-    return f"$${DELIMITER.sub('', answer)}$$"
+    formula = SPACE_BETWEEN_THOUSANDS.sub("", DELIMITER.sub("", answer))
+    return f"$${formula}$$"
 
 
 class _Grader:

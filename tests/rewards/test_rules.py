@@ -71,6 +71,8 @@ def test_exact_compares_final_answers_alone(answer, right, wrong):
         ("$x^2 - 1$", [r"\boxed{(x-1)(x+1)}"], [r"\boxed{x^2 + 1}"]),
         (r"Halve 6 to get $\boxed{3}$.", ["3"], ["6"]),
         (GSM8K_ANSWER, ["On 2 days she sells 1000 eggs.", "The answer has 2 parts.\n#### $1,000"], ["2", "1"]),
+        ("12.5%", [r"\boxed{12.5\%}", "It is 12.5%.", "0.125"], ["13%"]),
+        ("1 000 000", ["10^6", "1 000 000"], ["0"]),
         ([3, -3], ["3", "-3"], ["9"]),
     ],
 )
