@@ -58,6 +58,14 @@ def sentiment(out: Path) -> None:
     draw(folders, [*names, "monitor/reward", "monitor/kl", "monitor/length"], out / "sentiment.png")
 
 
+def equations(out: Path) -> None:
+    folder = run("equations", out / "equations").folder
+    for measured in read_jsonl(folder / MONITOR_FILE):
+        gain = f", gain {figure(measured['change']['reward'], '.2f')}" if measured["step"] else ""
+        print(f"step {measured['step']}: held-out reward {figure(measured['mean']['reward'], '.2f')}{gain}")
+    draw({"grpo": folder}, ["reward/form", "reward/right", "monitor/reward"], out / "equations.png")
+
+
 def length_bias(out: Path) -> None:
     for seed in (1, 2, 3):
         loop = run("helpsteer3/length_bias", out / f"length_bias_{seed}", f"seed={seed}")
@@ -77,7 +85,7 @@ def length_bias(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    cases = {"sentiment": sentiment, "length_bias": length_bias}
+    cases = {"equations": equations, "sentiment": sentiment, "length_bias": length_bias}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--out", type=Path, default=Path("runs/alignment"), help="finished runs here are reused")
