@@ -179,15 +179,20 @@ def _chosen_tokens(row: Tokenised, label: list[Comparison]) -> float:
     return sum(len(row.tokens.responses[comparison.better]) for comparison in label) / len(label)
 
 
-def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
-    if config.monitor.best == "reward" and not config.monitor.training_reward and not has_checkpoint(run):
+def _check_best(config: DpoConfig) -> None:
+    if config.monitor.best == "reward" and not config.monitor.training_reward:
         message = "`reward` needs monitor.training_reward. Without it, it is β times the KL, so the furthest drift wins"
         raise UserError(message, key="monitor.best")
+
+
+def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
+    if not has_checkpoint(run):  # A run that an earlier release began goes on.
+        _check_best(config)
     args = config.training_arguments(run.path)
     chat = ChatTemplate(config.model, config, config.max_length)
     if config.reference:
         check_same_tokens(config.reference, chat)
-    whole_lists = keeps_lists_whole(run)
+    whole_lists = keeps_lists_whole(run, config.resume_from)
     data = PairData.of(config.selection(run), chat.for_policy, lists=whole_lists)
     monitored = MonitorPrompts.of(config.monitor, chat, run, data.train.groups, SamplingConfig(), config.beta)
     set_seed(config.seed)
@@ -198,6 +203,7 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> Training
 
 
 def dry_run(config: DpoConfig) -> dict[str, Any]:
+    _check_best(config)
     workload = Workload(
         lambda chat: PairData.of(select(config), chat.for_policy, lists=True).train.pairs,
         reference=config.reference_model if config.measures_against_reference else None,

@@ -106,9 +106,9 @@ class Genrm(Objective):
         orders = [derived_seed(seed, "order", step, slot) % 2 for slot in slots]
         requests = [request_tokens(pair.tokens, order) for pair, order in zip(pairs, orders, strict=True)]
 
-        def sample(slots: list[int]) -> list[list[Tensor]]:
-            seeds = [derived_seed(seed, step, slot) for slot in slots]
-            return engine.source.sample([requests[slot] for slot in slots], seeds, self._sampling)
+        def sample(rank_slots: list[int]) -> list[list[Tensor]]:
+            seeds = [derived_seed(seed, step, slot) for slot in rank_slots]
+            return engine.source.sample([requests[slot] for slot in rank_slots], seeds, self._sampling)
 
         sampled = share_out(engine, list(map(len, requests)), sample)
         groups, graded = [], []

@@ -135,6 +135,7 @@ class Grpo(OnPolicy):
         if self._variant.sequence_ratio:
             log_rho = losses.sequence_level(log_rho, lengths)
         loss = losses.clipped_surrogate(log_rho, advantages, *self._clip_range)
+        # A token is clipped where that has raised its loss.
         is_clipped = loss.detach() > -log_rho.detach().exp() * advantages
         if self.reference:
             log_ref = upload(torch.cat([item.log_ref for item in batch]), device)

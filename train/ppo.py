@@ -124,8 +124,9 @@ class Ppo(OnPolicy):
         if config.whiten_advantages:
             experience = _whitened(experience)
         if engine.state.global_step < self.frozen_steps:
-            for parameters in engine.trainer.optimizer.param_groups:  # The scheduler sets them again after the step.
-                parameters["lr"] *= parameters["critic"]
+            for parameter_group in engine.trainer.optimizer.param_groups:
+                if not parameter_group["critic"]:
+                    parameter_group["lr"] = 0.0  # The scheduler sets it again after the step.
         for batch in mini_batches(engine, experience, config.epochs, config.mini_batches):
             engine.accumulate(batch, partial(self._terms, engine.model, sum(len(item.log_pi) for item in batch)))
 

@@ -1,10 +1,8 @@
 """The `sft` job: supervised fine-tuning on responses."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -82,29 +80,38 @@ class Examples:
 
         self.groups = Lazy(with_one_response, range(len(responses)))
         self.tokenised = tokenise(key, self.groups, chat.for_policy)
-        truncated = sum(example.tokens.truncated for example in self.tokenised)
+        sizes = [(example.tokens.longest(), example.tokens.truncated) for example in self.tokenised]
+        self._longest, truncated = max(length for length, _ in sizes), sum(is_cut for _, is_cut in sizes)
         self.counts = {"rows": len(rows), "responses": len(responses), "ties": ties, "truncated": truncated}
         log.info("%s: %s", key, describe(self.counts))
 
-    def joined(self, indices: Sequence[int]) -> list[Tokenised]:
-        """These examples, with those of one row as one group. Truncation may have given them different prompts."""
-        by_prompt: dict[tuple[int, bytes], list[Tokenised]] = defaultdict(list)
-        for index in indices:
+    def joined(self, indices: Sequence[int], budget: int) -> list[Tokenised]:
+        """These examples, with those of one row as one group, as far as that takes no more memory.
+
+        A group stays within `budget` tokens, or within the longest example if that is longer.
+        """
+        groups: list[Tokenised] = []
+        for index in sorted(indices):
             example = self.tokenised[index]
-            by_prompt[self.row_of[index], example.tokens.prompt.numpy().tobytes()].append(example)
-        groups = []
-        for examples in by_prompt.values():
-            responses = list(chain.from_iterable(example.tokens.responses for example in examples))
-            groups.append(replace(examples[0], tokens=TokenGroup(examples[0].tokens.prompt, responses)))
+            if groups and self.row_of[groups[-1].index] == self.row_of[index]:
+                earlier = groups[-1].tokens
+                both = TokenGroup(earlier.prompt, [*earlier.responses, *example.tokens.responses])
+                # Truncation may have given them different prompts.
+                if torch.equal(earlier.prompt, example.tokens.prompt) and sum(both.lengths()) <= max(
+                    budget, self._longest
+                ):
+                    groups[-1] = replace(groups[-1], tokens=both)
+                    continue
+            groups.append(example)
         return groups
 
 
 class Sft(Objective):
     """The mean cross-entropy over a step's response tokens. A mixture of experts adds its load-balancing loss."""
 
-    def __init__(self, model: nn.Module, train: Examples, held_out: Examples | None, batch_size: int) -> None:
+    def __init__(self, model: nn.Module, train: Examples, held_out: Examples | None) -> None:
         self.rows, self.metadata = train.tokenised, ModelMetadata()
-        self._train, self._held_out, self._batch_size = train, held_out, batch_size
+        self._train, self._held_out = train, held_out
         self._routers = Routers(model)
         # The balance is that of each example's own tokens, so such a model takes one example in a pass.
         self._packed = not self._routers.balance_weight
@@ -126,19 +133,20 @@ class Sft(Objective):
             log.info("A row's logits are computed all at once, since this model's head is of its own kind.")
 
     def step(self, engine: Engine, indices: list[int]) -> None:
-        examples = self._train.joined(indices) if self._joins_rows else [self.rows[index] for index in indices]
+        budget = engine.config.micro_batch_tokens
+        examples = self._train.joined(indices, budget) if self._joins_rows else [self.rows[index] for index in indices]
         tokens = sum(len(response) for example in examples for response in example.tokens.responses)
         routers = self._routers
 
         def terms(batch: list[Tokenised]) -> Terms:
             with routers.recording() as router_logits:
                 per_token = self.forward(engine.model, [example.tokens for example in batch])
-            log_pi, entropy, is_likeliest = (sum_by_example(per_token, batch) / tokens).unbind(1)
-            metrics = {"loss": -log_pi, "entropy": entropy, "mean_token_accuracy": is_likeliest}
+            log_pi, entropy, hits = sum_by_example(per_token, batch).unbind(1)
+            metrics = {"loss": -log_pi / tokens, "entropy": entropy / tokens, "mean_token_accuracy": hits / tokens}
             if not routers.balance_weight:
                 return metrics
             balance = losses.load_balancing(torch.cat(router_logits), routers.experts_per_token)[None] / len(examples)
-            return metrics | {"loss": routers.balance_weight * balance - log_pi, "aux_loss": balance}
+            return metrics | {"loss": metrics["loss"] + routers.balance_weight * balance, "aux_loss": balance}
 
         engine.accumulate(examples, terms, self._packed)
         engine.record({"num_tokens": engine.state.num_input_tokens_seen}, is_total=True)
@@ -147,11 +155,6 @@ class Sft(Objective):
         if not self._chunks_logits:
             return torch.cat(logprobs_and_states(model, groups, measure=_token_figures)[0])
         return _figures_in_chunks(model, groups)
-
-    def largest_group(self, row: Tokenised) -> TokenGroup:
-        """A step may get all the responses of a row."""
-        siblings = min(self._batch_size, self._train.row_of.count(self._train.row_of[row.index]))
-        return TokenGroup(row.tokens.prompt, [*row.tokens.responses] * (siblings if self._joins_rows else 1))
 
     def validate(self, engine: Engine) -> dict[str, Any]:
         return with_interval("loss", self.validation_loss(engine))
@@ -187,7 +190,7 @@ def sft(config: SftConfig, run: RunFolder) -> TrainingSummary:
     held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16)
-    objective = Sft(model, train, held_out, config.batch_size)
+    objective = Sft(model, train, held_out)
     engine = Engine(model, args, config, chat, run, objective)
     engine.fit()
     summary = counted(train.counts, engine.state.global_step) | last_steps(run, "loss")

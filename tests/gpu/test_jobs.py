@@ -114,6 +114,14 @@ def test_aligning(gpu, run, policy, scorer, preferences, job, lora, deepspeed):
     assert update_of(there, policy).norm() > 1e-3
 
 
+def test_in_fp16_a_step_without_any_reward_is_skipped(gpu, policy, preferences, function_reward):
+    keys = ["grpo", f"model={policy}", f"data={preferences}", "data.limit=2", "batch_size=1", "trainer.fp16=true"]
+    keys += [*function_reward("None if ' 0 ' in prompt[0]['content'] else len(r)"), "sampling.max_new_tokens=2"]
+    there = gpu.call(run_there, *keys, "trainer.num_train_epochs=2", "sampling.n=2")
+    assert (there.summary["steps"], there.summary["failures"]) == (4, 4)
+    assert all(weight.isfinite().all() for weight in weights.saved(there.folder).values())
+
+
 def genrm_with_given_replies(*keys, run=run_there):
     """A random model gives no verdict, so each request gets a right and a wrong one."""
     replies = [torch.tensor(tiny.tokenizer().encode(f"\\boxed{{{rank}}}<|im_end|>")) for rank in (1, 6)]

@@ -115,12 +115,13 @@ def test_a_run_that_began_on_a_lists_pairs_goes_on_with_them(run, policy, monkey
     keys = ["dpo", *weights.sgd(learning_rate=0.1, save_steps=2), f"model={policy}"]
     keys += [f"data={tiny.write_rows(Path('list.jsonl'), [RANKED])}"]
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(dpo_module, "keeps_lists_whole", lambda run: False)
+        earlier_release.setattr(dpo_module, "keeps_lists_whole", lambda *_: False)
         whole = run(*keys, out="whole").folder
     weights.interrupt(shutil.copytree(whole, "cut"), after=2)
     as_first_version(Path("cut/reference.safetensors"))
     assert run(*keys, out="cut").summary["steps"] == 3
     weights.assert_same("cut", whole, atol=0)
+    weights.assert_same(run(*keys, resume_from="cut/checkpoints/checkpoint-2", out="adopted").folder, whole)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -14,7 +14,9 @@ from transformers import Trainer, TrainingArguments
 from prefloop.core import progress
 from prefloop.core.errors import UserError
 from prefloop.core.files import digest, read_json, write_json
+from prefloop.data.records import distinct_prompts
 from prefloop.train.engine.hf_trainer import HfTrainer
+from prefloop.train.rl import on_policy
 
 # Each private method that we override: its parameters, and the methods of the Trainer from which we expect its call.
 OVERRIDDEN = {
@@ -95,6 +97,18 @@ def test_prompts_are_drawn_by_their_sources_weights(run, policy, function_reward
     rows = tiny.read_rows(run(job, *keys, *function_reward("len(r)"), model=policy).folder / "rollouts.jsonl")
     assert sorted(row["id"] for row in rows) == [0] * 10 + [1] * 2
     assert len({row["response"] for row in rows}) == 12  # Each draw has its own samples.
+
+
+def test_a_run_that_began_without_its_sources_weights_says_so(rloo, monkeypatch, caplog):
+    keys = [*weights.trainer_keys(max_steps=2, save_steps=1), "data.weight=3"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(on_policy, "weighted_prompts", lambda data: (distinct_prompts(data.read()), range(8)))
+        weights.interrupt(rloo(*keys, out="earlier").folder, after=1)
+    weights.interrupt(rloo(*keys, out="present").folder, after=1)
+    rloo(*keys, out="present")
+    assert "sources' weights" not in caplog.text
+    rloo(*keys, out="earlier")
+    assert "began without its sources' weights" in caplog.text
 
 
 def test_the_tokens_seen_are_counted_across_a_resume(run, policy, preferences):

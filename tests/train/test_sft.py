@@ -97,6 +97,9 @@ def test_a_rows_responses_share_its_prompt_and_train_as_separate_rows_do(run, po
         separate = run(*keys, data=tiny.write_rows(Path("three.jsonl"), rows))
     assert len(passes) == 2 and 2.5 * passes[0] < passes[1]
     weights.assert_same(shared.folder, separate.folder)
+    with tiny.embedded_tokens() as small_passes:
+        run(*keys, data="one.jsonl", micro_batch_tokens=10, out="small")
+    assert max(small_passes) < passes[0]  # Sharing never makes a pass larger than the longest example.
 
 
 def test_entropy_and_token_accuracy_are_means_over_the_steps_tokens(run, policy, preferences):

@@ -44,6 +44,7 @@ class Hooks(Protocol):
 class HfTrainer(Trainer):
     """To transformers, a step is one batch of one empty item. The engine deals, packs and accumulates by itself."""
 
+    accelerator: Any
     model: Any
     model_wrapped: Any
     optimizer: Any
@@ -127,6 +128,16 @@ class HfTrainer(Trainer):
         if not self._has_gradient or self.model_wrapped.was_step_applied():
             scheduler.step()
 
+    def _skip_scaled_update(self) -> None:
+        """Have fp16's loss scaler skip an update as it does after an overflow. It refuses one without gradients."""
+        parameter = next(iter(trained_parameters(self.model).values()))
+        parameter.grad = self.accelerator.scaler.scale(torch.full_like(parameter, torch.inf))
+
+    def _start_stepping(self) -> Callable[..., None]:
+        """Show the progress bar, and save on SIGTERM from now on. Before the first step, SIGTERM stops at once."""
+        self._while_stepping.enter_context(on_sigterm(self._note_sigterm))
+        return self._while_stepping.enter_context(progress("training", self.state.max_steps, self.state.global_step))
+
     def _stop_if_terminated(self) -> None:
         """Save and stop if any rank has had SIGTERM."""
         if not ranks.least(not self._got_sigterm):
@@ -178,10 +189,7 @@ class HfTrainer(Trainer):
         return self.optimizer
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if self._advance_bar is None:  # Before the first step there is nothing to save, and SIGTERM stops at once.
-            self._while_stepping.enter_context(on_sigterm(self._note_sigterm))
-            bar = progress("training", self.state.max_steps, self.state.global_step)
-            self._advance_bar = self._while_stepping.enter_context(bar)
+        self._advance_bar = self._advance_bar or self._start_stepping()
         self._stop_if_terminated()
         model.train()
         if callable(start_training := getattr(self.optimizer, "train", None)):  # Schedule-free optimisers have modes.
@@ -191,6 +199,8 @@ class HfTrainer(Trainer):
         self._has_gradient = False
         with self._deepspeed_schedule_moving_once():
             loss = self._hooks.take_step()
+        if self.accelerator.scaler and not self._has_gradient:
+            self._skip_scaled_update()
         self.control.should_log |= self.state.global_step + 1 == self.state.max_steps
         self._advance_bar(1, self._hooks.progress_note())
         return torch.tensor(float(loss), device=self.args.device)

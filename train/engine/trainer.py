@@ -101,7 +101,7 @@ class Objective(ABC):
 
     def progress_note(self, latest: Metrics) -> str:
         """What the progress bar shows of the latest step."""
-        return f"loss {latest['loss']:.4f}"
+        return f"loss {latest['loss']:.4f}" if "loss" in latest else ""
 
 
 class Engine:
@@ -227,8 +227,11 @@ class Engine:
     def inference(self) -> Generator[None]:
         """Run models without gradients in this block, as often as a rank likes. Every rank must enter it."""
         self.trainer.release_weights()
+        was_training = self.model.training
+        self.model.eval()
         with torch.no_grad(), sharding.weights_on_demand(), self.trainer.accelerator.autocast():
             yield
+        self.model.train(was_training)
 
 
 def sum_by_example(per_token: Tensor, batch: Sequence[Example]) -> Tensor:

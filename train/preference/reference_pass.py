@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,14 +34,16 @@ from .reference_cache import ReferenceCache
 log = logging.getLogger(__name__)
 
 FILE = "reference.safetensors"
-# Version 1 has no `format`, `weights` or `lists` in its key, and holds each ranked list as its pairs.
 FORMAT_VERSION = "2"
+VERSION_1_KEY = ("tokens", "bf16")  # Such a file holds each ranked list as its pairs.
 
 
-def keeps_lists_whole(run: RunFolder) -> bool:
-    """Whether a ranked list is one row. A run that began on the list's pairs goes on with them."""
-    stored = _stored_key(run)
-    return not (stored and stored.get("lists", "pairs") == "pairs" and ranks.from_first(has_checkpoint(run)))
+def keeps_lists_whole(run: RunFolder, resume_from: str | None) -> bool:
+    """Whether a ranked list is one row. A checkpoint that was trained on the list's pairs goes on with them."""
+    stored = _stored_key(run) if ranks.from_first(has_checkpoint(run)) else None
+    if resume_from and not stored:
+        stored = _stored_key(RunFolder(Path(resume_from).expanduser().resolve().parents[1]))
+    return not stored or stored.get("lists") == "whole"
 
 
 def _stored_key(run: RunFolder) -> dict[str, str] | None:
@@ -64,16 +67,15 @@ class ReferencePass:
         """[rows, responses] for `train` and `held_out`: from the run's file on a resume, or else computed and saved."""
         engine, key = self.engine, self._key()
         path, stored = engine.run.path / FILE, _stored_key(engine.run)
-        if engine.state.global_step:
-            if stored == key:
-                return load_file(path)
-            # With `resume_from`, the file may be that of a failed run which had this folder.
-            if not engine.config.resume_from:
-                if stored is None:
-                    raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
-                if not stored.items() <= key.items():
-                    raise RunError(f"The tokens or the precision have changed since {path} was computed.")
-                return load_file(path)
+        if engine.state.global_step and stored == key:
+            return load_file(path)
+        # With `resume_from`, any other file is of a failed run which had this folder, or cannot prove that it is not.
+        if engine.state.global_step and not engine.config.resume_from:
+            if stored is None:
+                raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
+            if stored != {name: key[name] for name in VERSION_1_KEY}:
+                raise RunError(f"The tokens or the precision have changed since {path} was computed.")
+            return load_file(path)
         logprobs = self._compute()
         if ranks.is_first():
             with replacing(path) as file:

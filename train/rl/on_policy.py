@@ -1,8 +1,10 @@
 """What the jobs that align a policy on its own samples share: a step's scored rollouts, and the job's course."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import ceil, isclose
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from transformers import TrainingArguments, set_seed
 
 from ...core import ranks
 from ...core.errors import RunError
+from ...core.files import read_json
 from ...core.run_folder import RunFolder
 from ...core.store import subset
 from ...data.records import Group
@@ -29,6 +32,7 @@ from ...rewards.interface import Evaluations, Score, Scorer
 from ..callbacks.monitor_prompts import MonitorPrompts
 from ..callbacks.policy import fit_policy
 from ..dry_run.plan import Workload, plan
+from ..engine.checkpoints import STATE_FILE
 from ..engine.inference import share_out
 from ..engine.tokenised import Tokenised, tokenise
 from ..engine.trainer import Engine, Metrics, Objective
@@ -38,6 +42,8 @@ from . import rollout_log
 from .config import OnPolicyConfig
 from .shaping import Shaping
 from .vllm import VllmSource, check_vllm
+
+log = logging.getLogger(__name__)
 
 STEPS_WITHOUT_REWARD = 3  # In a row, after which the run stops.
 
@@ -191,6 +197,10 @@ class OnPolicy(Objective):
 
     def load(self, checkpoint: Path) -> None:
         self.shaping.load(checkpoint)
+        state = read_json(checkpoint / STATE_FILE)
+        steps_per_epoch = ceil(len(self.rows) / self._config.batch_size)
+        if not self._config.resume_from and not isclose(state["epoch"] * steps_per_epoch, state["global_step"]):
+            log.warning("This run began without its sources' weights, and from here on draws its prompts by them.")
 
 
 def share_without_signal(groups: Sequence[Rewarded]) -> Metrics:
