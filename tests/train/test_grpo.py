@@ -75,7 +75,7 @@ def test_each_part_of_a_mix_is_logged(align, monkeypatch):
     tokenizer = tiny.tokenizer()
     scripted.dictate(monkeypatch, [[*tokenizer.encode(text), scripted.END] for text in ("4", "5", "six", "4")])
     data = tiny.write_rows(Path("sums.jsonl"), [{"prompt": "2 + 2?", "answer": "4"}])
-    keys = ["reward=mix", "reward.parts.right=exact", "reward.parts.digit=format", "reward.parts.digit.pattern='[0-9]'"]
+    keys = ["reward=mix", "reward.parts.right=exact", "reward.parts.digit=format", "reward.parts.digit.pattern=[0-9]"]
     result = align("grpo", *keys, "reward.weights.digit=0.5", "sampling.n=4", reward=None, data=data)
     (logged,) = metrics(result)
     assert [logged[name] for name in ("reward/right", "reward/digit", "reward")] == [0.5, 0.75, 0.875]
