@@ -58,7 +58,7 @@ def counted(name: str, lora: bool = False, trained: bool = False) -> Generator[t
     share_prompts(model)
     if NORM in proven_kernels(default_device(), torch.bfloat16, head_size(config)).passed:  # It needs real numbers.
         fuse_norms(model)
-    with Counting() as counting, patch("prefloop.models.attention.causal_lower_right", _causal_bias):
+    with Counting() as counting, patch("prefloop.models.private.of_torch.causal_lower_right", _causal_bias):
         counting.materialise(model)
         counting.restart()
         yield model.train(trained), counting

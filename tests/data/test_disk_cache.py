@@ -17,7 +17,8 @@ from prefloop.core.files import file_fingerprint
 
 HASH_AND_COUNT_READS = """
 import sys, time
-from prefloop.core import file_hashes, files
+from prefloop.core import files
+from prefloop.core.caching import file_hashes
 
 def slowly(file, stock=file_hashes._read_and_hash):
     print("read")
