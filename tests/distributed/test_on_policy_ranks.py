@@ -85,7 +85,8 @@ def test_a_scheduler_of_deepspeeds_moves_once_a_step_however_many_updates_it_has
     write_json(
         Path("zero.json"), {"zero_optimization": {"stage": 2}, "scheduler": {"type": "WarmupLR", "params": warm_up}}
     )
-    keys = [*small, *function_reward("len(r)"), "deepspeed.config=zero.json", "trainer.max_steps=3", "batch_size=2"]
+    keys = [*small, *function_reward("len(r)"), "deepspeed.config=zero.json", "batch_size=2"]
+    keys += weights.trainer_keys(learning_rate=0.01, warmup_steps=10, max_steps=3)
     one, three = (
         [row["learning_rate"] for row in tiny.read_rows(on_two_ranks("ppo", *keys, epochs=n).folder / "metrics.jsonl")]
         for n in (1, 3)
