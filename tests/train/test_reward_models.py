@@ -127,7 +127,7 @@ def test_each_loss_on_pairs_ties_soft_labels_and_ranked_lists(run, scorer, tmp_p
         assert metrics["loss"] == pytest.approx(fmean(expected), abs=1e-5), key
         assert metrics["margin"] == pytest.approx((d + b - (a + c) / 2) / 2, abs=1e-5)
         assert [result.summary[name] for name in ("rows", "pairs", "lists", "ties")] == [3, 1, 1, 1]
-    assert run("dpo", model=tiny.save(tmp_path / "policy"), data=lists).summary["pairs"] == 2
+    assert run("dpo", model=tiny.save(tmp_path / "policy"), data=lists).summary["lists"] == 1
 
 
 @pytest.fixture
