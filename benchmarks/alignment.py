@@ -59,7 +59,7 @@ def sentiment(out: Path) -> None:
 
 
 def equations(out: Path) -> None:
-    folder = run("equations", out / "equations").folder
+    folder = run("equations/grpo", out / "equations").folder
     for measured in read_jsonl(folder / MONITOR_FILE):
         gain = f", gain {figure(measured['change']['reward'], '.2f')}" if measured["step"] else ""
         print(f"step {measured['step']}: held-out reward {figure(measured['mean']['reward'], '.2f')}{gain}")

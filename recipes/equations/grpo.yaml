@@ -1,5 +1,6 @@
+# @package _global_
 # GRPO at work on two CPU cores: SmolLM2 learns from two rules to answer a sum with an equation and nothing else.
-defaults: [grpo, _self_]
+defaults: [/grpo, _self_]
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: ${demo_data:sums_train.jsonl}
