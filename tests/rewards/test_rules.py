@@ -91,7 +91,8 @@ def test_a_response_that_math_verify_cannot_finish_fails_alone_in_any_thread(mat
         endless, after = pool.submit(scores_of, maths, r"\boxed{9^{9^{9^{9^9}}}}", "7", answer=7).result()
     assert (endless.value, after.value) == (None, 1)
     assert endless.error == "math-verify did not decide within its `timeout` of 1.5 s"
-    assert sum("math_grader" in " ".join(child.cmdline()) for child in psutil.Process().children()) == 1
+    commands = [child.as_dict(["cmdline"])["cmdline"] or [] for child in psutil.Process().children()]  # Or a zombie.
+    assert sum("math_grader" in " ".join(command) for command in commands) == 1
 
 
 @pytest.mark.parametrize(
