@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from prefloop.data.records import as_messages
 from prefloop.data.sources import DataConfig
+from prefloop.data.turns import as_messages
 
 Row = dict[str, Any]
 

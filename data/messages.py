@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from .records import Message, Response
+from .turns import Message, Response, simplest
 
 SHAREGPT = {"from": "role", "value": "content", "human": "user", "gpt": "assistant", "observation": "tool"}
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -75,12 +75,6 @@ def _tools(value: Any) -> list[dict[str, Any]] | None:
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError("must be a list of JSON schemas")
     return tools or None
-
-
-def simplest(messages: list[Message]) -> Response:
-    """The messages as a response: just the text, if they are one plain assistant turn."""
-    plain = len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant"
-    return messages[0]["content"] if plain else messages
 
 
 def openai_messages(messages: list[Message]) -> list[Message]:

@@ -1,6 +1,5 @@
 """The unit of work: one prompt with its responses."""
 
-import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,9 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from ..core.errors import UserError
 from ..core.files import digest
 from ..core.store import subset
-
-Message = dict[str, Any]
-Response = str | list[Message]  # Messages where it calls tools.
+from .turns import Message, Response
 
 UNKNOWN_LANGUAGE = "und"
 
@@ -81,28 +78,6 @@ class Sample:
     truncated: bool = False
     """Whether its prompt was shortened."""
     error: str | None = None
-
-
-def as_messages(response: Response) -> list[Message]:
-    return [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-
-
-def as_text(response: Response) -> str:
-    """What a reader of the response sees, with each tool call as a line of JSON."""
-    lines = []
-    for message in as_messages(response):
-        lines += [message["content"]] if message["content"] else []
-        lines += [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls", ())]
-    return "\n".join(lines)
-
-
-def final_answer(response: Response) -> str:
-    """The response's text without the think block that opens it. A template may have written the opening tag."""
-    text = as_text(response)
-    thoughts, closed, answer = text.partition("</think>")
-    if thoughts.lstrip().startswith("<think>") or (closed and "<think>" not in thoughts):
-        return answer.strip()
-    return text
 
 
 def label_key(label: str) -> str:

@@ -21,8 +21,9 @@ from .readers.completion import completed
 from .readers.recognition import recognise, to_group
 from .readers.rows import Row, read_rows
 from .readers.schemas import Schema
-from .records import Group, Message, label_key, one_spelling
+from .records import Group, label_key, one_spelling
 from .text.language_names import covers, language_key
+from .turns import Message
 
 log = logging.getLogger(__name__)
 

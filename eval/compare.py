@@ -16,9 +16,10 @@ from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, subset
-from ..data.records import Group, Sample, clusters, final_answer
+from ..data.records import Group, Sample, clusters
 from ..data.sources import DataConfig
 from ..data.text.style_features import style_features
+from ..data.turns import as_text
 from ..llm.background import in_order, together
 from ..llm.judges import Judge, JudgeConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
@@ -325,7 +326,7 @@ def _answers(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _text(sample: Sample) -> str:
-    return final_answer(sample.text)
+    return as_text(sample.text)
 
 
 INTRODUCTION = (

@@ -19,9 +19,10 @@ from ..core.run_folder import RunFolder
 from ..core.store import subset
 from ..data.cleaning import hygiene
 from ..data.labels import annotations, comparisons, domain_of, unread_columns
-from ..data.records import Group, as_text, clusters, one_spelling
+from ..data.records import Group, clusters, one_spelling
 from ..data.sources import DataConfig
 from ..data.text.segmentation import words
+from ..data.turns import as_text
 from ..models.loading.locations import OptionalModelName
 from ..stats.intervals import Estimate, mean, rate
 from .summaries import Agreement, InspectSummary, ProblemCounts, Profile, Spread, TokenLengths, TokenSpread

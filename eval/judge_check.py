@@ -13,8 +13,9 @@ from ..core.errors import UserError
 from ..core.files import write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
-from ..data.records import Group, Response, as_text
+from ..data.records import Group
 from ..data.sources import DataConfig
+from ..data.turns import Response, as_text
 from ..models.sampling.generation import derived_seed
 from ..rewards.interface import Score, Scorer
 from ..rewards.longreward.reward import DIMENSIONS, LongRewardConfig

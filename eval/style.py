@@ -18,9 +18,10 @@ from ..core.job import Findings, Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
-from ..data.records import Group, Sample, as_text, clusters
+from ..data.records import Group, Sample, clusters
 from ..data.sources import DataConfig, weighted_prompts
 from ..data.text.style_features import FEATURES, style_counts, style_features
+from ..data.turns import as_text
 from ..llm.policies import Policy, PolicyConfig
 from ..models.chat.template import ChatConfig
 from ..models.loading.locations import WEIGHTS, OptionalModelName

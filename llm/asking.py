@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..core.caching.cache import ReplyCache, cache_key
 from ..core.run_folder import RunFolder
-from ..data.records import Message
+from ..data.turns import Message
 from ..models.loading.locations import local_or_served
 from .endpoint import Completion, EndpointConfig
 from .server import unless_failing

@@ -20,7 +20,8 @@ from ..core.store import Lazy, in_chunks
 from ..data.messages import openai_messages
 from ..data.readers.rows import SUFFIXES
 from ..data.readers.samples import read_samples
-from ..data.records import Group, Sample, as_text
+from ..data.records import Group, Sample
+from ..data.turns import as_text
 from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName, local_or_served
 from ..models.loading.placement import default_device

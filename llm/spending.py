@@ -14,7 +14,8 @@ from ..core import ranks
 from ..core.config import OPERATIONAL, Config
 from ..core.errors import BudgetError, UserError
 from ..core.run_folder import RunFolder
-from ..data.records import Group, Message, as_text
+from ..data.records import Group
+from ..data.turns import Message, as_text
 from ..stats.intervals import Estimate, total
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import Field
 
 from ..core.errors import UserError
-from ..data.records import Group, Response, final_answer, label_key
+from ..data.records import Group, label_key
+from ..data.turns import Response, as_text
 from .interface import RewardKind
 
 BOX = re.compile(r"\\boxed\s*\{")
@@ -52,7 +53,7 @@ def _as_text(value: Any) -> str:
 
 def conclusion(response: Response) -> str:
     """The part of a text that holds its answer: what is in its last <answer> tag, or else all after its think block."""
-    text = final_answer(response)
+    text = as_text(response)
     before_end, end_tag, _ = text.rpartition("</answer>")
     _, start_tag, tagged = before_end.rpartition("<answer>")
     return tagged if start_tag and end_tag else text

@@ -11,8 +11,9 @@ from pydantic import Field
 from ..core.config import Config
 from ..core.errors import UserError
 from ..core.files import write_jsonl
-from ..data.records import Group, Sample, as_messages, as_text
+from ..data.records import Group, Sample
 from ..data.text.segmentation import words
+from ..data.turns import as_messages, as_text
 
 # Why a prompt gave no pair, in the order in which they are tested.
 Reason = Literal["too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap"]
@@ -45,7 +46,7 @@ def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: Pai
     usable = {index: score for index, score in scored.items() if rules.may_pair(samples[index])}
     if len(usable) < rules.min_scored:
         return "too_few_scores" if len(scored) < rules.min_scored else "too_few_finished"
-    texts = {index: as_text(samples[index].text).strip() for index in usable}
+    texts = {index: as_text(samples[index].text, reasoning=True).strip() for index in usable}
     if not (pairs := [Choice(a, b) for a, b in permutations(usable, 2) if texts[a] != texts[b]]):
         return "identical"
     # Equal means of other terms can differ in their last bit.
@@ -53,7 +54,7 @@ def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: Pai
     if not (pairs := [pair for pair in pairs if gaps.get(pair, 0) > 0]):
         return "ties"
     if ratio := rules.max_length_ratio:
-        length = {index: len(words(text)) for index, text in texts.items()}
+        length = {index: len(words(as_text(samples[index].text))) for index in usable}
         pairs = [Choice(a, b) for a, b in pairs if max(length[a], length[b]) <= ratio * min(length[a], length[b])]
         if not pairs:
             return "no_length_match"
@@ -86,5 +87,5 @@ def _for_trl(pair: Group) -> dict[str, Any]:
 
 def _for_longreward(pair: Group) -> dict[str, Any]:
     context, query = pair.document_and_query() or ("", "")
-    chosen, rejected = map(as_text, pair.responses)
+    chosen, rejected = (as_text(response, reasoning=True) for response in pair.responses)
     return {"idx": pair.id, "context": context, "query": query, "win_response": chosen, "lose_response": rejected}

@@ -16,9 +16,10 @@ from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
-from ..data.records import Group, Sample, as_text, distinct_prompts
+from ..data.records import Group, Sample, distinct_prompts
 from ..data.sources import DataConfig
 from ..data.text.segmentation import words
+from ..data.turns import as_text
 from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import Forecast
@@ -264,7 +265,7 @@ def _against_winner(winners: list[Sample], candidates: list[Sample], rules: Pair
     rejected = next(filter(rules.may_pair, candidates), None)
     if chosen is None or rejected is None:
         return "too_few_finished"
-    if as_text(chosen.text).strip() == as_text(rejected.text).strip():
+    if as_text(chosen.text, reasoning=True).strip() == as_text(rejected.text, reasoning=True).strip():
         return "identical"
     return _Pair(chosen, rejected, {})
 

@@ -13,7 +13,8 @@ from scipy.sparse.csgraph import connected_components
 
 from ...core.files import digest
 from ..labels import comparisons
-from ..records import Group, as_text
+from ..records import Group
+from ..turns import as_text
 from .similarity import candidates, folded, near, signatures
 
 PROMPT_END = 1000  # Characters. What comes before is often a system prompt or a document that many rows have.
@@ -137,5 +138,5 @@ def _prompt_end(group: Group) -> str:
 
 
 def _responses_text(group: Group) -> str:
-    texts = [as_text(response) for response in group.responses]
+    texts = [as_text(response, reasoning=True) for response in group.responses]
     return "".join(f"\n{text}" for text in (texts if group.strength else sorted(texts)))

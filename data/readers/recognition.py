@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from ...core.bad_rows import ColumnsError
 from ...core.errors import explain
 from ...core.files import json_line
-from ..records import UNKNOWN_LANGUAGE, Group, as_messages
+from ..records import UNKNOWN_LANGUAGE, Group
+from ..turns import as_messages
 from .schemas import (
     Arena,
     Conversation,

@@ -17,9 +17,10 @@ from pydantic import (
     model_validator,
 )
 
-from ..messages import ConversationField, ResponseField, TextField, ToolsField, simplest
-from ..records import Message, Response, as_messages, label_key
+from ..messages import ConversationField, ResponseField, TextField, ToolsField
+from ..records import label_key
 from ..text.segmentation import words
+from ..turns import Message, Response, as_messages, simplest
 
 # For the tasks of LongBench whose `input` is empty.
 SUMMARY_REQUESTS = {

@@ -4,7 +4,8 @@ from functools import cache
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-from ..records import Group, final_answer
+from ..records import Group
+from ..turns import as_text
 from .segmentation import words
 from .style_features import MARKDOWN
 
@@ -21,7 +22,7 @@ def in_prompts_language(group: Group, response: str) -> bool | None:
     """
     asked = next((message["content"] for message in reversed(group.prompt) if message["role"] == "user"), "")
     parts = group.document_and_query()
-    of_prompt, of_response = _plausible(parts[1] if parts else asked), _plausible(final_answer(response))
+    of_prompt, of_response = _plausible(parts[1] if parts else asked), _plausible(as_text(response))
     return bool(of_prompt & of_response) if of_prompt and of_response else None
 
 

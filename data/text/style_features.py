@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline, emphasis
 from numpy.typing import NDArray
 
-from ..records import Response, as_text
+from ..turns import Response, as_text
 from .segmentation import words
 
 Feature = Literal["length", "headings", "bold", "lists", "tables", "code_blocks", "emoji"]

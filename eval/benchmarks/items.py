@@ -11,8 +11,9 @@ from ...core.store import Lazy
 from ...core.user_code import CODE
 from ...data.benchmarks import TRANSLATION, BenchmarkConfig
 from ...data.labels import as_pairs, comparisons
-from ...data.records import UNKNOWN_LANGUAGE, Group, as_text, clusters, one_spelling
+from ...data.records import UNKNOWN_LANGUAGE, Group, clusters, one_spelling
 from ...data.sources import DataConfig
+from ...data.turns import as_text
 from ...rewards.interface import RewardKind, Score, order_disagreement
 from ..summaries import BenchSummary, GradedBy, RowCounts
 from .accuracy import accuracies, check_columns, in_sentences

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic import AfterValidator
 
-from ...data.records import Response
 from ...data.text.style_features import FEATURES
+from ...data.turns import Response
 from ...stats.intervals import Estimate, growth, mean, rate
 from ...stats.regression import controlled_win_rate, normalised_difference
 from ...stats.significance import holm, p_value

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from ...core.errors import UserError, explain
 from ...core.files import read_text
-from ...data.records import Group, as_text
+from ...data.records import Group
+from ...data.turns import as_text
 from ...llm.judges import Question
 from ...llm.verdicts import scale, tagged
 

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from ...data.records import Response
+from ...data.turns import Response
 
 
 class Rating(TypedDict, total=False):

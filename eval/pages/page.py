@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ...core.files import read_jsonl
 from ...core.job import Summary, load_job
 from ...core.run_folder import RunFolder
-from ...data.records import as_text
+from ...data.turns import as_text
 from ..benchmarks.records import Mistake
 from ..findings import caveats, findings, interval, is_estimate, number, sentences, stages_of
 from ..summaries import ReportedRun, is_loop, is_report

@@ -23,7 +23,8 @@ from ...core.config import Config, Fingerprint
 from ...core.context import current_context
 from ...core.errors import UserError, first_line
 from ...core.files import digest, file_fingerprint, read_json, write_json
-from ...data.records import Group, Message, Response, as_messages
+from ...data.records import Group
+from ...data.turns import Message, Response, as_messages
 from ..loading.hub import is_trusted, not_loaded
 from ..loading.locations import METADATA_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
 from ..passes import TokenGroup

@@ -6,7 +6,8 @@ from typing import Literal
 import regex
 from pydantic import Field, field_validator
 
-from ...data.records import Group, as_text
+from ...data.records import Group
+from ...data.turns import as_text
 from ..interface import RewardKind, Score
 
 SECONDS_TO_MATCH = 1
@@ -35,7 +36,7 @@ class FormatReward:
         self._pattern = regex.compile(pattern) if pattern else None  # Unlike `re`, it can give up on a match.
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        return [[self._score(as_text(response).strip()) for response in group.responses] for group in groups]
+        return [[self._score(as_text(text, reasoning=True).strip()) for text in group.responses] for group in groups]
 
     def _score(self, text: str) -> Score:
         if self._pattern is None:

@@ -10,7 +10,8 @@ from pydantic import Field
 from ...core.config import OPERATIONAL
 from ...core.errors import UserError
 from ...core.user_code import CODE, Target, describe, load_function
-from ...data.records import Group, as_text
+from ...data.records import Group
+from ...data.turns import as_text
 from ..interface import RewardKind, Score
 from ..time_limit import TimeLimit, TimeLimitExceeded
 

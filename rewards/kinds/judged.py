@@ -8,7 +8,8 @@ from typing import Any
 
 from ...core.files import json_line
 from ...core.run_folder import RunFolder
-from ...data.records import Group, as_text, final_answer
+from ...data.records import Group
+from ...data.turns import as_text
 from ...llm.background import in_order, together
 from ...llm.judges import Judge, JudgeConfig
 from ...llm.spending import Forecast
@@ -60,7 +61,7 @@ def shown(group: Group, **responses: Any) -> str:
     """Write the conversation for a judge, and each response, without its think block, in the tag of its name."""
     turns = [("tools", json_line(group.tools).strip())] if group.tools else []
     turns += [(message["role"], as_text([message])) for message in group.prompt]
-    return tagged([*turns, *((name, final_answer(response)) for name, response in responses.items())], chat=True)
+    return tagged([*turns, *((name, as_text(response)) for name, response in responses.items())], chat=True)
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Match:
 
 async def round_robin(group: Group, play: Callable[[int, int], Awaitable[Match]]) -> list[Score]:
     """Each response's mean share of the win against the others. Equal responses draw without being shown."""
-    texts = [final_answer(response) for response in group.responses]
+    texts = [as_text(response) for response in group.responses]
     if len(texts) == 1:
         return [Score(None, ALONE)]
     first_copies = [texts.index(text) for text in texts]

@@ -16,7 +16,8 @@ from pydantic import Field
 
 from ...core.config import OPERATIONAL
 from ...core.errors import RunError
-from ...data.records import Group, Response
+from ...data.records import Group
+from ...data.turns import Response
 from ..answers import BOX, AnswerRewardConfig, conclusion, stated_answer
 from ..interface import Score
 

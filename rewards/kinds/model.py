@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...core.config import OPERATIONAL
 from ...core.errors import UserError
-from ...data.records import Group, as_text, label_key
+from ...data.records import Group, label_key
+from ...data.turns import as_text
 from ...models.batching import DEFAULT_TOKENS, infer
 from ...models.chat.template import ChatConfig, ChatTemplate
 from ...models.loading.locations import ModelName

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from ...data.records import Group, Message, final_answer
+from ...data.records import Group
+from ...data.turns import Message, as_text
 from ...models.chat.template import ChatTemplate
 from ...models.passes import TokenGroup
 from ...models.sampling.branch_cache import common_prefix
@@ -74,5 +75,5 @@ def shortened(pair: Group, helpfulness: bool, chat: ChatTemplate, limit: int) ->
         shared = common_prefix(first[:-1], second[:-1])
         return TokenGroup(first[:shared], [first[shared:], second[shared:]])
 
-    answers = replace(pair, responses=[final_answer(response) for response in pair.responses])
+    answers = replace(pair, responses=[as_text(response) for response in pair.responses])
     return chat.fit(answers, encode, limit, scorer=True, together=2)

@@ -10,7 +10,8 @@ from ...core.config import OPERATIONAL
 from ...core.errors import MissingKeyError, UserError
 from ...core.run_folder import RunFolder
 from ...data.messages import openai_messages
-from ...data.records import Group, Response, as_messages
+from ...data.records import Group
+from ...data.turns import Response, as_messages
 from ...llm.background import in_order, result_of, together
 from ...llm.server import VARIABLE_NAME, ConnectionConfig, RequestError, Server, unless_failing
 from ...models.chat.template import PROBE

@@ -10,7 +10,7 @@ import yaml
 
 from ...core.errors import UserError
 from ...core.files import digest, read_text
-from ...data.records import Message
+from ...data.turns import Message
 from ...llm.verdicts import inert, tagged
 
 BUILT_IN = yaml.safe_load(Path(__file__).with_name("prompts.yaml").read_bytes())

@@ -12,7 +12,8 @@ from ...core.config import Config, Fingerprint
 from ...core.errors import UserError
 from ...core.run_folder import RunFolder
 from ...core.store import Lazy
-from ...data.records import Group, final_answer
+from ...data.records import Group
+from ...data.turns import as_text
 from ...llm.background import in_order, together
 from ...llm.judges import Judge, JudgeConfig
 from ...llm.spending import Forecast
@@ -111,14 +112,14 @@ class LongReward:
 
     async def score_prompt(self, groups: Sequence[Group]) -> list[list[Score]]:
         text, query = _document_and_query(groups[0])
-        responses = list(dict.fromkeys(final_answer(response) for group in groups for response in group.responses))
+        responses = list(dict.fromkeys(as_text(response) for group in groups for response in group.responses))
         case = Case(self.judge, self._prompts, self._retriever.document(text), query, responses)
         by_dimension = await together(self._procedures[name](case) for name in self._weights)
         scores = {
             response: self._combined(dict(zip(self._weights, ratings, strict=True)))
             for response, *ratings in zip(responses, *by_dimension, strict=True)
         }
-        return [[scores[final_answer(response)] for response in group.responses] for group in groups]
+        return [[scores[as_text(response)] for response in group.responses] for group in groups]
 
     def _combined(self, ratings: dict[str, Rating]) -> Score:
         """Take the weighted mean of a response's ratings. One with no factual statement has no faithfulness in it."""

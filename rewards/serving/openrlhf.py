@@ -10,7 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from ...core.errors import UserError, explain
 from ...data.messages import TextField
-from ...data.records import Group, Message
+from ...data.records import Group
+from ...data.turns import Message
 from ...models.chat.template import PROBE, ChatTemplate
 
 log = logging.getLogger(__name__)

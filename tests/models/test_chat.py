@@ -13,7 +13,8 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from prefloop.core.errors import UserError
-from prefloop.data.records import Group, as_messages
+from prefloop.data.records import Group
+from prefloop.data.turns import as_messages
 from prefloop.models.chat.template import ChatConfig, ChatTemplate
 from prefloop.models.loading.locations import ModelMetadata
 

@@ -11,7 +11,8 @@ import trl
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from prefloop.data.records import Group, as_messages
+from prefloop.data.records import Group
+from prefloop.data.turns import as_messages
 from prefloop.models.chat import text_encoder
 from prefloop.models.chat.template import PLAIN_TEMPLATE, ChatConfig, ChatTemplate
 from prefloop.models.chat.text_encoder import TextEncoder

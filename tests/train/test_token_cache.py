@@ -15,7 +15,8 @@ import weights
 
 from prefloop.core.caching import file_hashes
 from prefloop.core.errors import UserError
-from prefloop.data.records import Group, as_messages
+from prefloop.data.records import Group
+from prefloop.data.turns import as_messages
 from prefloop.models.chat import template as chat_module
 from prefloop.models.chat.template import ChatConfig, ChatTemplate, Encoder
 from prefloop.models.passes import TokenGroup

@@ -16,9 +16,10 @@ from ...core import ranks
 from ...core.errors import RunError
 from ...core.files import read_jsonl
 from ...core.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE
-from ...data.records import Group, final_answer
+from ...data.records import Group
 from ...data.text.language import in_prompts_language
 from ...data.text.style_features import style_features
+from ...data.turns import as_text
 from ...models.sampling.generation import derived_seed
 from ...models.sampling.rollouts import Rollout, RolloutMaker, logprobs_at
 from ...rewards.interface import Score, reward_at
@@ -159,7 +160,7 @@ class Monitor(TrainerCallback):
         return by_prompt
 
     def _described(self, group: Group, rollout: Rollout) -> dict[str, Any]:
-        style = style_features(final_answer(rollout.text))
+        style = style_features(as_text(rollout.text))
         return {
             "id": group.id,
             "prompt_end": group.prompt[-1]["content"][-300:],

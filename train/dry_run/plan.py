@@ -9,7 +9,8 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from ...data.records import Group, as_text
+from ...data.records import Group
+from ...data.turns import as_text
 from ...llm.spending import BYTES_PER_TOKEN
 from ...models.chat.template import ChatTemplate
 from ...models.loading.adapters import LoraConfig, with_adapters
@@ -240,7 +241,7 @@ class _RoughChat:
     max_length: int
 
     def for_policy(self, group: Group, new_tokens: int = 0) -> TokenGroup:
-        prompt, *responses = (_rough_ids(as_text(part)) for part in (group.prompt, *group.responses))
+        prompt, *responses = (_rough_ids(as_text(part, reasoning=True)) for part in (group.prompt, *group.responses))
         responses = [ids[: self.max_length // 2] for ids in responses]
         room = max(1, self.max_length - max([new_tokens, *map(len, responses)]))
         return TokenGroup(prompt[:room], responses, len(prompt) > room)

@@ -15,7 +15,8 @@ from ...core.context import thread_pool
 from ...core.errors import UserError
 from ...core.progress import progress
 from ...core.store import Lazy, stored, subset
-from ...data.records import Group, as_messages
+from ...data.records import Group
+from ...data.turns import as_messages
 from ...models.chat.template import Encoder
 from ...models.passes import TokenGroup
 from .token_cache import TokenCache, unpacked

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from scipy.special import expit, log_expit
 
 from ...data.labels import domain_of
-from ...data.records import Group, as_text, clusters, one_spelling
+from ...data.records import Group, clusters, one_spelling
 from ...data.text.style_features import FEATURES, style_counts
+from ...data.turns import as_text
 from ...stats.bootstrap import accuracy_by_length
 from ...stats.intervals import Estimate, mean, rate
 from ...stats.regression import normalised_difference, style_coefficients
