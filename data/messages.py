@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from .turns import Message, Response, simplest
 
@@ -77,6 +77,11 @@ def _tools(value: Any) -> list[dict[str, Any]] | None:
     return tools or None
 
 
+def _from_json(value: Any) -> Any:
+    """The list that a table's cell holds as text. An empty cell holds nothing."""
+    return json.loads(value.strip() or "null") if isinstance(value, str) else value
+
+
 def openai_messages(messages: list[Message]) -> list[Message]:
     """The messages as a server takes them, with each tool call's arguments as a JSON string again."""
 
@@ -93,3 +98,6 @@ TextField = Annotated[str, PlainValidator(_text)]
 ConversationField = Annotated[list[Message], PlainValidator(_conversation)]
 ResponseField = Annotated[Response, PlainValidator(_response)]
 ToolsField = Annotated[list[dict[str, Any]] | None, PlainValidator(_tools)]
+TokenIds = list[Annotated[int, Field(ge=0)]]
+IdsField = Annotated[TokenIds | None, BeforeValidator(_from_json)]
+IdListsField = Annotated[list[TokenIds] | None, BeforeValidator(_from_json)]

@@ -27,6 +27,16 @@ class Group:
     language: str = UNKNOWN_LANGUAGE
     tools: list[dict[str, Any]] | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    liked: bool | None = None
+    """Whether the row's single response got a thumbs up or a thumbs down. None means that it got neither."""
+    margin: float | None = None
+    """By how much the chosen response of a pair should outscore the rejected one."""
+    sampled_ids: Sequence[Sequence[int]] = ()
+    """The token ids that a policy sampled for some of the responses."""
+
+    def with_responses(self, responses: Sequence[Response], strength: float | None = None) -> "Group":
+        """This prompt with other responses, and with nothing that described the old ones."""
+        return replace(self, responses=responses, strength=strength, liked=None, margin=None, sampled_ids=())
 
     def document_and_query(self) -> tuple[str, str] | None:
         """The two parts of a long-document prompt, whose last message is the document, a blank line and the query."""
@@ -62,6 +72,12 @@ class Group:
             row["responses"] = list(self.responses)
         else:
             row |= {"chosen": self.responses[0], "rejected": self.responses[1], "strength": self.strength}
+        if self.liked is not None and len(self.responses) == 1:
+            row["label"] = self.liked
+        if self.margin is not None and self.strength is not None:
+            row["margin"] = self.margin
+        if self.sampled_ids:
+            row["sampled_ids"] = [list(ids) for ids in self.sampled_ids]
         row["language"] = self.language
         if self.tools:
             row["tools"] = self.tools
@@ -78,6 +94,8 @@ class Sample:
     truncated: bool = False
     """Whether its prompt was shortened."""
     error: str | None = None
+    ids: list[int] | None = None
+    """The token ids that were sampled, where they are known."""
 
 
 def label_key(label: str) -> str:

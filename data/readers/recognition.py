@@ -114,6 +114,14 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     if any(not messages or messages[0]["role"] != "assistant" for messages in map(as_messages, responses)):
         raise ValueError("a response must start with an assistant message")
     ids = (record.id, record.idx, getattr(record, "own_id", None), default_id)
+    extra = dict(record.model_extra or {})
+    label, margin = extra.get("label"), extra.get("margin")
+    liked = label if isinstance(label, bool) and len(responses) == 1 else None
+    margin = float(margin) if isinstance(margin, int | float) and strength is not None else None
+    if {"id", "prompt", "language", "meta"} <= row.keys():  # Our own record, whose `meta` is complete.
+        for name, value in {"label": liked, "margin": margin}.items():
+            if value is not None:
+                del extra[name]
     group = Group(
         id=next(value for value in ids if value is not None),
         prompt=prompt,
@@ -121,7 +129,10 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
         strength=strength,
         language=(record.language or "").strip() or UNKNOWN_LANGUAGE,
         tools=record.tools,
-        meta=(record.meta or {}) | (record.model_extra or {}) | record.kept_columns(),
+        meta=(record.meta or {}) | extra | record.kept_columns(),
+        liked=liked,
+        margin=margin,
+        sampled_ids=tuple(record.sampled_ids or ()),
     )
     json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
     return group

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...core import bad_rows
 from ...core.errors import UserError, explain
-from ..messages import ResponseField
+from ..messages import IdsField, ResponseField
 from ..records import Group, Sample
 from .rows import read_rows
 
@@ -41,6 +41,7 @@ def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
 class _SampleRow(BaseModel):
     response: ResponseField
     finished: bool | None
+    sampled_ids: IdsField
 
 
 def _sample(columns: dict[str, Any]) -> tuple[str, Sample]:
@@ -51,10 +52,10 @@ def _sample(columns: dict[str, Any]) -> tuple[str, Sample]:
     else:
         raise bad_rows.ColumnsError("a sample needs `id` and `response`, or `idx` and `answer`")
     try:
-        row = _SampleRow(response=response, finished=columns.get("finished"))
+        row = _SampleRow(response=response, finished=columns.get("finished"), sampled_ids=columns.get("sampled_ids"))
     except ValidationError as error:
         raise ValueError(explain(error)) from error
-    return prompt_id, Sample(row.response, row.finished)
+    return prompt_id, Sample(row.response, row.finished, ids=row.sampled_ids or None)
 
 
 def prompt_id_of(sample_id: Any) -> str:

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..messages import ConversationField, ResponseField, TextField, ToolsField
+from ..messages import ConversationField, IdListsField, ResponseField, TextField, ToolsField
 from ..records import label_key
 from ..text.segmentation import words
 from ..turns import Message, Response, as_messages, simplest
@@ -51,6 +51,7 @@ class Schema(BaseModel):
     system: TextField | None = None
     tools: ToolsField = None
     meta: dict[str, Any] | None = None
+    sampled_ids: IdListsField = None
 
     def content(self) -> Content:
         raise NotImplementedError

@@ -110,6 +110,19 @@ def test_a_written_record_reads_back_the_same(prompt, responses, strength, ident
     assert to_group(json.loads(json.dumps(group.to_row())), 0) == group
 
 
+def test_thumbs_margins_and_sampled_ids_read_back():
+    disliked = Group(0, asked("Q"), ("a",), liked=False, sampled_ids=([5, 0],))
+    pair = Group(1, asked("Q"), ("a", "b"), 1, margin=3, sampled_ids=([5], [6, 7]))
+    for group in (disliked, pair):
+        assert read_rows(group.to_row()) == [group]
+        assert group.with_responses(["c"]) == Group(group.id, asked("Q"), ["c"])
+    with pytest.raises(UserError, match="line 1: sampled_ids"):
+        read_rows(PAIR | {"sampled_ids": [[-1]]})
+    samples = [{"id": 1, "response": "a", "sampled_ids": [5, 6]}, {"id": 1, "response": "b"}]
+    (found,), _ = read_samples([pair], tiny.write_rows(Path("samples.jsonl"), samples))
+    assert [sample.ids for sample in found] == [[5, 6], None]
+
+
 LINES = [json.dumps(PAIR | {"strength": n, "chosen": "好\u2028NA"}, ensure_ascii=False) for n in (1, 2)]
 
 
