@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -25,6 +27,13 @@ REGULAR_EXPRESSION = re.compile(r"(^|\.)(\w*reward|base|parts\.[^.]+)\.pattern$"
 SWITCHES = ("critic", "deepspeed", "launch", "wandb")
 # Keys that take a model's name, and may have sub-keys such as `url` beside it.
 POLICY = re.compile(r"(^|\.)(model|winner|policies\.[^.]+)$")
+# Characters that Hydra's grammar allows only in quotes, such as those of `[résultats,l'été]`. They pass through it
+# percent-encoded, as do parentheses and equals signs in a value that calls none of its functions.
+FOREIGN = r"""[^\w \t/\\+.$*@?|:,=()\[\]{}"'-]|[^\x00-\x7f]|(?<=\w)'(?=\w)"""
+CALL_SIGNS = r"(?<!\\)[()=]"
+CALL = re.compile(r"\b(choice|range|interval|tag|sort|shuffle|glob|int|float|str|bool|json_str|extend_list)\s*\(")
+# The two keys that take a part of a source.
+PART_OF_SOURCE = re.compile(r"(.*data(?:\.sources\.\d+)?)\.(limit|sample)")
 DELETE = object()
 
 Override = tuple[str, Any]
@@ -38,7 +47,7 @@ def parse(arguments: Sequence[str], multirun: bool = False) -> list[list[Overrid
 
 def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
     """Set each key, whole keys before their sub-keys so that the order of arguments does not matter."""
-    recipe, later = expanded(recipe), []
+    recipe, later, given = expanded(recipe), [], {key for key, _ in overrides}
     turned_off = [key for key, value in overrides if value in (None, "none")]
     for key, value in sorted(overrides, key=lambda override: override[0].count(".")):
         if off := next((parent for parent in turned_off if key.startswith(f"{parent}.")), None):
@@ -49,14 +58,14 @@ def apply(recipe: dict[str, Any], overrides: Sequence[Override]) -> dict[str, An
         if _interpolated_parent(recipe, key):
             later.append((key, value))
         else:
-            recipe = _with(recipe, key, value)
+            recipe = _with(_replacing_part(recipe, key, given), key, value)
     # A sub-key of `${other.key}` changes a copy of that key's final value.
     for key, value in later:
         if parent := _interpolated_parent(recipe, key):
             original = OmegaConf.select(OmegaConf.create(recipe), parent)
             is_node = OmegaConf.is_config(original)
             recipe = _with(recipe, parent, OmegaConf.to_container(original, resolve=True) if is_node else original)
-        recipe = _with(recipe, key, value)
+        recipe = _with(_replacing_part(recipe, key, given), key, value)
     return recipe
 
 
@@ -72,14 +81,37 @@ def _choices(argument: str, multirun: bool) -> list[Override]:
     if VERBATIM.search(key) and text != "null" and not re.match(r"""["']|\[.*\]$|\{\s*(\w+\s*:|\})""", text):
         return [(key, value) for value in (text.split(",") if multirun else [text])]
     try:
-        override = OverridesParser.create().parse_override(f"key={text}")
+        override = OverridesParser.create().parse_override(f"key={_encoded(text)}")
         if not override.is_sweep_override():
-            return [(key, override.value())]
+            return [(key, _decoded(override.value()))]
         if not multirun:
             raise UserError("has several values. Add --multirun to run each, or write a list as [a,b]", key=key)
-        return [choice for value in override.sweep_string_iterator() for choice in _choices(f"{key}={value}", False)]
+        values = map(_decoded, override.sweep_string_iterator())
+        return [choice for value in values for choice in _choices(f"{key}={value}", False)]
     except HydraException as error:
         raise UserError(f"its value may need quotes, as in {key}=\"'…'\" ({first_line(error)})", key=key) from error
+
+
+def _encoded(text: str) -> str:
+    pattern = FOREIGN if CALL.search(text) else f"{FOREIGN}|{CALL_SIGNS}"
+    return re.sub(pattern, lambda found: "".join(f"%{byte:02X}" for byte in os.fsencode(found[0])), text)
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    if isinstance(value, dict):
+        return {_decoded(name): _decoded(item) for name, item in value.items()}
+    return os.fsdecode(unquote_to_bytes(value)) if isinstance(value, str) else value
+
+
+def _replacing_part(recipe: dict[str, Any], key: str, given: Container[str]) -> dict[str, Any]:
+    """Let an override of a source's `limit` apply to the recipe's `sample` in its place, and the other way round."""
+    if found := PART_OF_SOURCE.fullmatch(key):
+        source, other = _parent_of(recipe, key), "sample" if found[2] == "limit" else "limit"
+        if isinstance(source, dict) and other in source and f"{found[1]}.{other}" not in given:
+            source[found[2]] = source.pop(other)
+    return recipe
 
 
 def _interpolated_parent(recipe: dict[str, Any], key: str) -> str | None:
