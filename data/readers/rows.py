@@ -13,16 +13,20 @@ from ...core import bad_rows
 from ...core.bad_rows import ColumnsError
 from ...core.errors import UserError, first_line
 from ..records import label_key
+from .arrow import TOOL_COLUMNS, arrow_rows
 from .recognition import COLUMNS, CONDITIONAL_COLUMNS, tidy_columns
-from .tables import table_rows, typed
+from .tables import table_rows, typed, with_decimal_points
 
-SUFFIXES = (*(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz")), ".parquet")
-SHEETS = (".xlsx", ".xls", ".ods")
+TEXT_SUFFIXES = tuple(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz"))
+WORKBOOKS, SHEETS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods")
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *WORKBOOKS)
 # Files that a folder of data may hold, and that must not be passed over in silence.
 OTHER_DATA_SUFFIXES = (*SHEETS, ".arrow")
 HEADINGS = COLUMNS | {name for names in CONDITIONAL_COLUMNS.values() for name in names} | {"text"}
 LARGEST_ROW, DEEPEST = 64 * 10**6, 64
 TOO_LARGE, TOO_DEEP = f"has more than {LARGEST_ROW:,} characters", f"is nested more than {DEEPEST} levels deep"
+HIDDEN = re.compile(r"(^|/)(\.|~\$)")  # Excel keeps ~$NAME beside a workbook that is open.
+BATCH_ROWS = 256
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
 RUN_FILES = ("pairs.jsonl", "records.jsonl", "prompts.jsonl")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -49,8 +53,9 @@ def read_rows(
 ) -> Iterator[Row]:  # fmt: skip
     """Read the rows at a path or hub id. `columns` gives, for each of our names, the one that the rows have."""
     local, columns = Path(path).expanduser(), columns or {}
+    tools = {label_key(columns.get(name, name)) for name in TOOL_COLUMNS}
     if _has_dataset_card(local):
-        return _rows(_hub_values(str(local), config, split, revision), columns)
+        return _rows(_hub_values(str(local), config, split, revision, tools), columns)
     if not local.exists():
         if (
             not HUB_ID.fullmatch(path)
@@ -58,14 +63,17 @@ def read_rows(
             or path.lower().endswith(SUFFIXES + OTHER_DATA_SUFFIXES)
         ):
             raise UserError(f"{path}: no such file or folder")
-        return _rows(_hub_values(path, config, split, revision), columns)
-    if config or revision or (split and local.is_file()):
-        raise UserError(f"{path}: `config` and `revision` apply to hub data sets, and `split` also to folders")
+        return _rows(_hub_values(path, config, split, revision, tools), columns)
+    sheet = split if local.is_file() else None
+    if config or revision or (sheet and not path.lower().endswith(WORKBOOKS)):
+        raise UserError(
+            f"{path}: `config` and `revision` apply to hub data sets, and `split` also to folders and .xlsx"
+        )
     if (local / "dataset_dict.json").is_file() or ((local / "state.json").is_file() and any(local.glob("*.arrow"))):
-        return _rows(_saved_values(local, split), columns)
+        return _rows(_saved_values(local, split, tools), columns)
     known = HEADINGS | {name.strip().lower() for name in columns.values()}
     files = [local] if local.is_file() else _files_in(local, split)
-    return _rows((value for file in files for value in _file_values(file, known)), columns)
+    return _rows((value for file in files for value in _file_values(file, known, tools, sheet)), columns)
 
 
 def card_configs(path: str) -> list[str]:
@@ -94,7 +102,7 @@ def _files_in(folder: Path, split: str | None) -> list[Path]:
     splits: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*")):
         name = file.relative_to(folder).as_posix().lower()
-        if file.is_file() and name.endswith(SUFFIXES + OTHER_DATA_SUFFIXES) and "/." not in f"/{name}":
+        if file.is_file() and name.endswith(SUFFIXES + OTHER_DATA_SUFFIXES) and not HIDDEN.search(name):
             splits.setdefault(found[1] if (found := SPLIT_NAME.search(name)) else "unnamed", []).append(file)
     if not splits:
         raise UserError(f"{folder}: holds no {', '.join(SUFFIXES)} file")
@@ -108,17 +116,23 @@ def _choose_split(path: str, splits: list[str], split: str | None) -> str:
     raise UserError(f"{path}: {problem}. Set `split` to one of {', '.join(splits)}")
 
 
-def _file_values(file: Path, known: set[str]) -> Iterator[_Value]:
+def _file_values(file: Path, known: set[str], tools: set[str], sheet: str | None) -> Iterator[_Value]:
     name = file.name.lower()
     if not name.endswith(SUFFIXES):
-        advice = "Save the sheet as CSV UTF-8" if name.endswith(SHEETS) else f"Use one of {', '.join(SUFFIXES)}"
+        advice = "Save it as .xlsx" if name.endswith(SHEETS) else f"Use one of {', '.join(SUFFIXES)}"
         raise UserError(f"{file}: is not a kind of file that can be read. {advice}")
     try:
         if name.endswith(".parquet"):
             from pyarrow.parquet import ParquetFile
 
-            rows = (row for batch in ParquetFile(file).iter_batches(256) for row in batch.to_pylist())
+            rows = arrow_rows(ParquetFile(file).iter_batches(BATCH_ROWS), tools)
             yield from (_Value(row, f"{file}, row {number}", file) for number, row in enumerate(rows, 1))
+            return
+        if name.endswith(WORKBOOKS):
+            from .workbooks import workbook_rows
+
+            rows = workbook_rows(file, sheet, known)
+            yield from (_Value(row, f"{file}, {place}", file, is_cells=True) for place, row in rows)
             return
         with (gzip.open if name.endswith(".gz") else open)(file, "rt", encoding="utf-8-sig") as stream:
             if name.removesuffix(".gz").endswith((".csv", ".tsv")):
@@ -166,7 +180,9 @@ def _json_values(stream: Any) -> Iterator[tuple[str, Any]]:
             )
 
 
-def _hub_values(path: str, config: str | None, split: str | None, revision: str | None) -> Iterator[_Value]:
+def _hub_values(
+    path: str, config: str | None, split: str | None, revision: str | None, tools: set[str]
+) -> Iterator[_Value]:
     from datasets import load_dataset
     from datasets.exceptions import DatasetsError
 
@@ -176,10 +192,10 @@ def _hub_values(path: str, config: str | None, split: str | None, revision: str 
         cause = " ".join(str(error).split())[:400]
         advice = "For a gated or private one, run `hf auth login`. Without a network, give the path of a copy"
         raise UserError(f"{path}: is no local file, and did not load as a hub data set: {cause}\n{advice}") from error
-    return _split_values(path, splits, split)
+    return _split_values(path, splits, split, tools)
 
 
-def _saved_values(folder: Path, split: str | None) -> Iterator[_Value]:
+def _saved_values(folder: Path, split: str | None, tools: set[str]) -> Iterator[_Value]:
     from datasets import load_from_disk
 
     try:
@@ -187,13 +203,14 @@ def _saved_values(folder: Path, split: str | None) -> Iterator[_Value]:
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{folder}: {first_line(error)}") from error
     return _split_values(
-        str(folder), saved if isinstance(saved, dict) else {str(saved.split or "unnamed"): saved}, split
+        str(folder), saved if isinstance(saved, dict) else {str(saved.split or "unnamed"): saved}, split, tools
     )
 
 
-def _split_values(path: str, splits: dict[Any, Any], split: str | None) -> Iterator[_Value]:
+def _split_values(path: str, splits: dict[Any, Any], split: str | None, tools: set[str]) -> Iterator[_Value]:
     split = _choose_split(path, list(splits), split)
-    for number, value in enumerate(splits[split].with_format(None), 1):
+    batches = splits[split].with_format("arrow").iter(BATCH_ROWS)
+    for number, value in enumerate(arrow_rows(batches, tools), 1):
         yield _Value(value, f"{path}, {split} row {number}")
 
 
@@ -208,7 +225,7 @@ def _rows(values: Iterator[_Value], columns: Mapping[str, str]) -> Iterator[Row]
             if value and all(isinstance(cell, dict) and next(iter(cell), "").isdigit() for cell in value.values()):
                 raise ColumnsError("holds whole columns, by row number. In pandas, save it with orient='records'")
             row = tidy_columns(_renamed(value, columns))
-            row = typed(row) if is_cells else row
+            row = with_decimal_points(typed(row) if is_cells else row)
             _check_limits(row)
         except ValueError as error:
             bad_rows.reject(where, error, _to_show(value, error))

@@ -25,6 +25,10 @@ TEXTS |= {name for pair in RESPONSES for name in pair}
 NESTED = {"responses", "ranks", "scores", "answers", "tools", "meta", "completions", "individual_preference"}
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
+NUMBERS = {"strength", "margin", "weight", "overall_preference", "scores", "ranks"}
+DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}", re.ASCII)
+SEMICOLON_LIST = re.compile(r" *\[? *[-+]?\d+([.,]\d+)?( *; *[-+]?\d+([.,]\d+)?)+ *\]? *", re.ASCII)
 
 
 def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest: int) -> Iterator[tuple[int, Any]]:
@@ -39,29 +43,41 @@ def table_rows(lines: Iterator[str], name: str, known: Collection[str], largest:
     if not any(cells for *_, cells in candidates):
         return
 
-    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
-        lines_above, _, cells = candidate
-        names = sum(cell.lower() in known for cell in cells)
-        return min(names, 2), -lines_above, names, len(cells)
-
-    above, separator, header = max(candidates, key=merit)
-    if not any(cell.lower() in known for cell in header):
-        advice = f"data.columns.prompt={header[0]:.40}, or for documents data.columns.text"
-        raise ValueError(f"has no header with a known column. Name its columns as in {advice}")
-    if titles := [line.strip() for line in top[:above] if line.strip(f'{SEPARATORS}" \n')]:
-        _note_title(name, above + 1, " ".join(titles)[:100])
-    if repeated := next((cell for cell in header if cell and header.count(cell) > 1), None):
-        raise ValueError(f"has two columns named {repeated}")
+    above, separator, header = max(candidates, key=lambda candidate: header_merit(candidate[2], candidate[0], known))
+    title = " ".join(line.strip() for line in top[:above] if line.strip(f'{SEPARATORS}" \n'))
+    check_header(header, known, name, above + 1, title)
     padded = top[above].count(f"{separator} ") == len(header) - 1 > 0  # As someone would type it.
     reader = csv.reader(chain(top[above + 1 :], lines), delimiter=separator, skipinitialspace=padded, strict=True)
     line = above + 2
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                yield line, _by_heading(header, cells, separator)
+            if is_data(cells, header):
+                yield line, _miscount(header, cells, separator) or by_heading(header, cells)
             line = above + 2 + reader.line_num
     except csv.Error as error:  # Where the next row starts is then unknown.
         raise ValueError(f'line {line}: {error}. A cell with a " must be in quotes, with that " doubled') from error
+
+
+def header_merit(cells: list[str], line: int, known: Collection[str]) -> tuple[int, ...]:
+    """A key by which the header is the greatest of a table's first lines."""
+    names = sum(cell.strip().lower() in known for cell in cells)
+    return min(names, 2), any(cells), -line, names, len(cells)
+
+
+def check_header(header: list[str], known: Collection[str], name: str, line: int, title: str) -> None:
+    """Refuse a header that cannot be used, and log the `title` that stands above it."""
+    if not any(cell.lower() in known for cell in header):
+        advice = f"data.columns.prompt={next(filter(None, header), 'NAME'):.40}, or for documents data.columns.text"
+        raise ValueError(f"has no header with a known column. Name its columns as in {advice}")
+    if title:
+        _note_title(name, line, title[:100])
+    if repeated := next((cell for cell in header if cell and header.count(cell) > 1), None):
+        raise ValueError(f"has two columns named {repeated}")
+
+
+def is_data(cells: list[str], header: list[str]) -> bool:
+    """Whether a row is neither blank nor the header again."""
+    return any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header
 
 
 @cache  # A job reads its data more than once.
@@ -73,11 +89,15 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
-def _by_heading(header: list[str], cells: list[str], separator: str) -> dict[str, str] | ValueError:
+def _miscount(header: list[str], cells: list[str], separator: str) -> ValueError | None:
     named = max(place for place, heading in enumerate(header, 1) if heading)
     if len(cells) < named or any(cells[len(header) :]):
         hint = f". A cell with {separator!r} or a line break must be in quotes"
         return ValueError(f"has {len(cells)} cells, and the header has {named}{hint}", cells)
+    return None
+
+
+def by_heading(header: list[str], cells: list[str]) -> dict[str, str]:
     both = enumerate(zip(header, cells, strict=False), 1)
     return {heading or f"column {place}": cell for place, (heading, cell) in both if heading or cell}
 
@@ -93,7 +113,29 @@ def typed(row: dict[str, str]) -> dict[str, Any]:
     return {name: _value(name, cell) for name, cell in row.items() if cell.strip() or name in TEXTS}
 
 
+def with_decimal_points(row: dict[str, Any]) -> dict[str, Any]:
+    """Read texts such as `1,5` and `[1,5; 2]` as numbers, in the columns that hold numbers, or raise ValueError."""
+    return {name: _numbers(name, value) if name.strip().lower() in NUMBERS else value for name, value in row.items()}
+
+
+def _numbers(name: str, value: Any) -> Any:
+    if isinstance(value, str) and SEMICOLON_LIST.fullmatch(value):
+        return [float(_number(name, part)) for part in value.strip("[] ").split(";")]
+    return [_number(name, item) for item in value] if isinstance(value, list) else _number(name, value)
+
+
+def _number(name: str, value: Any) -> Any:
+    if not isinstance(value, str) or not DECIMAL_COMMA.fullmatch(text := value.strip()):
+        return value
+    decimal = text.replace(",", ".")
+    if THOUSANDS.fullmatch(text):
+        raise ValueError(f"{name}: {text} may be {decimal} or {text.replace(',', '')}. Write it as one of these")
+    return float(decimal)
+
+
 def _value(name: str, cell: str) -> Any:
+    if SEMICOLON_LIST.fullmatch(cell):
+        return cell
     if MESSAGES.match(cell) or (name in NESTED and cell.lstrip().startswith(("[", "{"))):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)

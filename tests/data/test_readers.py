@@ -176,7 +176,8 @@ def test_a_bad_row_is_named_by_file_line_and_cause(second_line, cause):
     [
         ("a.jsonl", b"\n", "holds no rows"),
         ("a.jsonl", json.dumps(PAIR).encode("utf-16"), "is not UTF-8"),
-        ("a.xlsx", b"PK", "Save the sheet as CSV"),
+        ("a.xlsx", b"PK", "cannot be read as an Excel workbook"),
+        ("a.ods", b"PK", "Save it as .xlsx"),
         ("a.csv.gz", b"prompt\nQ", "Not a gzipped file"),
         ("a.csv", b"Frage,Besser\nQ,A", "data.columns.prompt=Frage"),
         ("a.csv", b"prompt,id,id\nQ,1,2", "two columns named id"),

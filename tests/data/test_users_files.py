@@ -374,3 +374,16 @@ def test_a_language_covers_its_regions(name, taken):
     rows = [PAIR | {"language": label} for label in ("en-GB", "en-US", "es-MX", "zh-SG", "zh-HK", "Go")]
     data = {"path": tiny.write_rows(Path("a.jsonl"), rows), "languages": name}
     assert [row["language"] for row in records(data)] == taken
+
+
+def test_a_decimal_comma_is_read_in_the_columns_of_numbers():
+    Path("pairs.csv").write_text("prompt;chosen;rejected;Strength;margin;note\n1,5;2,5;b; 0,125;2,50;3,5\n")
+    assert records("pairs.csv") == records_of(
+        [{"prompt": "1,5", "chosen": "2,5", "rejected": "b", "strength": 0.125, "margin": 2.5, "note": "3,5"}]
+    )
+    assert records_of([PAIR | {"strength": "1,5"}])[0]["strength"] == 1.5
+    for scores in ("[1,5; -2]", "1,5;-2,0", '["1,5", -2]'):
+        Path("lists.csv").write_text(table([{"prompt": "Q", "responses": '["a", "b"]', "scores": scores}]))
+        assert records("lists.csv")[0]["meta"]["scores"] == [1.5, -2]
+    with pytest.raises(UserError, match=r"line 1: strength: 1,250 may be 1\.250 or 1250"):
+        records_of([PAIR | {"strength": "1,250"}])
