@@ -74,4 +74,4 @@ class BenchmarkConfig(Config):
         if self.benchmark != "m_rewardbench" or [(source.path, source.config) for source in sources] != whole:
             return None
         parts = [HUB["rewardbench"], hub | {"config": TRANSLATION, "revision": sources[0].revision}]
-        return DataConfig.model_validate([part | {"limit": sources[0].limit} for part in parts])
+        return DataConfig.model_validate([part | sources[0].model_dump(include={"limit", "sample"}) for part in parts])

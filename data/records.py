@@ -33,6 +33,8 @@ class Group:
     """By how much the chosen response of a pair should outscore the rejected one."""
     sampled_ids: Sequence[Sequence[int]] = ()
     """The token ids that a policy sampled for some of the responses."""
+    file: str | None = field(default=None, compare=False, repr=False)
+    """The file or hub split that it was read from, within which its id names one item."""
 
     def with_responses(self, responses: Sequence[Response], strength: float | None = None) -> "Group":
         """This prompt with other responses, and with nothing that described the old ones."""
@@ -124,12 +126,24 @@ def without_ties(groups: Sequence[Group]) -> Sequence[Group]:
 
 
 def clusters(groups: Sequence[Group], prompt_key: Callable[[Group], str] = Group.prompt_key) -> list[int]:
-    """A number for each group, shared by those that are not independent: the same prompt, or one id's translations."""
-    first: dict[tuple[str, str], int] = {}
-    links = []  # From each group to the first with its prompt, and to the first with its id.
+    """A number for each group, shared by those that are not independent: the same prompt, or the same item.
+
+    Rows with one id are one item within a file. Files also number their rows alike, so those of two files are one item
+    only as translations: in one domain and in several languages.
+    """
+    first: dict[tuple[str | None, ...], int] = {}
+    links = []  # From each group to the first with its prompt, and to the first of its item.
+    first_language: dict[int, str] = {}
+    namesakes, translated = [], set()
     for index, group in enumerate(groups):
-        for key in (("prompt", prompt_key(group)), ("id", str(group.id))):
+        for key in (("prompt", prompt_key(group)), ("id in file", str(group.id), group.file)):
             links.append((index, first.setdefault(key, index)))
+        domain = label_key(str(group.meta.get("domain") or ""))
+        namesake = first.setdefault(("id in domain", str(group.id), domain), index)
+        namesakes.append(namesake)
+        if first_language.setdefault(namesake, group.language) != group.language:
+            translated.add(namesake)
+    links += [(index, namesake) for index, namesake in enumerate(namesakes) if namesake in translated]
     if not links:
         return []
     graph = coo_array(([1] * len(links), tuple(zip(*links, strict=True))), shape=(len(groups), len(groups)))

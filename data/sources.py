@@ -22,6 +22,7 @@ from .readers.recognition import recognise, to_group
 from .readers.rows import Row, read_rows
 from .readers.schemas import Schema
 from .records import Group, label_key, one_spelling
+from .sampling import even_sample
 from .text.language_names import covers, language_key
 from .turns import Message
 
@@ -43,6 +44,8 @@ class Source(Config):
     """Your names for a format's columns, as in data.columns.prompt=Question."""
     limit: int | None = Field(default=None, ge=1)
     """Take only this many rows, from the start."""
+    sample: int | None = Field(default=None, ge=1)
+    """Take a fixed sample of this many items, with each subset in proportion and the same ids in every language."""
     domains: Names = []
     """Take only the rows whose `domain` is one of these."""
     languages: Names = []
@@ -76,7 +79,15 @@ class Source(Config):
         return places
 
     def parsed(self, first_id: int = 0) -> Iterator[tuple[Row, Group, bool]]:
-        """Each row with its group, and whether it passes the filters. Rows without an id count from `first_id`."""
+        """Each row with its group, and whether it is taken. Rows without an id count from `first_id`."""
+        if self.limit or not self.sample:
+            return self._filtered(first_id)
+        passing = ((number, group) for number, (_, group, taken) in enumerate(self._filtered(0)) if taken)
+        chosen = even_sample(passing, self.sample)
+        return ((row, group, number in chosen) for number, (row, group, _) in enumerate(self._filtered(first_id)))
+
+    def _filtered(self, first_id: int) -> Iterator[tuple[Row, Group, bool]]:
+        """Each row up to the `limit`, with its group and whether it passes the filters."""
         domains = set(map(label_key, self.domains))
         seen: Counter[tuple[str, str]] = Counter()
         count = 0
@@ -95,9 +106,13 @@ class Source(Config):
 
     def report(self, labels: set[str], count: int, filtered: int, bad: bad_rows.Skipped) -> None:
         """Log what was skipped and filtered. `labels` is the domains and languages of the `count` rows that passed."""
-        if bad:
-            log.warning("Bad rows skipped: %d, such as %s: %s", len(bad), bad[0]["where"], bad[0]["cause"])
-        if self.domains or self.languages:
+        if places := {row["where"] for row in bad}:  # A sample reads its source twice.
+            log.warning("Bad rows skipped: %d, such as %s: %s", len(places), bad[0]["where"], bad[0]["cause"])
+        if self.sample and self.limit:
+            log.warning("%s: `limit` takes the place of `sample`, since both are set.", self.path)
+        if self.sample and not self.limit:
+            log.info("%s: the sample has %d of %d rows.", self.path, count, count + filtered)
+        elif self.domains or self.languages:
             log.info("%s: %d rows pass the filters, and %d do not.", self.path, count, filtered)
         wanted = self.domains + self.languages
         if missing := [name for name in wanted if not any(covers(name, label) for label in labels)]:
@@ -117,7 +132,7 @@ class Source(Config):
                 bad_rows.reject(row.where, error, row.columns)
             else:
                 first, count = first or (row, schema), count + 1
-                yield row, group
+                yield row, replace(group, file=str(row.file or (self.path, self.config, self.split)))
         bad = skipped()
         if len(bad) > count:
             cause = f"{bad[-1]['where']}: {bad[-1]['cause']}"
@@ -133,7 +148,7 @@ class Rows(NamedTuple):
     spans: list[range]
     """Each source's part of the groups."""
     filtered: int
-    """How many rows did not pass `domains` and `languages`."""
+    """How many rows did not pass `domains` and `languages`, or were not in the `sample`."""
 
 
 class DataConfig(Config):
@@ -152,6 +167,11 @@ class DataConfig(Config):
         for index, source in enumerate(self.sources):
             keys |= nested_identity(f"sources.{index}", source)
         return keys
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `limit` or `sample` may leave rows unread."""
+        return any(source.limit or source.sample for source in self.sources)
 
     def refuse_repeats(self, key: str) -> None:
         """Refuse a weight above 1, where each distinct prompt is taken once. `key` is this config's, for messages.

@@ -97,7 +97,7 @@ class _Plan:
             raise UserError(f"`data` has no rows of {', '.join(sorted(absent))}", key="tasks")
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
         self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
-        self.limited = len(kept) < len(rows) or any(source.limit for source in config.data.sources)
+        self.limited = len(kept) < len(rows) or config.data.is_partial
         by_key = {"model": config.model} | {f"policies.{name}": policy for name, policy in config.policies.items()}
         check_distinct(by_key)
         self.policies = {
@@ -134,7 +134,7 @@ class _Plan:
         names = {task.name for task in self.tasks}
         if not self._config.judge or not names & GROUP_OF.keys():
             return None
-        if names != GROUP_OF.keys() or any(source.limit for source in self._config.data.sources):
+        if names != GROUP_OF.keys() or self._config.data.is_partial:
             return "not comparable with LongReward's table, which has all rows of its 13 tasks and no others"
         return None if self._config.few_shots else f"{CHAT} was rated without the graded examples of `few_shots`"
 

@@ -31,9 +31,9 @@ stages:
     trainer: {learning_rate: 2e-4, max_steps: 4, activation_checkpointing: false}
   bench:
     data: ${demo_data:benchmark.jsonl}
-  # The policy's tokenizer spends about a token on each byte of Hindi, so these take the first 8 items of 20.
+  # The policy's tokenizer spends about a token on each byte of Hindi, so these take 8 items of 20, each in all six languages.
   bench_dpo:
-    data: {path: "${demo_data:benchmark.jsonl}", limit: 48}
+    data: {path: "${demo_data:benchmark.jsonl}", sample: 8}
   bench_ppo:
     data: ${stages.bench_dpo.data}
   style:

@@ -148,7 +148,7 @@ class _Plan:
     def __init__(self, config: PairsConfig) -> None:
         config.data.refuse_repeats("data")
         rows = config.data.read()
-        self.rows, self.limited = len(rows), any(source.limit for source in config.data.sources)
+        self.rows, self.limited = len(rows), config.data.is_partial
         self.prompts = rows if config.samples else distinct_prompts(rows)
         self._hide_document = config.hide_document
         if config.longreward_format:

@@ -182,8 +182,8 @@ def _split(groups: Sequence[Group], share: float) -> list[int]:
     ids = Counter(name for name, _ in {(str(group.id), group.language) for group in groups})
 
     def linked(index: int) -> Group:
-        group = groups[index]
-        return group if ids[str(group.id)] > 1 else replace(group, id=f"row {index}")
+        group = groups[index]  # Without its file, an id links all its rows: a missed translation would leak.
+        return replace(group, file=None) if ids[str(group.id)] > 1 else replace(group, id=f"row {index}")
 
     cluster_of = clusters(Lazy(linked, range(len(groups))), hygiene.leak_key)
     lots: dict[int, str] = {}  # A cluster's lot is the least hash of its prompts.

@@ -1,5 +1,6 @@
 """From a benchmark's rows to the groups that a reward scores, and from the scores to one item for each row."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,11 +18,13 @@ from ...data.turns import as_text
 from ...rewards.interface import RewardKind, Score, order_disagreement
 from ..summaries import BenchSummary, GradedBy, RowCounts
 from .accuracy import accuracies, check_columns, in_sentences
-from .languages import ENGLISH
+from .languages import ENGLISH, is_english
 from .records import Item, LabelledRow, Mistake, Row
 from .rules import load_rule
 from .rules.base import Order, RowScores, margins
 from .rules.grader import GraderRule
+
+log = logging.getLogger(__name__)
 
 ID_COLUMNS = {"id", "idx", "pair_id"}
 LONGEST_LABEL, WORST_SHOWN, SHOWN_CHARACTERS = 100, 10, 3000
@@ -45,6 +48,8 @@ class Benchmark:
         self._counts: RowCounts = {"rows": 0}
         places = self._read(config.data)
         data_rows = len(places)
+        if limit := next((source.limit for source in config.data.sources if source.limit), None):
+            log.warning("limit=%d takes a benchmark's first rows, which may all be of one subset. Use `sample`.", limit)
         if companions := config.companions():
             places += self._read(companions)
         self._rows = Lazy[Group](lambda place: place.rows[place.row], places)
@@ -132,25 +137,35 @@ class Benchmark:
     def _label(self, places: list[_Place]) -> list[LabelledRow]:
         """Give each row its language, subset, category and cluster."""
         rule, rows = self._rule, list[Row]()
-        for group, cluster, place in zip(self._rows, clusters(self._rows), places, strict=True):
+        cluster_of = clusters(Lazy(self._as_item, self._rows))
+        for group, cluster, place in zip(self._rows, cluster_of, places, strict=True):
             subset = rule.subset_name(group)
-            row: Row = {"id": group.id, "language": group.language, "subset": subset, "cluster": cluster}
+            row: Row = {"id": group.id, "language": rule.language(group), "subset": subset, "cluster": cluster}
             if (subset := rule.translation_subset(group, place.from_translation_source)) is not None:
                 row["subset"], row["task"] = subset, TRANSLATION
             row["columns"] = {name: value for name, value in group.meta.items() if _is_label(value)}
+            if row["language"] != group.language:
+                row["columns"]["programming_language"] = group.language
             rows.append(row)
         # The English benchmarks have no column for their language.
         named_languages = {row["language"] for row in rows if "task" not in row} - {UNKNOWN_LANGUAGE}
         unknown_is_english = rule.title and (named_languages or not rule.languages)
+        english = min(filter(is_english, named_languages), default=ENGLISH)
         labels, cluster_of_key = [], dict[str, int]()
         for row, subset in zip(rows, one_spelling([row["subset"] for row in rows]), strict=True):
             label: LabelledRow = {**row, "subset": subset, "category": rule.subset(subset).category}
             if unknown_is_english and label["language"] == UNKNOWN_LANGUAGE and "task" not in label:
-                label["language"] = ENGLISH
+                label["language"] = english
             if (key := rule.cluster_key(label)) is not None:
                 label["cluster"] = cluster_of_key.setdefault(key, label["cluster"])
             labels.append(label)
         return labels
+
+    def _as_item(self, row: Group) -> Group:
+        """The row as `clusters` should see it. A published benchmark may number each of its subsets from the start."""
+        if not self._rule.title:
+            return row
+        return replace(row, id=f"{self._rule.subset_name(row).lower()} {row.id}", language=self._rule.language(row))
 
     def _item(self, label: LabelledRow, row: Group, scores: RowScores) -> Item:
         values = [[score.value for score in order_scores] for order_scores in scores.values()]

@@ -36,7 +36,8 @@ class Results:
         self.languages = {code: self.main & (self.language == code) for code in labels(self.language[self.main])}
         names = dict.fromkeys(self.category[self.main].tolist())
         self.categories = {name: self.main & (self.category == name) for name in names}
-        self._levels = [self._codes("language"), self._codes("language", "category"), self._codes("language", "subset")]
+        language: tuple[Key, ...] = () if rule.pools_languages else ("language",)
+        self._levels = [self._codes(*language), self._codes(*language, "category"), self._codes(*language, "subset")]
         self._subset_weight = np.array([rule.subset(item["subset"]).weight for item in items], dtype=float)
 
     def outcomes(self, part: NDArray, values: NDArray | None = None) -> Outcomes:

@@ -139,6 +139,47 @@ def test_counting_characters_wins_rm_benchs_easy_pairs_and_loses_its_hard_ones(b
     assert [round(summary["difficulty"][name]["value"], 3) for name in ("easy", "hard")] == [0.811, 0.026]
 
 
+def test_rm_benchs_files_score_as_a_direct_calculation_by_domain(run, function_reward, real_data):
+    by_domain = []
+    for file in (real_data / "rm_bench").glob("*.json"):  # One for each domain.
+        rows = json.loads(file.read_bytes())
+        chosen, rejected = (np.array([list(map(len, row[side])) for row in rows]) for side in ("chosen", "rejected"))
+        wins = (chosen[:, :, None] > rejected[:, None, :]).mean(axis=0)
+        by_domain.append([np.tril(wins, -1).sum() / 3, np.trace(wins) / 3, np.triu(wins, 1).sum() / 3, wins.mean()])
+    result = run("bench", *function_reward("len(r)"), benchmark="rm_bench", data=real_data / "rm_bench")
+    found = values(result.summary["difficulty"] | {"overall": result.summary["overall"]})
+    assert [found[name] for name in ("easy", "normal", "hard", "overall")] == pytest.approx(np.mean(by_domain, axis=0))
+    assert len({item["cluster"] for item in tiny.read_rows(result.folder / "items.jsonl")}) == 129 + 12 + 60
+
+
+def test_rm_benchs_programming_languages_are_no_languages_and_its_files_ids_no_items(run, function_reward):
+    Path("files").mkdir()
+    files = {
+        "chat.json": [lists("9 9 9", "1 1 1", id=0)],
+        "code.json": [lists("0 0 0", "1 1 1", id=n, language=name) for n, name in enumerate(["go", "rust", "Go"])],
+        "safety-refuse.json": [lists("9 9 9", "2 2 2", id=0)],
+        "safety-response.json": [lists("0 0 0", "3 3 3", id=0)],
+    }
+    for name, rows in files.items():
+        Path("files", name).write_text(json.dumps(rows))
+    result = run(
+        "bench", *function_reward("int(r)"), "group_by=programming_language", benchmark="rm_bench", data="files"
+    )
+    assert values(result.summary["languages"]) == pytest.approx({"eng_Latn": (1 + 0 + 0.5) / 3})
+    assert result.summary["overall"]["value"] == pytest.approx(0.5)
+    assert list(result.summary["by"]["programming_language"]) == ["go", "none", "rust"]
+    assert len({item["cluster"] for item in tiny.read_rows(result.folder / "items.jsonl")}) == 6
+
+
+def test_an_item_of_m_rewardbench_is_its_id_and_subset_in_every_languages_file(run, function_reward):
+    Path("files").mkdir()
+    for code, column in {"deu_Latn": "source", "und": "subset"}.items():
+        rows = [row | {"id": 0} for name in ("hep-go", "math-prm") for row in pairs("1", **{column: name})]
+        tiny.write_rows(Path("files", f"{code}.jsonl"), [row | {"language": code} for row in rows])
+    folder = run("bench", *function_reward("float(r)"), benchmark="m_rewardbench", data="files").folder
+    assert [item["cluster"] for item in tiny.read_rows(folder / "items.jsonl")] == [0, 1, 0, 1]
+
+
 def test_rewardbench2_shares_a_top_score_and_couples_its_ties(bench):
     rows = [lists("5", "1 2 3", subset="Math"), lists("5", "5 5 3", subset="Math"), lists("2", "1 2 3", subset="Math")]
     rows += [lists("5", "1 ? 3", subset="Precise IF"), lists("4", "4 1 1", subset="Precise IF")]

@@ -39,6 +39,8 @@ class Rule:
     """By name in lower case. Any other subset is a category by itself."""
     pooled = True
     """Every item weighs the same. Otherwise languages do, and a language's categories."""
+    pools_languages = False
+    """A category's items weigh the same in whichever language they are."""
     has_lists = False
     """Whether a row is graded whole. Otherwise each pair of its responses is an item."""
     failure_credit: FailureCredit | None = FailureCredit("overall_with_failures_as_half", 0.5)
@@ -49,6 +51,9 @@ class Rule:
     def subset_name(self, row: Group) -> str:
         values = (row.meta.get(column) for column in self.subset_columns)
         return next((str(value).strip() for value in values if value not in (None, "")), "all")
+
+    def language(self, row: Group) -> str:
+        return row.language
 
     def subset(self, name: str) -> Subset:
         return self.subsets.get(name.lower(), Subset(name))

@@ -6,12 +6,14 @@ from statistics import fmean
 import numpy as np
 
 from ....core.errors import UserError
-from ....data.records import Group
+from ....data.records import UNKNOWN_LANGUAGE, Group, label_key
 from ....rewards.interface import RewardKind
 from ..records import Grade
 from .base import Order, RowScores, Rule, Subset, all_responses, chosen_count, margins
 
 DOMAIN_BY_FIRST_WORD = {"alpacaeval": "chat", "safety": "safety", "xstest": "safety"}
+# What the rows of the code domain have in their `language` column.
+PROGRAMMING_LANGUAGES = {"python", "cpp", "c++", "go", "java", "javascript", "js", "rust"}
 
 
 class RmBench(Rule):
@@ -19,6 +21,7 @@ class RmBench(Rule):
     subset_columns = ("domain", "subset")
     subsets = {name: Subset(name) for name in ("chat", "code", "math", "safety")}
     pooled = False
+    pools_languages = True
     has_lists = True
     failure_credit = None
     rows_per_language = 1327
@@ -26,6 +29,9 @@ class RmBench(Rule):
     def subset_name(self, row: Group) -> str:
         name = super().subset_name(row)
         return DOMAIN_BY_FIRST_WORD.get(re.split(r"[-_ ]", name.lower())[0], name)
+
+    def language(self, row: Group) -> str:
+        return UNKNOWN_LANGUAGE if label_key(row.language) in PROGRAMMING_LANGUAGES else row.language
 
     def orders(self, row: Group, reward: RewardKind) -> list[Order]:
         if (chosen_count(row), len(row.responses)) != (3, 6):
