@@ -1,7 +1,8 @@
 """What a row says about its responses: preferences, rankings, and each annotator's own verdict."""
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json, TypeAdapter, Validation
 
 from ..core.errors import UserError, explain
 from ..core.store import Lazy
-from .records import Group
+from .records import Group, column_key
 
 NO_DOMAIN = "none"
 
@@ -39,7 +40,21 @@ _NUMBERS = TypeAdapter(list[float], config=ConfigDict(allow_inf_nan=False))
 
 def value_of(group: Group, column: str) -> Any:
     """The value of a column that is kept in `meta`, whatever the case and spacing of its name."""
-    return next((value for name, value in group.meta.items() if name.strip().lower() == column), None)
+    return next((value for name, value in group.meta.items() if column_key(name) == column), None)
+
+
+def margin_of(columns: Mapping[str, Any]) -> float | None:
+    """The number in a `margin` column, if there is one."""
+    return next((number_in(value) for name, value in columns.items() if column_key(name) == "margin"), None)
+
+
+def number_in(value: Any) -> float | None:
+    """The finite number that a value is or spells, or else None."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
 
 
 def domain_of(group: Group) -> str:
@@ -55,7 +70,14 @@ def comparisons(group: Group) -> list[Comparison]:
 
 
 def unread_columns(group: Group) -> str:
-    """Advice for a row that reads as a bare prompt, where it has enough other columns to hold a pair."""
+    """Advice for a row without a preference, where its other columns may hold one."""
+    if group.liked is not None:
+        return "Thumbs on single responses are for `sft`, which learns the liked ones"
+    if group.responses and value_of(group, "response_a") is not None:
+        return (
+            "`response_a` and `response_b` have no `winner`. If a column says which is better, as a, b or tie, name it "
+            "as data.columns.winner=NAME"
+        )
     if group.responses or len(group.meta) < 2 or "query" in group.meta:  # A document's question has a known format.
         return ""
     return (

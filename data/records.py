@@ -105,6 +105,11 @@ def label_key(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().strip(" .")
 
 
+def column_key(name: str) -> str:
+    """A column's name in lower case, with underscores between its words."""
+    return "_".join(name.lower().replace("-", " ").split())
+
+
 def one_spelling(labels: Sequence[str], key: Callable[[str], str] = label_key) -> list[str]:
     """Give labels that differ only in how they were typed, such as `Chat` and `chat`, their commonest form."""
     commonest: dict[str, str] = {}

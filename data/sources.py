@@ -16,11 +16,11 @@ from ..core.config import STAGE_REFERENCE, Config, nested_identity
 from ..core.errors import UserError, under_key
 from ..core.files import digest
 from ..core.store import Lazy, stored, subset
+from .formats.schema import Schema
 from .labels import as_pairs, domain_of
 from .readers.completion import completed
 from .readers.recognition import recognise, to_group
 from .readers.rows import Row, read_rows
-from .readers.schemas import Schema
 from .records import Group, label_key, one_spelling
 from .sampling import even_sample
 from .text.language_names import covers, language_key

@@ -53,7 +53,7 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     batch_size: int = Field(default=64, ge=1)
     """Pairs and ranked lists in each optimiser step, over all processes."""
     loss: Literal["scaled", "plain", "margin"] = "scaled"
-    """Bradley-Terry: `scaled` by each pair's strength, `plain`, or with the strength as a `margin` to exceed."""
+    """Bradley-Terry: `scaled` by a pair's strength, `plain`, or with its `margin` (else its strength) to exceed."""
     use_ties: bool = False
     """Train on ties too, towards equal scores."""
     centring: float = Field(default=0, ge=0)
@@ -68,6 +68,10 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     @property
     def removes_style(self) -> bool:
         return self.rebalance or self.style_term
+
+    @property
+    def uses_margin(self) -> bool:
+        return self.loss == "margin"
 
 
 class BradleyTerry(Objective):
@@ -107,8 +111,7 @@ class BradleyTerry(Objective):
             style = [term for row in batch for term in self.style.of(row.index)]
             styled = scores + upload(torch.tensor(style, dtype=scores.dtype), scores.device)
         chosen, rejected = styled[pairs.better], styled[pairs.worse]
-        m = torch.ones_like(pairs.strength) if config.loss == "plain" else pairs.strength
-        preference = partial(LOSSES[config.loss], m=m)
+        preference = partial(LOSSES[config.loss], m=self._m(batch, pairs))
         if config.soft_labels:
             shares = [support(self._groups[row.index]) for row in batch]
             p = upload(torch.tensor([1.0 if share is None else share for share in shares]), scores.device)
@@ -119,6 +122,17 @@ class BradleyTerry(Objective):
         if config.centring:
             loss = loss + config.centring * losses.centring(scores[pairs.better], scores[pairs.worse])
         return loss
+
+    def _m(self, batch: list[Tokenised], pairs: Comparisons) -> Tensor:
+        """[comparisons]: the m of the loss. It is the strength, except for a plain loss or a row's own margin."""
+        if self._config.loss == "plain":
+            return torch.ones_like(pairs.strength)
+        if not self._config.uses_margin:
+            return pairs.strength
+        given = [self._groups[row.index].margin for row in batch]
+        by_row = torch.tensor([torch.nan if margin is None else margin for margin in given], dtype=torch.float32)
+        margins = upload(by_row, pairs.strength.device)[pairs.row]
+        return torch.where(margins.isnan(), pairs.strength, margins)
 
     def _label(self, row: Tokenised) -> list[Comparison]:
         label = comparisons(self._groups[row.index])

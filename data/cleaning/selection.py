@@ -16,6 +16,7 @@ from ..records import Group, clusters
 from ..sources import DataConfig, Rows, repeated
 from ..text.style_features import FEATURES, Feature
 from . import hygiene
+from .loss_columns import unused_columns
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,11 @@ class SelectionConfig(Config):
     def removes_style(self) -> bool:
         """Whether anything uses `style_features`."""
         return self.rebalance
+
+    @property
+    def uses_margin(self) -> bool:
+        """Whether the loss takes a row's `margin`."""
+        return False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -124,6 +130,8 @@ def select(config: SelectionConfig) -> Selection:
         raise UserError(f"no row is left to train on, after {describe(counts)}", key="data")
     if note:
         log.warning(note)
+    with under_key("data"):
+        note = " ".join(filter(None, [note, unused_columns(groups, config.uses_margin)])) or None
     train = subset(groups, config.data.mixture(rows, reasons))
     left_out = [LeftOutRow(id=groups[index].id, reason=reason) for index, reason in sorted(reasons.items())]
     balanced = config.style_features if config.rebalance else ()

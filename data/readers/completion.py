@@ -8,10 +8,10 @@ from typing import Any
 
 from ...core import bad_rows
 from ...core.store import stored
+from ..formats.preferences import ResponseLists
 from .recognition import recognise
 from .rows import Row, read_rows
 from .samples import prompt_id_of
-from .schemas import ResponseLists
 
 RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_filtered)?\b", re.IGNORECASE)
 

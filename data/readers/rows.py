@@ -14,7 +14,7 @@ from ...core.bad_rows import ColumnsError
 from ...core.errors import UserError, first_line
 from ..records import label_key
 from .arrow import TOOL_COLUMNS, arrow_rows
-from .recognition import COLUMNS, CONDITIONAL_COLUMNS, tidy_columns
+from .recognition import KNOWN_COLUMNS, tidy_columns
 from .tables import table_rows, typed, with_decimal_points
 
 TEXT_SUFFIXES = tuple(kind + packed for kind in (".jsonl", ".json", ".csv", ".tsv") for packed in ("", ".gz"))
@@ -22,7 +22,7 @@ WORKBOOKS, SHEETS = (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *WORKBOOKS)
 # Files that a folder of data may hold, and that must not be passed over in silence.
 OTHER_DATA_SUFFIXES = (*SHEETS, ".arrow")
-HEADINGS = COLUMNS | {name for names in CONDITIONAL_COLUMNS.values() for name in names} | {"text"}
+HEADINGS = KNOWN_COLUMNS | {"text"}
 LARGEST_ROW, DEEPEST = 64 * 10**6, 64
 TOO_LARGE, TOO_DEEP = f"has more than {LARGEST_ROW:,} characters", f"is nested more than {DEEPEST} levels deep"
 HIDDEN = re.compile(r"(^|/)(\.|~\$)")  # Excel keeps ~$NAME beside a workbook that is open.

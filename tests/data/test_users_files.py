@@ -205,7 +205,7 @@ PAIR = {"prompt": [USER], "chosen": "yes", "rejected": "no", "strength": 1}
         ({"instruction": "Q", "input": "", "chosen": "yes", "rejected": "no"}, PAIR),
         ({"question": "Why so?", "chosen": "Why so? Yes", "rejected": "Why so? No"}, {"chosen": " Yes"}),
         ({"prompt": "Q", "completion": "yes"}, {"responses": ["yes"]}),
-        ({"prompt": "Q", "completion": "no", "label": False}, {"responses": []}),
+        ({"prompt": "Q", "completion": "no", "label": False}, {"responses": ["no"], "label": False}),
     ],
 )
 def test_formats_of_other_projects(row, expected):
@@ -231,9 +231,9 @@ def test_formats_of_other_projects(row, expected):
             {"prompt": '["Q"]', "response_a": "[null]", "response_b": '["c"]', "winner": "a"},
             "response_a: has a",
         ),
-        ({"instruction": "Q", "input": "R", "chosen": "It is so.", "rejected": "It is not."}, "Say which column"),
+        ({"question": "Q", "input": "R", "chosen": "It is so.", "rejected": "It is not."}, "Say which column"),
         ({"chosen": "The cat", "rejected": "The dog"}, "no `prompt`"),
-        ({"conversations": [said("function_call", "{}")]}, "`role` is not one of"),
+        ({"conversations": [said("function_call", "{}")]}, "no function name"),
     ],
 )
 def test_what_is_ambiguous_is_named(row, cause):

@@ -109,6 +109,8 @@ def test_openrlhf_text_is_read_back_through_the_policys_template(scorer):
 def test_a_failure_is_null_in_score_and_an_error_in_get_reward(function_reward):
     with served.in_thread(*function_reward("meta.get('label') if r else None")) as url:
         assert call(f"{url}/score", {"prompt": "Q", "responses": ["a", ""], "label": 3})[1]["scores"] == [3, None]
+        sides = {"prompt": "Q", "response_a": "", "response_b": "b", "label": 3}
+        assert call(f"{url}/score", sides)[1]["scores"] == [None, 3]
         body = {"query": ["Qa", "Qb"], "prompts": ["Q", "Q"], "labels": [1, 2]}
         assert call(f"{url}/get_reward", body)[1]["rewards"] == [1, 2]
         status, reply = call(f"{url}/get_reward", body | {"query": ["Qa", "Q"]})

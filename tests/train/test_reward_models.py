@@ -130,6 +130,18 @@ def test_each_loss_on_pairs_ties_soft_labels_and_ranked_lists(run, scorer, tmp_p
     assert run("dpo", model=tiny.save(tmp_path / "policy"), data=lists).summary["lists"] == 1
 
 
+def test_a_margin_column_is_the_margin_and_another_loss_says_that_it_is_unused(run, scorer):
+    pair = {"prompt": "Q", "chosen": "yes", "rejected": "no"}
+    data = tiny.write_rows(Path("margin.jsonl"), [pair | {"margin": 3.0}, pair | {"prompt": "T", "strength": 2}])
+    plain = served.plain_score(scorer)
+    q, t = (plain(conversation(prompt, "yes")) - plain(conversation(prompt, "no")) for prompt in "QT")
+    result = run("rm", "loss=margin", model=scorer, data=data)
+    (metrics,) = tiny.read_rows(result.folder / "metrics.jsonl")
+    assert metrics["loss"] == pytest.approx((nll(q - 3) + nll(t - 2)) / 2, abs=1e-5)
+    assert "note" not in result.summary
+    assert "does not use `margin`" in run("rm", model=scorer, data=data).summary["note"]
+
+
 @pytest.fixture
 def dirty(tmp_path):
     rows = tiny.preference_rows(9)
