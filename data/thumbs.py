@@ -9,9 +9,22 @@ from .records import column_key, label_key
 THUMB_COLUMNS = ("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked", "desirable")
 # In these a number may be 1 star of 5 and a text may be a comment, so only a word for a thumb is one.
 OPINION_COLUMNS = ("feedback", "rating", "vote")
-UP = "true yes y up upvote good like liked positive desirable helpful accepted chosen + 👍"
-DOWN = "false no n down downvote bad dislike disliked negative undesirable unhelpful rejected - 👎"
-WORDS: dict[str, bool] = dict.fromkeys(UP.split(), True) | dict.fromkeys(DOWN.split(), False)
+UP = {"true", "yes", "y", "up", "upvote", "good", "like", "liked", "positive", "desirable", "helpful", "👍"}
+DOWN = {
+    "false",
+    "no",
+    "n",
+    "down",
+    "downvote",
+    "bad",
+    "dislike",
+    "disliked",
+    "negative",
+    "undesirable",
+    "unhelpful",
+    "👎",
+}
+WORDS = {word: word in UP for word in UP | DOWN}
 NUMBERS = {1: True, 0: False, -1: False}
 # The "thumbs" of "thumbs_up", the colons of ":+1:", and an emoji's skin tone and variation selector.
 DECORATION = re.compile("thumbs?[ _-]?|:|[\U0001f3fb-\U0001f3ff\ufe0f]")

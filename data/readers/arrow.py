@@ -35,9 +35,20 @@ def arrow_rows(batches: Iterable[Any], tool_columns: Collection[str] = TOOL_COLU
             for name in tools:
                 row[name] = _as_json(row[name], nested.get(name))
                 schemas |= _schemas(row[name])
+            request_tools = _tools_of_request(row.get("input"), nested.get("input"))
+            schemas |= _schemas(request_tools)
             for name in nested.keys() - tools:
                 row[name] = _with_calls_restored(row[name], nested[name], schemas)
+            if request_tools:
+                row["input"]["tools"] = request_tools
             yield row
+
+
+def _tools_of_request(request: Any, kind: Any) -> Any:
+    """The tools in the `input` of OpenAI's preferences, as they were written, or None."""
+    if isinstance(request, dict) and request.get("tools"):
+        return _as_json(request["tools"], kind.field("tools").type)
+    return None
 
 
 def _with_calls_restored(value: Any, kind: Any, schemas: Schemas) -> Any:

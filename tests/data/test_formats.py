@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tiny
 
@@ -213,6 +215,17 @@ def test_openais_tools_and_swifts_other_conversation():
     assert group_of(row | {"input": {"messages": ASKED, "tools": TOOLS, "parallel_tool_calls": True}}).tools == TOOLS
     pair = group_of({"messages": [*ASKED, *TOOL_USE], "rejected_messages": [*ASKED, assistant(ALPS)]})
     assert (pair.prompt, pair.responses, pair.strength) == (ASKED, (TOOL_USE, ALPS), 1)
+
+
+def test_openais_tools_survive_parquet():
+    rows = []
+    for name, argument in {"tide": "port", "parcel": "code"}.items():
+        tool = {"name": name, "parameters": {"type": "object", "properties": {argument: {"type": "string"}}}}
+        calling = [assistant("", tool_calls=[call(name, **{argument: "7Q"})])]
+        request = {"messages": ASKED, "tools": [{"type": "function", "function": tool}]}
+        rows.append({"input": request, "preferred_output": calling, "non_preferred_output": [assistant(ALPS)]})
+    pq.write_table(pa.Table.from_pylist(rows), "rows.parquet")
+    assert list(DataConfig.model_validate("rows.parquet").read()) == read(*rows)
 
 
 def test_content_parts_with_values_and_loss_weights():
