@@ -2,11 +2,10 @@
 
 import copy
 import itertools
-import os
 import re
 from collections.abc import Container, Sequence
 from typing import Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -94,7 +93,7 @@ def _choices(argument: str, multirun: bool) -> list[Override]:
 
 def _encoded(text: str) -> str:
     pattern = FOREIGN if CALL.search(text) else f"{FOREIGN}|{CALL_SIGNS}"
-    return re.sub(pattern, lambda found: "".join(f"%{byte:02X}" for byte in os.fsencode(found[0])), text)
+    return re.sub(pattern, lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%"), text)
 
 
 def _decoded(value: Any) -> Any:
@@ -102,7 +101,7 @@ def _decoded(value: Any) -> Any:
         return list(map(_decoded, value))
     if isinstance(value, dict):
         return {_decoded(name): _decoded(item) for name, item in value.items()}
-    return os.fsdecode(unquote_to_bytes(value)) if isinstance(value, str) else value
+    return unquote(value, errors="surrogatepass") if isinstance(value, str) else value
 
 
 def _replacing_part(recipe: dict[str, Any], key: str, given: Container[str]) -> dict[str, Any]:
