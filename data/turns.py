@@ -31,6 +31,18 @@ class Turn:
         """The reasoning in a think block, and then the answer."""
         return f"{THINK}\n{self.reasoning}\n{END_THINK}\n\n{self.answer}" if self.reasoning else self.answer
 
+    def as_response(self) -> Response:
+        """The turn as text, or as a message if it calls tools or could not be read back from its text."""
+        if not self.tool_calls and END_THINK not in self.reasoning:
+            return self.inline()
+        fields = {"reasoning_content": self.reasoning, "tool_calls": list(self.tool_calls)}
+        return [{"role": "assistant", "content": self.answer} | {key: value for key, value in fields.items() if value}]
+
+
+def is_learnt(message: Message) -> bool:
+    """Whether a message of a response is trained on: it is the assistant's, and does not have a `weight` of 0."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
 
 def reasoning_field(message: Message) -> str:
     return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")

@@ -96,8 +96,3 @@ class Judge:
 
         with self.meter.recorded(run):
             yield from unless_failing(results, errors_of, self.config.patience, self._key, forget)
-
-
-def without_reasoning(text: str) -> str:
-    """What follows a think block. The template may have opened the block, and a cut-off reply never closes it."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]

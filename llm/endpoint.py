@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from ..core.caching.cache import ReplyCache, cache_key
 from ..core.config import OPERATIONAL
 from ..core.errors import UserError
+from ..data.turns import reasoning_field
 from .background import result_of, together
 from .server import RequestError, Server, ServerConfig
 from .spending import Meter, SpendingConfig, rough_tokens
@@ -50,6 +51,8 @@ class Completion:
     error: str | None = None
     key: str = ""
     """Its place in the cache."""
+    reasoning: str = ""
+    """What a server sent in a field of its own. Other reasoning is in the text."""
 
 
 class Endpoint:
@@ -106,7 +109,8 @@ class Endpoint:
                 usage.get("prompt_tokens") or prompt_tokens,
                 usage.get("completion_tokens") or rough_tokens(completion.text),
             )
-            self._cache.put(key, {"text": completion.text, "finished": completion.finished})
+            reasoning = {"reasoning": completion.reasoning} if completion.reasoning else {}
+            self._cache.put(key, {"text": completion.text, "finished": completion.finished} | reasoning)
             return replace(completion, key=key)
 
     async def _neutral_sampling(self) -> dict[str, Any]:
@@ -120,15 +124,17 @@ class Endpoint:
 
 
 def _completion(reply: Any) -> Completion:
-    """Read a server's reply. Reasoning that comes in a field or a part of its own is left out."""
+    """Read a server's reply. Reasoning that comes as a part of the content is left out."""
     try:
         choice = reply["choices"][0]
         content, reason = choice["message"].get("content") or "", choice.get("finish_reason")
         parts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
-        text = "".join(parts)
+        # JSON can hold half of a surrogate pair, which no file can.
+        text, reasoning = (
+            value.encode(errors="replace").decode() for value in ("".join(parts), reasoning_field(choice["message"]))
+        )
     except (LookupError, TypeError, AttributeError) as error:
         raise RequestError("the server's reply holds no message") from error
     if reason in ("abort", "error"):
         raise RequestError(f"the server ended the reply with `{reason}`")
-    # JSON can hold half of a surrogate pair, which no file can.
-    return Completion(text.encode(errors="replace").decode(), reason not in ENDED_EARLY)
+    return Completion(text, reason not in ENDED_EARLY, reasoning=reasoning)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .asking import VERDICT, Judge, JudgeSettings, Question, Reply, without_reasoning
+from ..data.turns import as_text
+from .asking import VERDICT, Judge, JudgeSettings, Question, Reply
 from .background import result_of
 from .endpoint import Endpoint
 from .local_judge import LocalJudge
 from .spending import Forecast, Usage, forecast_usage, rough_tokens
 
-__all__ = ["VERDICT", "Judge", "JudgeConfig", "Question", "Reply", "filler", "without_reasoning"]
+__all__ = ["VERDICT", "Judge", "JudgeConfig", "Question", "Reply", "filler"]
 
 
 class JudgeConfig(JudgeSettings):
@@ -55,7 +56,7 @@ class ServedJudge(Judge):
             for question in questions
         ]
         completions = await self._endpoint.complete(requests, attempt)
-        return [Reply(without_reasoning(reply.text), reply.finished, reply.error, reply.key) for reply in completions]
+        return [Reply(as_text(reply.text), reply.finished, reply.error, reply.key) for reply in completions]
 
 
 class PretendJudge(Judge):

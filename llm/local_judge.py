@@ -8,13 +8,14 @@ from functools import cached_property
 import torch
 
 from ..core.caching.cache import cache_key
+from ..data.turns import as_text
 from ..models.chat.template import ChatTemplate
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy
 from ..models.passes import TokenGroup
 from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, tokens_that_fit
 from ..models.sampling.sampler import Sampler, SampleRequest
-from .asking import VERDICT, Judge, JudgeSettings, Question, Reply, without_reasoning
+from .asking import VERDICT, Judge, JudgeSettings, Question, Reply
 
 VERDICT_CUE = "\nVerdict: [["
 VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
@@ -42,7 +43,7 @@ class LocalJudge(Judge):
             self.meter.cached += len(replies)
             missing = {key: question for key, question in zip(keys, questions, strict=True) if key not in replies}
             replies |= await self._answer(missing, temperature, attempt)
-        return [replace(replies[key], text=without_reasoning(replies[key].text), key=key) for key in keys]
+        return [replace(replies[key], text=as_text(replies[key].text), key=key) for key in keys]
 
     def _cache_key(self, question: Question, temperature: float, attempt: int) -> str:
         asked = (question.messages, question.verdicts, question.reply_start, question.room)
@@ -75,8 +76,9 @@ class LocalJudge(Judge):
             await asyncio.sleep(0)  # Where an interruption takes effect.
             async with self.meter.reserving(sum(sizes[key] for key in keys)):
                 for key, (response,) in zip(keys, self._sampler.sample([requests[key] for key in keys]), strict=True):
-                    text, finished = self._chat.decode(response)
-                    replies[key] = Reply(questions[key].reply_start + text, finished, guided=self.config.guided)
+                    written, finished = self._chat.decode(response, requests[key].prompt)
+                    text = questions[key].reply_start + as_text(written, reasoning=True)
+                    replies[key] = Reply(text, finished, guided=self.config.guided)
                     self.meter.usage.add(len(requests[key].prompt), len(response))
             rated = [key for key in keys if questions[key].verdicts]
             for key, value in zip(rated, self._weigh([(questions[key], replies[key]) for key in rated]), strict=True):

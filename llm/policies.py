@@ -21,7 +21,7 @@ from ..data.messages import openai_messages
 from ..data.readers.rows import SUFFIXES
 from ..data.readers.samples import read_samples
 from ..data.records import Group, Sample
-from ..data.turns import as_text
+from ..data.turns import Response, Turn, as_text
 from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName, local_or_served
 from ..models.loading.placement import default_device
@@ -30,7 +30,7 @@ from ..models.sampling.cut_off import warn_if_cut_off
 from ..models.sampling.generation import SamplingConfig, derived_seed, sample_in_batches
 from ..models.sampling.sampler import Sampler
 from .background import in_order
-from .endpoint import Endpoint, EndpointConfig
+from .endpoint import Completion, Endpoint, EndpointConfig
 from .server import unless_failing
 from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Forecast, Usage, forecast_usage, rough_tokens
 
@@ -85,6 +85,11 @@ class Policy:
             raise UserError("chat_template and stop_tokens must be set at the server", key=f"{key}.url")
         if config.url and max_length and not config.tokenizer:
             raise UserError("is required to hold a served model's prompts to `max_length`", key=f"{key}.tokenizer")
+
+    @property
+    def reasoning_field(self) -> str | None:
+        """The field in which the policy's chat template takes reasoning, if that is known and it has one."""
+        return self._chat.reasoning_field if self._chat else None
 
     def check(self, prompts: Sequence[Group], limited: bool = False) -> None:
         """Refuse a wrong file, server or template before any policy samples. `limited`: some prompts were not read."""
@@ -197,8 +202,9 @@ class Policy:
         ]
         sampled = sample_in_batches(sampler, requests, self._sampling.cache_tokens)
         samples = []
-        for tokens, responses in zip(prompts, sampled, strict=True):
-            samples.append([Sample(*chat.decode(response), tokens.truncated) for response in responses])
+        for group, tokens, responses in zip(groups, prompts, sampled, strict=True):
+            decode = partial(chat.decode, prompt=tokens.prompt, tools=group.tools)
+            samples.append([Sample(*decode(ids), tokens.truncated, ids=ids.tolist()) for ids in responses])
         return samples
 
     def _shortened(self, group: Group) -> tuple[Group, bool]:
@@ -223,7 +229,13 @@ class Policy:
         # One request for each sample, since some servers ignore `n`.
         requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
         completions = await self._endpoint.complete(requests)
-        return [Sample(completion.text, completion.finished, truncated, completion.error) for completion in completions]
+        return [Sample(_response(reply), reply.finished, truncated, reply.error) for reply in completions]
+
+
+def _response(completion: Completion) -> Response:
+    if not completion.reasoning.strip():
+        return completion.text
+    return Turn(completion.text.strip(), completion.reasoning.strip()).as_response()
 
 
 def _errors_of(samples: list[Sample]) -> list[str | None]:

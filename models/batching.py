@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .passes import TokenGroup, shares_prompts
+from .passes import Branch, TokenGroup, shares_prompts
 
 DEFAULT_TOKENS = 4096
 
@@ -62,15 +62,15 @@ def infer(
     compute: Callable[[nn.Module, Sequence[TokenGroup]], Sequence[Tensor] | Tensor],
     budget: int = DEFAULT_TOKENS,
 ) -> list[list[Tensor]]:
-    """`compute`'s result for each response of each group, in input order.
+    """`compute`'s result for each branch of each group, in input order.
 
     Groups that have the same prompt compute it once, and equal responses to it get exactly equal results.
     """
     shared = shares_prompts(model)
     work = []
     for group in _one_group_per_prompt(groups):
-        parts = _parts(group.responses, len(group.prompt), budget, shared)
-        work += [TokenGroup(group.prompt, part) for part in parts]
+        parts = _parts(group.branches(), len(group.prompt), budget, shared)
+        work += [TokenGroup.of(group.prompt, part) for part in parts]
     results: dict[tuple[bytes, bytes], Tensor] = {}
     for indices in pack(work, budget, shared):
         batch = [work[index] for index in indices]
@@ -82,16 +82,16 @@ def infer(
 
 def _one_group_per_prompt(groups: Sequence[TokenGroup]) -> list[TokenGroup]:
     """Merge the groups that have the same prompt, and keep each of its different responses once."""
-    merged: dict[bytes, tuple[Tensor, dict[bytes, Tensor]]] = {}
+    merged: dict[bytes, tuple[Tensor, dict[bytes, Branch]]] = {}
     for group in groups:
-        _, responses = merged.setdefault(_key(group.prompt), (group.prompt, {}))
-        responses |= {_key(response): response for response in group.responses}
-    return [TokenGroup(prompt, list(responses.values())) for prompt, responses in merged.values()]
+        _, branches = merged.setdefault(Branch(group.prompt).as_bytes(), (group.prompt, {}))
+        branches |= {branch.as_bytes(): branch for branch in group.branches()}
+    return [TokenGroup.of(prompt, list(branches.values())) for prompt, branches in merged.values()]
 
 
 def _response_keys(group: TokenGroup) -> list[tuple[bytes, bytes]]:
-    prompt = _key(group.prompt)
-    return [(prompt, _key(response)) for response in group.responses]
+    prompt = Branch(group.prompt).as_bytes()
+    return [(prompt, branch.as_bytes()) for branch in group.branches()]
 
 
 def _on_the_cpu(values: Sequence[Tensor] | Tensor) -> list[Tensor]:
@@ -101,22 +101,18 @@ def _on_the_cpu(values: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return [part.view(value.shape) for part, value in zip(parts, values, strict=True)]
 
 
-def _parts(responses: Sequence[Tensor], prompt_tokens: int, budget: int, shared: bool) -> list[list[Tensor]]:
+def _parts(responses: Sequence[Branch], prompt_tokens: int, budget: int, shared: bool) -> list[list[Branch]]:
     """Split one prompt's responses into parts that bound a pass's memory.
 
     Each part computes the prompt again, so a shared prompt's part may hold as many tokens as the prompt has.
     """
-    parts: list[list[Tensor]] = []
+    parts: list[list[Branch]] = []
     room = 0
     for response in responses:
-        cost = len(response) if shared else prompt_tokens + len(response)
+        cost = len(response.ids) + (0 if shared else prompt_tokens)
         if cost > room:
             parts.append([])
             room = max(budget, prompt_tokens) if shared else budget
         parts[-1].append(response)
         room -= cost
     return parts
-
-
-def _key(ids: Tensor) -> bytes:
-    return ids.cpu().int().numpy().tobytes()

@@ -10,8 +10,8 @@ import inspect
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from peft import PeftModel
@@ -28,14 +28,63 @@ from .verification import is_causal, why_not_shared
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+
+class Branch(NamedTuple):
+    """Tokens that follow a prompt."""
+
+    ids: Tensor
+    mask: Tensor | None = None
+    """True at the tokens that count, which are those that the assistant writes. None is all of them."""
+
+    def trained(self, per_token: Tensor) -> Tensor:
+        """Those of the values [tokens] that are at a token which counts."""
+        return per_token if self.mask is None else per_token[self.mask]
+
+    def as_bytes(self) -> bytes:
+        """The ids and the mask, as a key."""
+        ids = self.ids.cpu().int()
+        return (ids if self.mask is None else torch.where(self.mask, ids, ~ids)).numpy().tobytes()
+
 
 @dataclass(frozen=True)
 class TokenGroup:
-    """Token ids, each a 1-D tensor of at least one token."""
+    """Token ids, each a 1-D tensor of at least one token. Each of `responses` directly follows the prompt."""
 
     prompt: Tensor
     responses: Sequence[Tensor]
     truncated: bool = False
+    masks: Sequence[Tensor | None] = ()
+    """For each of `responses`, the `mask` of its branch. Only tokens that count get a log-probability."""
+    branch_counts: Sequence[int] = ()
+    """How many of `responses` in a row are one reply of several turns, if the template rewrites its earlier turns."""
+
+    @classmethod
+    def of(cls, prompt: Tensor, branches: Sequence[Branch], branch_counts: Sequence[int] = ()) -> "TokenGroup":
+        masks = [branch.mask for branch in branches]
+        return cls(
+            prompt,
+            [branch.ids for branch in branches],
+            masks=masks if any(mask is not None for mask in masks) else (),
+            branch_counts=branch_counts if any(count > 1 for count in branch_counts) else (),
+        )
+
+    def branches(self) -> list[Branch]:
+        return list(map(Branch, self.responses, self.masks or [None] * len(self.responses)))
+
+    def by_reply(self, values: Sequence[T]) -> list[list[T]]:
+        """Gather a value for each branch into a list for each reply. Most replies have one branch."""
+        remaining = iter(values)
+        return [list(islice(remaining, count)) for count in self.branch_counts or [1] * len(values)]
+
+    def trained_lengths(self) -> list[int]:
+        """The tokens that count in each reply."""
+        lengths = [len(branch.trained(branch.ids)) for branch in self.branches()]
+        return list(map(sum, self.by_reply(lengths)))
+
+    def reply_count(self) -> int:
+        return len(self.branch_counts or self.responses)
 
     def lengths(self) -> list[int]:
         return [len(self.prompt), *map(len, self.responses)]
@@ -75,13 +124,22 @@ def shares_prompts(model: nn.Module) -> bool:
 
 
 def token_logprobs(model: nn.Module, groups: Sequence[TokenGroup], temperature: float = 1.0) -> list[Tensor]:
-    """log π(token | what precedes it): an fp32 tensor for each response, in order over all the groups."""
+    """log π(token | what precedes it): an fp32 tensor for each response, in order over all the groups.
+
+    A response with a mask has values for the tokens that count alone.
+    """
     return logprobs_and_states(model, groups, temperature)[0]
 
 
 def response_logprobs(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
-    """[responses]: the log-probability of each whole response, which is the sum over its tokens."""
-    return torch.stack([tokens.sum() for tokens in token_logprobs(model, groups)])
+    """[replies]: the log-probability of each whole reply, which is the sum over its tokens that count."""
+    lengths = [length for group in groups for length in group.trained_lengths()]
+    return torch.stack([tokens.sum() for tokens in torch.cat(token_logprobs(model, groups)).split(lengths)])
+
+
+def trained_ids(groups: Sequence[TokenGroup]) -> list[Tensor]:
+    """The ids that count in each response, in order over all the groups."""
+    return [branch.trained(branch.ids) for branch in _branches(groups)]
 
 
 def logprobs_and_states(
@@ -89,7 +147,7 @@ def logprobs_and_states(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`token_logprobs`, and for each response the hidden states [tokens, size] from which its tokens are predicted."""
     hf_model = unwrapped(model)
-    responses = [response for group in groups for response in group.responses]
+    responses = trained_ids(groups)
     if shares_prompts(model):
         states = response_states(model, groups)
         logprobs = chunked_logprobs(hf_model, states, upload(torch.cat(responses), states.device), temperature, measure)
@@ -101,17 +159,16 @@ def logprobs_and_states(
 
 
 def response_states(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
-    """[tokens, size]: a decoder's last hidden state before each response token, in order over all the groups."""
+    """[tokens, size]: a decoder's last hidden state before each token that counts, in order over all the groups."""
     hf_model = unwrapped(model)
     if shares_prompts(model):
         # The prompt's last token comes before the first of each response.
         kept = []
-        for prompt_end, start, length in _response_spans(groups):
-            kept += [prompt_end, *range(start, start + length - 1)]
+        for (prompt_end, start, length), branch in zip(_response_spans(groups), _branches(groups), strict=True):
+            kept += branch.trained(torch.tensor([prompt_end, *range(start, start + length - 1)])).tolist()
         return _shared_states(hf_model, groups, kept)
     rows = hf_model.base_model(**_padded_rows(hf_model, groups), use_cache=False).last_hidden_state
-    spans = [(len(group.prompt) - 1, len(response)) for group in groups for response in group.responses]
-    return torch.cat([row[first : first + length] for row, (first, length) in zip(rows, spans, strict=True)])
+    return torch.cat([row[columns] for row, columns in zip(rows, _predicting_columns(groups), strict=True)])
 
 
 def sequence_scores(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
@@ -156,13 +213,23 @@ def _plain_logits_and_states(hf_model: Any, groups: Sequence[TokenGroup]) -> tup
         inputs["logits_to_keep"] = width - min(len(group.prompt) for group in groups) + 1
     with hf_model.get_output_embeddings().register_forward_pre_hook(lambda _, states: head_inputs.append(states[0])):
         logits = forward(hf_model, **inputs, use_cache=False).logits
-    lengths = [(len(group.prompt), len(response)) for group in groups for response in group.responses]
-    kept_width, spans = logits.shape[1], []  # There are logits for the last `kept_width` columns.
-    for row, (prompt_tokens, response_tokens) in enumerate(lengths):
-        first = row * kept_width + prompt_tokens - 1 - (width - kept_width)
-        spans.append(torch.arange(first, first + response_tokens))
-    places = torch.cat(spans)
+    kept_width = logits.shape[1]  # There are logits for the last `kept_width` columns.
+    by_row = enumerate(_predicting_columns(groups))
+    places = torch.cat([row * kept_width + columns - (width - kept_width) for row, columns in by_row])
     return logits.flatten(0, 1)[places], head_inputs[0].flatten(0, 1)[places]
+
+
+def _branches(groups: Sequence[TokenGroup]) -> list[Branch]:
+    return [branch for group in groups for branch in group.branches()]
+
+
+def _predicting_columns(groups: Sequence[TokenGroup]) -> list[Tensor]:
+    """For each response in a row of its own: the columns from which its tokens that count are predicted."""
+    columns = []
+    for group in groups:
+        first = len(group.prompt) - 1
+        columns += [branch.trained(first + torch.arange(len(branch.ids))) for branch in group.branches()]
+    return columns
 
 
 def _response_spans(groups: Sequence[TokenGroup]) -> list[tuple[int, int, int]]:

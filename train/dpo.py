@@ -81,6 +81,8 @@ class DpoConfig(AlignmentConfig, PreferenceConfig):
     """λ, the weight of the cross-entropy on the chosen response. 0 is plain DPO, and the default with `simpo`."""
     ce_reduction: Literal["mean", "sum"] = "mean"
     """The cross-entropy's `mean` over the step's chosen tokens, or its `sum` over each response's."""
+    reasoning: bool = True
+    """Train on the responses' reasoning too. false leaves it out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -150,12 +152,12 @@ class Dpo(Objective):
         rewards = log_pi - upload(log_ref, log_pi.device)
         if not self._loss.per_token:
             return rewards
-        lengths = [len(response) for row in rows for response in row.tokens.responses]
+        lengths = [length for row in rows for length in row.tokens.trained_lengths()]
         return rewards / upload(torch.tensor(lengths), log_pi.device)
 
     def _reference(self, part: str, index: int, row: Tokenised) -> Tensor:
         """[responses]: a row's log π_ref, which is 0 for a loss without a reference."""
-        responses = len(row.tokens.responses)
+        responses = row.tokens.reply_count()
         return self._log_ref[part][index, :responses] if self._loss.has_reference else torch.zeros(responses)
 
     def _label(self, row: Tokenised) -> list[Comparison]:
@@ -176,7 +178,8 @@ class Dpo(Objective):
 
 def _chosen_tokens(row: Tokenised, label: list[Comparison]) -> float:
     """The length of the chosen response, as a mean over the row's comparisons."""
-    return sum(len(row.tokens.responses[comparison.better]) for comparison in label) / len(label)
+    lengths = row.tokens.trained_lengths()
+    return sum(lengths[comparison.better] for comparison in label) / len(label)
 
 
 def _check_best(config: DpoConfig) -> None:
@@ -189,7 +192,7 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> Training
     if not has_checkpoint(run):  # A run that an earlier release began goes on.
         _check_best(config)
     args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length)
+    chat = ChatTemplate(config.model, config, config.max_length, reasoning=config.reasoning)
     if config.reference:
         check_same_tokens(config.reference, chat)
     whole_lists = keeps_lists_whole(run, config.resume_from)
@@ -206,6 +209,7 @@ def dry_run(config: DpoConfig) -> dict[str, Any]:
     _check_best(config)
     workload = Workload(
         lambda chat: PairData.of(select(config), chat.for_policy, lists=True).train.pairs,
+        reasoning=config.reasoning,
         reference=config.reference_model if config.measures_against_reference else None,
         rewards=config.monitor.rewards(),
     )

@@ -237,7 +237,9 @@ def findings(summary: Any) -> Findings:
 
 def dry_run(config: GenrmConfig) -> dict[str, Any]:
     """A request counts as its pair, without the instructions."""
-    workload = Workload(lambda chat: PairData.of(select(config), chat.for_policy).train.pairs, sampling=config.sampling)
+    workload = Workload(
+        lambda chat: PairData.of(select(config), chat.for_policy).train.pairs, reasoning=False, sampling=config.sampling
+    )
     return plan(config, workload)
 
 

@@ -13,7 +13,7 @@ from ..core.errors import UserError
 from ..core.files import write_jsonl
 from ..data.records import Group, Sample
 from ..data.text.segmentation import words
-from ..data.turns import as_messages, as_text
+from ..data.turns import Message, Turn, as_messages, as_text, without_reasoning
 
 # Why a prompt gave no pair, in the order in which they are tested.
 Reason = Literal["too_few_finished", "too_few_scores", "identical", "ties", "no_length_match", "small_gap"]
@@ -62,9 +62,10 @@ def choose(samples: Sequence[Sample], scores: Sequence[float | None], rules: Pai
     return best if gaps[best] >= rules.min_gap or isclose(gaps[best], rules.min_gap) else "small_gap"
 
 
-def write_pairs(folder: Path, pairs: Sequence[Group], longreward_format: bool) -> None:
+def write_pairs(folder: Path, pairs: Sequence[Group], longreward_format: bool, reasoning_field: str | None) -> None:
+    """`reasoning_field` is where the policy's chat template takes reasoning, if not in the content."""
     write_jsonl(folder / "pairs.jsonl", (pair.to_row() for pair in pairs))
-    write_jsonl(folder / "pairs.trl.jsonl", map(_for_trl, pairs))
+    write_jsonl(folder / "pairs.trl.jsonl", (_for_trl(pair, reasoning_field) for pair in pairs))
     if longreward_format:
         write_jsonl(folder / "pairs.longreward.jsonl", map(_for_longreward, pairs))
 
@@ -77,12 +78,22 @@ def check_longreward_format(prompts: Sequence[Group]) -> None:
             )
 
 
-def _for_trl(pair: Group) -> dict[str, Any]:
+def _for_trl(pair: Group, reasoning_field: str | None) -> dict[str, Any]:
     """A row with both responses as messages. TRL cannot join a prompt in messages to a response in text."""
-    chosen, rejected = map(as_messages, pair.responses)
+    chosen, rejected = (_with_field(as_messages(response), reasoning_field) for response in pair.responses)
     return {"prompt": pair.prompt, "chosen": chosen, "rejected": rejected} | (
         {"tools": pair.tools} if pair.tools else {}
     )
+
+
+def _with_field(messages: list[Message], field: str | None) -> list[Message]:
+    """The messages with their reasoning in this field. gpt-oss's template would take a think block for the answer."""
+    moved = []
+    for message in messages:
+        if field and message["role"] == "assistant" and (reasoning := Turn.of(message).reasoning):
+            message = as_messages(without_reasoning([message]))[0] | {field: reasoning}
+        moved.append(message)
+    return moved
 
 
 def _for_longreward(pair: Group) -> dict[str, Any]:

@@ -167,7 +167,7 @@ class _Plan:
 
         def group(index: int) -> Group:
             texts = [sample.text for sample in candidates[index]]
-            whole = replace(self.prompts[index], responses=texts, strength=None)
+            whole = self.prompts[index].with_responses(texts)
             return whole.without_document() if self._hide_document else whole
 
         return Lazy(group, indices)
@@ -215,9 +215,11 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
 
     def as_group(index: int) -> Group:
         prompt, (chosen, rejected, scores) = prompts[index], made[index]
-        return replace(prompt, responses=[chosen.text, rejected.text], strength=1, meta=prompt.meta | scores)
+        pair = prompt.with_responses([chosen.text, rejected.text], strength=1)
+        sampled_ids = [sample.ids for sample in (chosen, rejected) if sample.ids]
+        return replace(pair, meta=prompt.meta | scores, sampled_ids=sampled_ids)
 
-    write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format)
+    write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format, plan.policy.reasoning_field)
     summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(prompts), **counts}
     if config.samples:
         summary["samples_past_limit"] = plan.policy.past_limit
@@ -310,7 +312,8 @@ def _scored_row(row_id: int | str, sample: Sample, score: Score) -> dict[str, An
     row = {"id": row_id, "response": sample.text, "score": score.value, "error": score.error}
     if sample.finished is not None:
         row |= {"finished": sample.finished, "prompt_truncated": sample.truncated}
-    return row | {"scored_truncated": score.truncated} | score.detail
+    row |= {"scored_truncated": score.truncated} | score.detail
+    return row | {"sampled_ids": sample.ids} if sample.ids else row
 
 
 class _ScoreTally:

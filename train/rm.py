@@ -64,6 +64,8 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     """Add a term for length and markdown to each score in training, so that the model need not learn them."""
     freeze_embeddings: bool = False
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
+    reasoning: bool = False
+    """Show the model each response's reasoning too. Saved with the model."""
 
     @property
     def removes_style(self) -> bool:
@@ -78,7 +80,7 @@ class BradleyTerry(Objective):
     """The mean loss over a step's rows. A ranked list's is the mean over its comparisons."""
 
     def __init__(self, config: RmConfig, data: PairData, max_length: int) -> None:
-        self.rows, self.metadata = data.train.pairs, ModelMetadata(max_length=max_length)
+        self.rows, self.metadata = data.train.pairs, ModelMetadata(max_length=max_length, reasoning=config.reasoning)
         self.held_out = data.held_out and HeldOut(data.held_out, _held_out_scores)
         self.style = StyleTerm(data.train.groups, config.style_features) if config.style_term else None
         self._config, self._groups = config, data.train.groups
@@ -195,7 +197,7 @@ class KeepBest(TrainerCallback):
 
 def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
     args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length, scorer=True)
+    chat = ChatTemplate(config.model, config, config.max_length, scorer=True, reasoning=config.reasoning)
     selection = config.selection(run)
     if config.soft_labels and all(support(group) is None for group in selection.train):
         raise UserError("no row of `data` has an `individual_preference`", key="soft_labels")
@@ -238,7 +240,7 @@ def dry_run(config: RmConfig) -> dict[str, Any]:
     def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
         return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
 
-    return plan(config, Workload(rows, scorer=True))
+    return plan(config, Workload(rows, scorer=True, reasoning=config.reasoning))
 
 
 JOB = Job(

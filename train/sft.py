@@ -2,20 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 from transformers import set_seed
 
 from ..core import ranks
-from ..core.errors import UserError
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
-from ..core.store import Lazy
-from ..data.cleaning.selection import describe
-from ..data.records import Group, clusters
+from ..data.records import clusters
 from ..data.sources import DataConfig
 from ..models.chat.template import ChatTemplate
 from ..models.experts import Routers
@@ -28,6 +24,7 @@ from ..models.passes import (
     response_logprobs,
     response_states,
     shares_prompts,
+    trained_ids,
     unwrapped,
 )
 from ..models.uploads import upload
@@ -36,8 +33,9 @@ from . import losses
 from .dry_run.plan import Workload, plan
 from .engine.config import TrainConfig
 from .engine.inference import values_by, values_of_rows
-from .engine.tokenised import Tokenised, tokenise
+from .engine.tokenised import Tokenised
 from .engine.trainer import Engine, Objective, Terms, sum_by_example
+from .examples import Examples
 from .summary import TrainingSummary, counted, last_steps, with_interval
 
 log = logging.getLogger(__name__)
@@ -51,59 +49,14 @@ class SftConfig(TrainConfig):
 
     eval_data: DataConfig | None = None
     """Held-out rows, whose loss is measured after training and as trainer.eval_strategy asks."""
+    turns: Literal["last", "all"] = "last"
+    """The assistant's turns that are learnt: those after the `last` user message, or `all`."""
+    reasoning: bool = True
+    """Learn the responses' reasoning too. false leaves it out."""
 
     @property
     def validates(self) -> bool:
         return bool(self.eval_data)
-
-
-class Examples:
-    """Each response of each row as tokens, or for a preference the chosen one. Ties are left out and counted."""
-
-    def __init__(self, key: str, data: DataConfig, chat: ChatTemplate) -> None:
-        rows, ties = data.read(), 0
-        self.row_of: list[int] = []
-        responses: list[int] = []
-        for index, row in enumerate(rows):
-            if not row.responses:
-                raise UserError(f"row {row.id} has no response to learn from", key=key)
-            ties += row.strength == 0
-            learnt = len(row.responses) if row.strength is None else int(row.strength > 0)
-            self.row_of += [index] * learnt
-            responses += range(learnt)
-        if not responses:
-            raise UserError("every pair is a tie", key=key)
-
-        def with_one_response(example: int) -> Group:
-            row = rows[self.row_of[example]]
-            return replace(row, responses=[row.responses[responses[example]]])
-
-        self.groups = Lazy(with_one_response, range(len(responses)))
-        self.tokenised = tokenise(key, self.groups, chat.for_policy)
-        sizes = [(example.tokens.longest(), example.tokens.truncated) for example in self.tokenised]
-        self._longest, truncated = max(length for length, _ in sizes), sum(is_cut for _, is_cut in sizes)
-        self.counts = {"rows": len(rows), "responses": len(responses), "ties": ties, "truncated": truncated}
-        log.info("%s: %s", key, describe(self.counts))
-
-    def joined(self, indices: Sequence[int], budget: int) -> list[Tokenised]:
-        """These examples, with those of one row as one group, as far as that takes no more memory.
-
-        A group stays within `budget` tokens, or within the longest example if that is longer.
-        """
-        groups: list[Tokenised] = []
-        for index in sorted(indices):
-            example = self.tokenised[index]
-            if groups and self.row_of[groups[-1].index] == self.row_of[index]:
-                earlier = groups[-1].tokens
-                both = TokenGroup(earlier.prompt, [*earlier.responses, *example.tokens.responses])
-                # Truncation may have given them different prompts.
-                if torch.equal(earlier.prompt, example.tokens.prompt) and sum(both.lengths()) <= max(
-                    budget, self._longest
-                ):
-                    groups[-1] = replace(groups[-1], tokens=both)
-                    continue
-            groups.append(example)
-        return groups
 
 
 class Sft(Objective):
@@ -133,9 +86,8 @@ class Sft(Objective):
             log.info("A row's logits are computed all at once, since this model's head is of its own kind.")
 
     def step(self, engine: Engine, indices: list[int]) -> None:
-        budget = engine.config.micro_batch_tokens
-        examples = self._train.joined(indices, budget) if self._joins_rows else [self.rows[index] for index in indices]
-        tokens = sum(len(response) for example in examples for response in example.tokens.responses)
+        examples = self._train.groups_of(indices, self._joins_rows)
+        tokens = sum(sum(example.tokens.trained_lengths()) for example in examples)
         routers = self._routers
 
         def terms(batch: list[Tokenised]) -> Terms:
@@ -151,6 +103,10 @@ class Sft(Objective):
         engine.accumulate(examples, terms, self._packed)
         engine.record({"num_tokens": engine.state.num_input_tokens_seen}, is_total=True)
 
+    def largest_group(self, row: Tokenised) -> TokenGroup:
+        groups = self._train.groups_of([row.index], self._joins_rows)
+        return max((group.tokens for group in groups), key=lambda tokens: sum(tokens.lengths()))
+
     def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
         if not self._chunks_logits:
             return torch.cat(logprobs_and_states(model, groups, measure=_token_figures)[0])
@@ -163,7 +119,7 @@ class Sft(Objective):
         """The mean over all held-out response tokens."""
         assert self._held_out is not None
         rows, log_pi = self._held_out.tokenised, values_by(engine, engine.model, response_logprobs)
-        lengths = [len(row.tokens.responses[0]) for row in rows]
+        lengths = [sum(row.tokens.trained_lengths()) for row in rows]
         sums = values_of_rows(engine, "validation pass", rows, log_pi)
         means = [-total / length for (total,), length in zip(sums, lengths, strict=True)]
         return mean(means, clusters(self._held_out.groups), lengths)
@@ -171,7 +127,7 @@ class Sft(Objective):
 
 def _figures_in_chunks(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
     states = response_states(model, groups)
-    targets = upload(torch.cat([response for group in groups for response in group.responses]), states.device)
+    targets = upload(torch.cat(trained_ids(groups)), states.device)
     return chunked_logprobs(unwrapped(model), states, targets, 1, _token_figures)
 
 
@@ -183,11 +139,15 @@ def _token_figures(logits: Tensor, targets: Tensor, temperature: float) -> Tenso
     return torch.stack([logprobs_of(logits, targets, temperature), entropy, is_likeliest.float()], 1)
 
 
+def _examples(key: str, data: DataConfig, config: SftConfig, chat: ChatTemplate) -> Examples:
+    return Examples(key, data, chat, config.turns == "all", config.micro_batch_tokens)
+
+
 def sft(config: SftConfig, run: RunFolder) -> TrainingSummary:
     args = config.training_arguments(run.path)
-    chat = ChatTemplate(config.model, config, config.max_length)
-    train = Examples("data", config.data, chat)
-    held_out = config.eval_data and Examples("eval_data", config.eval_data, chat)
+    chat = ChatTemplate(config.model, config, config.max_length, reasoning=config.reasoning)
+    train = _examples("data", config.data, config, chat)
+    held_out = config.eval_data and _examples("eval_data", config.eval_data, config, chat)
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16)
     objective = Sft(model, train, held_out)
@@ -207,7 +167,10 @@ def findings(summary: TrainingSummary) -> Findings:
 
 
 def dry_run(config: SftConfig) -> dict[str, Any]:
-    return plan(config, Workload(lambda chat: Examples("data", config.data, chat).tokenised))
+    def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
+        return _examples("data", config.data, config, chat).tokenised
+
+    return plan(config, Workload(rows, reasoning=config.reasoning))
 
 
 JOB = Job(

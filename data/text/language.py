@@ -5,7 +5,7 @@ from functools import cache
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from ..records import Group
-from ..turns import as_text
+from ..turns import Response, as_text
 from .segmentation import words
 from .style_features import MARKDOWN
 
@@ -15,7 +15,7 @@ CHARACTERS_READ = 2000
 NEAR_THE_LIKELIEST = 0.25
 
 
-def in_prompts_language(group: Group, response: str) -> bool | None:
+def in_prompts_language(group: Group, response: Response) -> bool | None:
     """Whether the response is in the language of the query, or else of the user's last message.
 
     None where either has too little prose to tell.

@@ -12,7 +12,18 @@ from ...eval.findings import caveats, findings, interval, number, sentences
 from ...eval.wording import counted
 from ...stats.intervals import Estimate
 
-COUNTS_SHOWN = ("documents", "rows", "pairs", "lists", "ties", "duplicates", "prompts", "responses", "steps")
+COUNTS_SHOWN = (
+    "documents",
+    "rows",
+    "pairs",
+    "lists",
+    "ties",
+    "disliked",
+    "duplicates",
+    "prompts",
+    "responses",
+    "steps",
+)
 
 
 def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:

@@ -4,8 +4,8 @@ import copy
 import inspect
 import logging
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -15,32 +15,33 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from ...core.config import Config, Fingerprint
 from ...core.context import current_context
-from ...core.errors import UserError, first_line
+from ...core.errors import UserError
 from ...core.files import digest, file_fingerprint, read_json, write_json
 from ...data.records import Group
-from ...data.turns import Message, Response, as_messages
+from ...data.turns import Message, Response, Turn, as_messages, as_text, without_reasoning
 from ..loading.hub import is_trusted, not_loaded
 from ..loading.locations import METADATA_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
-from ..passes import TokenGroup
+from ..passes import Branch, TokenGroup
 from ..sampling.branch_cache import common_prefix
+from .branching import Brancher, Fork, as_group
+from .endings import Endings
+from .parsing import PROMPT_TOKENS, ResponseParser
+from .rendering import ANSWER, ANSWERED, ASKED, QUESTION, Renderer, TemplateFault
+from .skeleton import Tools
 from .text_encoder import SEAM, TextEncoder
 from .truncation import fit
 
 log = logging.getLogger(__name__)
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
-# How much of a prompt's end is tokenised again with each response. No token reaches further back.
-CONTEXT_CHARACTERS = 256
-CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 OTHER_USE_OF_CLOCK = re.compile(r"strftime_now(?!\s+is\s)")
-PROBE = Group("template check", [{"role": "user", "content": "QUESTIONTEXT"}], ["ANSWERTEXT"])
-LIBRARIES = ("prefloop", "transformers", "tokenizers", "jinja2")
+PROBE = Group("template check", [ASKED], [ANSWER])
+LIBRARIES = ("prefloop", "transformers", "tokenizers", "jinja2", "trl")
 
 _is_quiet = ContextVar("is_quiet", default=False)
 
@@ -53,10 +54,6 @@ def _template_fingerprint(template: str) -> str:
     return digest(template) if template == "plain" or _is_jinja(template) else file_fingerprint(template)
 
 
-def _without_tool_calls(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls"}
-
-
 class ChatConfig(Config):
     chat_template: Annotated[str | None, Fingerprint(_template_fingerprint)] = None
     """In place of the model's own template: a Jinja file, Jinja text, or `plain`. Saved with the model."""
@@ -64,6 +61,8 @@ class ChatConfig(Config):
     """Variables for the template, such as enable_thinking. Saved with the model."""
     stop_tokens: list[str] = []
     """Tokens that end a response, beside the model's own. Saved with the model."""
+    keep_tokens: list[str] = []
+    """Special tokens that stay tokens within a message, where any other is spelt out as text. Saved with the model."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +91,8 @@ class Encoder:
         """A hash of all that the tokens depend on apart from the group, or None where that is not known."""
         try:
             # In a clone, the code changes while the version stays.
-            sources = [
-                Path(inspect.getfile(part)).read_bytes() for part in (ChatTemplate, TextEncoder, fit, Group, *self.code)
-            ]
+            files = [*sorted(Path(__file__).parent.glob("*.py")), *map(inspect.getfile, (Group, Turn, *self.code))]
+            sources = [Path(file).read_bytes() for file in files]
         except OSError:
             return None
         versions = [found.version for name in LIBRARIES for found in distributions(name=name)]
@@ -112,9 +110,13 @@ class ChatTemplate:
         max_length: int | None = None,
         scorer: bool = False,
         now: datetime | None = None,
+        reasoning: bool | None = None,
     ) -> None:
-        """`now` is the date for templates that write one. Within a run it is by default that of its first start."""
-        self._now = now or current_context().started or datetime.now()
+        """`now` is the date for templates that write one. Within a run it is by default that of its first start.
+
+        `reasoning` is whether responses keep theirs. By default they do, but for a scorer that was trained without.
+        """
+        now = now or current_context().started or datetime.now()
         config, metadata, base = config or ChatConfig(), read_metadata(name), adapter_base(name)
         self.name = name
         self._base = base or name
@@ -134,34 +136,43 @@ class ChatTemplate:
         self._set_template(config.chat_template, scorer)
         self.template_kwargs = metadata.chat_template_kwargs | config.chat_template_kwargs
         self.stop_tokens = list(dict.fromkeys([*metadata.stop_tokens, *config.stop_tokens]))
-        if unknown := [token for token in self.stop_tokens if token not in self.tokenizer.get_vocab()]:
-            raise UserError(f"{unknown[0]!r} is not one token of {name}", key="stop_tokens")
+        self.keep_tokens = list(dict.fromkeys([*metadata.keep_tokens, *config.keep_tokens]))
+        for key, tokens in (("stop_tokens", self.stop_tokens), ("keep_tokens", self.keep_tokens)):
+            if unknown := [token for token in tokens if token not in self.tokenizer.get_vocab()]:
+                raise UserError(f"{unknown[0]!r} is not one token of {name}", key=key)
         self._window = self._window_of(model_config)
         self.max_length: int = max_length or metadata.max_length or self._window
         if self.max_length > self._window:
             raise UserError(
                 f"{self.max_length} is more than the {self._window} tokens that {name} can read", key="max_length"
             )
-        self._has_shortened = False
-
-        added = self.tokenizer.added_tokens_decoder
-        self._special = {index: token.content for index, token in added.items() if token.special}
-        names = [re.escape(token) for token in self._special.values() if len(token) > 1]
-        self._special_pattern = re.compile("|".join(names) or r"(?!)")
-        probe = self._render(PROBE, PROBE.responses[0])
-        if PROBE.prompt[0]["content"] not in probe or str(PROBE.responses[0]) not in probe:
+        self.reasoning = (metadata.reasoning or not scorer) if reasoning is None else reasoning
+        self._events: set[str] = set()
+        self._renderer = Renderer(self.tokenizer, self.template_kwargs, now, self.keep_tokens)
+        with self._faults_of(PROBE):
+            probe = self._renderer.apply([ASKED, ANSWERED], None, opens_turn=False)
+        if QUESTION not in probe or ANSWER not in probe:
             raise UserError("it does not write the content of `messages`", key="chat_template")
 
     @property
     def for_policy(self) -> Encoder:
-        """The prompt as it is given for sampling, and each response as its continuation to the end of the turn."""
-        return Encoder(self, lambda group: self.fit(group, self._policy_tokens, self.max_length)[1], ("policy",))
+        """The prompt as it is given for sampling, and each response as what the model would write after it."""
+        return self._fitting(self._policy_tokens, "policy")
+
+    @property
+    def for_all_turns(self) -> Encoder:
+        """As `for_policy`, with the assistant's earlier turns as a part of each response."""
+        return self._fitting(lambda group: self._policy_tokens(_from_first_turn(group)), "all turns")
+
+    @property
+    def for_implicit_reward(self) -> Encoder:
+        """As `for_policy`, without a line break after an end of turn, which a policy never samples."""
+        return self._fitting(partial(self._policy_tokens, spaced=False), "implicit reward")
 
     @property
     def for_scorer(self) -> Encoder:
         """Each whole conversation as `apply_chat_template` tokenises it, split after the start that they share."""
-        fitted = partial(self.fit, encode=self._scorer_tokens, limit=self.max_length, scorer=True)
-        return Encoder(self, lambda group: fitted(group)[1], ("scorer",))
+        return self._fitting(self._scorer_tokens, "scorer", scorer=True)
 
     def for_prompts(self, new_tokens: int) -> Encoder:
         """`for_sampling`, as an encoder of many groups."""
@@ -174,15 +185,26 @@ class ChatTemplate:
         """
         template = self.tokenizer.chat_template
         named = template if isinstance(template, dict) else {"default": template}
-        templates = {name: self._dated(text) for name, text in named.items()}
+        templates = {name: self._renderer.dated(text) for name, text in named.items()}
         tokenizer = self._text.fingerprint()
         if tokenizer is None or any(map(OTHER_USE_OF_CLOCK.search, templates.values())):
             return None
-        return digest(repr((tokenizer, templates, self.template_kwargs, sorted(self.stop_ids), self.max_length)))
+        tokens = sorted(self.stop_ids), self.keep_tokens, getattr(self.tokenizer, "response_template", None)
+        return digest(repr((tokenizer, templates, self.template_kwargs, tokens, self.max_length)))
+
+    def shown(self, group: Group) -> Group:
+        """The group as this model is to get it, which may be without the reasoning of its responses."""
+        if self.reasoning:
+            return group
+        answers = list(map(without_reasoning, group.responses))
+        if answers != list(group.responses) and self._is_first("reasoning"):
+            message = "Row %s has reasoning, which is left out for %s, as in all rows. The key `reasoning` keeps it."
+            log.info(message, group.id, self.name)
+        return replace(group, responses=answers)
 
     def length(self, group: Group) -> int:
         """The tokens of the prompt with its longest response, as a reward model would read them whole."""
-        texts = [self._render(group, response) for response in group.responses or [None]]
+        texts = [self._render(group, response) for response in self.shown(group).responses or [None]]
         return max(map(len, self._text.conversations(self._render(group, None), texts)))
 
     def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
@@ -208,8 +230,7 @@ class ChatTemplate:
 
     def warn_of_shortening(self, row_id: int | str) -> None:
         """Warn that a row was shortened, unless this template has warned before."""
-        if not self._has_shortened:
-            self._has_shortened = True
+        if self._is_first("shortened"):
             advice = "split them, or use a model with a longer window"
             if self.max_length < self._window:
                 advice = f"raise max_length, to at most {self._window}"
@@ -218,7 +239,7 @@ class ChatTemplate:
 
     def prompt_ids(self, messages: list[Message], reply_start: str = "") -> Tensor:
         """The ids of a prompt, never truncated, whose reply has already begun with `reply_start`."""
-        return self.encode(self._render(replace(PROBE, prompt=messages), None) + self._as_text(reply_start))
+        return self.encode(self._render(replace(PROBE, prompt=messages), None) + self._renderer.literal(reply_start))
 
     def prompt_text(self, group: Group) -> str:
         """The prompt's text as other programs template it, with special tokens in messages left as they are."""
@@ -228,25 +249,22 @@ class ChatTemplate:
         return self._text.encode(text)
 
     def continuation(self, before: str, text: str) -> Tensor:
-        """The ids of `text` after `before`, such that no token spans the two."""
-        start, joint = self.encode(before), self.encode(before + text)
-        return joint[len(start) :] if common_prefix(start, joint) == len(start) else self.encode(text)
+        return self._text.continuation(before, text)
 
-    def decode(self, response: Tensor) -> tuple[str, bool]:
-        """A sampled response's text, and whether it came to its end and was not cut off."""
-        finished = int(response[-1]) in self.stop_ids
-        ids = response[:-1] if finished else response
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False), finished
+    def decode(self, ids: Tensor, prompt: Tensor | None = None, tools: Tools = None) -> tuple[Response, bool]:
+        """A sampled response, and whether it came to its end. Without a `prompt`, it followed a user's message."""
+        prompt_end = (self._usual_prompt if prompt is None else prompt)[-PROMPT_TOKENS:]
+        return self._parser.parse(prompt_end.tolist(), ids.tolist(), tools), int(ids[-1]) in self.stop_ids
 
-    @cached_property
+    @property
     def stop_ids(self) -> frozenset[int]:
-        """Every end-of-sequence id that the model names, the template's end of turn, and the user's stop tokens."""
-        ids = [self.tokenizer.eos_token_id, *self.tokenizer.convert_tokens_to_ids(self.stop_tokens)]
-        for file in ("generation_config.json", "config.json"):
-            named = read_json(path).get("eos_token_id") if (path := model_file(self._base, file)) else None
-            ids += named if isinstance(named, list) else [named]
-        ids += [token for token in self.encode(self._end_of_turn).tolist() if token in self._special][:1]
-        return frozenset(token for token in ids if token is not None)
+        """Every end-of-sequence id that the model names, the template's ends of turn, and the user's stop tokens."""
+        return self._endings.stop_ids
+
+    @property
+    def reasoning_field(self) -> str | None:
+        """The field of a message in which this template takes its reasoning, if it has one."""
+        return self._renderer.reasoning_field
 
     @property
     def can_stop_thinking(self) -> bool:
@@ -276,7 +294,11 @@ class ChatTemplate:
             {name: defaults + text for name, text in template.items()} if named else defaults + template
         )
         tokenizer.save_pretrained(folder)
-        chat_settings = {"chat_template_kwargs": self.template_kwargs, "stop_tokens": self.stop_tokens}
+        chat_settings = {
+            "chat_template_kwargs": self.template_kwargs,
+            "stop_tokens": self.stop_tokens,
+            "keep_tokens": self.keep_tokens,
+        }
         write_json(folder / METADATA_FILE, metadata.model_dump() | chat_settings)
 
     def _set_template(self, template: str | None, scorer: bool) -> None:
@@ -287,7 +309,9 @@ class ChatTemplate:
             template = "plain"
         if template is not None:
             file = PLAIN_TEMPLATE if template == "plain" else Path(template).expanduser()
-            self.tokenizer.chat_template = template if _is_jinja(template) else file.read_text(encoding="utf-8-sig")
+            text = template if _is_jinja(template) else file.read_text(encoding="utf-8-sig")
+            if text != self.tokenizer.chat_template:
+                self.tokenizer.chat_template, self.tokenizer.response_template = text, None  # They go together.
 
     def _window_of(self, model_config: Any) -> int:
         window = getattr(model_config, "max_position_embeddings", None) or self.tokenizer.model_max_length
@@ -299,30 +323,76 @@ class ChatTemplate:
             window = min(window, self.tokenizer.model_max_length)
         return window
 
-    def _policy_tokens(self, group: Group) -> TokenGroup:
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _endings(self) -> Endings:
+        ids = [self.tokenizer.eos_token_id, *self.tokenizer.convert_tokens_to_ids(self.stop_tokens)]
+        for file in ("generation_config.json", "config.json"):
+            named = read_json(path).get("eos_token_id") if (path := model_file(self._base, file)) else None
+            ids += named if isinstance(named, list) else [named]
+        return Endings(self.tokenizer, self._renderer, ids)
+
+    @cached_property
+    def _parser(self) -> ResponseParser:
+        return ResponseParser(self.tokenizer, self._renderer, self.stop_ids, self.keep_tokens)
+
+    @cached_property
+    def _brancher(self) -> Brancher:
+        return Brancher(self._renderer, self._endings, self._text)
+
+    @cached_property
+    def _usual_prompt(self) -> Tensor:
+        return self.prompt_ids(PROBE.prompt)
+
+    def _fitting(self, encode: Callable[[Group], TokenGroup], kind: str, scorer: bool = False) -> Encoder:
+        def fitted(group: Group) -> TokenGroup:
+            return self.fit(self.shown(group), encode, self.max_length, scorer)[1]
+
+        return Encoder(self, fitted, (kind, self.reasoning))
+
+    def _policy_tokens(self, group: Group, spaced: bool = True) -> TokenGroup:
         prompt = self._render(group, None)
-        texts = [self._response_text(group, prompt, response) for response in group.responses]
-        responses = [self.continuation(prompt[-CONTEXT_CHARACTERS:], text) for text in texts]
-        return TokenGroup(self._text.prompt(prompt), [self._ended(response) for response in responses])
+        prompt_ids, replies = self._text.prompt(prompt), []
+        sampled = self._sampled(group, prompt_ids)
+        for response in group.responses:
+            if (ids := next((ids for parsed, ids in sampled if parsed == response), None)) is not None:
+                replies.append([Fork(len(prompt_ids), Branch(ids))])
+                continue
+            self._warn_of_quoted_token(group, response)
+            with self._faults_of(group):
+                replies.append(self._brancher.forks(group.prompt, prompt, as_messages(response), group.tools, spaced))
+            if not replies[-1]:
+                raise UserError(f"row {group.id}: a response has nothing to learn, since its turns have the weight 0")
+        return as_group(prompt_ids, replies)
 
-    def _ended(self, response: Tensor) -> Tensor:
-        """A response with an end of turn, which some templates leave to the next message."""
-        if self.stop_ids.intersection(response.tolist()) or self.tokenizer.eos_token_id is None:
-            return response
-        return torch.cat([response, response.new_tensor([self.tokenizer.eos_token_id])])
+    def _sampled(self, group: Group, prompt: Tensor) -> list[tuple[Response, Tensor]]:
+        """The row's `sampled_ids` that this model could have written, each with the response that they are.
 
-    def _response_text(self, group: Group, prompt: str, response: Response) -> str:
-        whole = self._render(group, response)
-        if isinstance(response, str):
-            text, rest = self._as_text(response), whole[len(prompt) :]
-            # A thinking template may open a think block only in the prompt, or strip one from the response.
-            return rest if whole.startswith(prompt) and text.strip() in rest else text + self._end_of_turn
-        if not whole.startswith(prompt):
-            raise UserError(
-                f"row {group.id}: the chat template of {self.name} rewrites the prompt before this response. "
-                "Set chat_template_kwargs or chat_template so that it only adds to it"
-            )
-        return whole[len(prompt) :]
+        The ids of another tokenizer, or of a response that was edited or shortened since, match none of the row's.
+        """
+        sampled = []
+        for ids in group.sampled_ids if group.responses else ():
+            if ids and max(ids) < len(self.tokenizer) and (ids[-1] in self.stop_ids or ids[-1] not in self._special):
+                tensor = torch.tensor(ids, dtype=torch.int32)
+                sampled.append((self.decode(tensor, prompt, group.tools)[0], tensor))
+        return sampled
+
+    def _warn_of_quoted_token(self, group: Group, response: Response) -> None:
+        """Warn of a special token that is neither the template's nor the tokenizer's own, and so may be the user's."""
+        for token in self._renderer.quoted_tokens.findall(as_text(response)):
+            is_known = token in self._renderer.source or token in self.tokenizer.special_tokens_map.values()
+            if not is_known and self._is_first("quoted token"):
+                message = "Row %s: the special token %s is spelt out as text. To keep it, list it in keep_tokens."
+                log.warning(message, group.id, token)
+
+    def _is_first(self, event: str) -> bool:
+        """Whether this event is seen for the first time, and so is worth a line in the log."""
+        is_new = event not in self._events
+        self._events.add(event)
+        return is_new
 
     def _scorer_tokens(self, group: Group) -> TokenGroup:
         texts, prompt = [self._render(group, response) for response in group.responses], self._render(group, None)
@@ -332,46 +402,27 @@ class ChatTemplate:
         shared = min(shared, max(1, common_prefix(rows[0], prompt_ids)))
         return TokenGroup(rows[0][:shared].clone(), [row[shared:].clone() for row in rows])
 
-    @cached_property
-    def _end_of_turn(self) -> str:
-        answer = str(PROBE.responses[0])
-        return self._render(PROBE, answer).partition(answer)[2]
-
     def _render(self, group: Group, response: Response | None) -> str:
         """The conversation as text. Without a response, it ends with the opening of the assistant's turn."""
+        with self._faults_of(group):
+            if response is None:
+                return self._renderer.prompt(group.prompt, group.tools)
+            return self._renderer.conversation([*group.prompt, *as_messages(response)], group.tools)
 
-        def render(messages: list[Message], tools: Any) -> str:
-            settings = {"tools": tools, "add_generation_prompt": response is None, "tokenize": False}
-            template = self._dated(self.tokenizer.get_chat_template(tools=tools))
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, **self.template_kwargs | settings
-            )
-
-        messages = self._as_text([*group.prompt, *([] if response is None else as_messages(response))])
-        without_calls = list(map(_without_tool_calls, messages))
-        tools = self._as_text(group.tools)
+    @contextmanager
+    def _faults_of(self, group: Group) -> Generator[None]:
         try:
-            text = render(messages, tools)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"row {group.id}: the chat template of {self.name} failed: {first_line(error)}") from error
-        with suppress(TemplateError):  # A template that misses the tools or their calls has read them.
-            if (tools and render(messages, None) == text) or (
-                without_calls != messages and render(without_calls, tools) == text
-            ):
-                raise UserError(
-                    f"row {group.id}: the chat template of {self.name} leaves out tools or tool calls. "
-                    "Set chat_template to one that writes them, or to `plain`"
-                )
-        return text
+            yield
+        except TemplateFault as fault:
+            raise UserError(f"row {group.id}: the chat template of {self.name} {fault}") from fault
 
-    def _dated(self, template: str) -> str:
-        """The template with `now` in place of its readings of the clock."""
-        return CLOCK.sub(lambda call: repr(self._now.strftime(call[2])), template)
 
-    def _as_text(self, value: Any) -> Any:
-        """The value with its special tokens broken up, so that a message which quotes one cannot end a turn."""
-        if isinstance(value, str):
-            return self._special_pattern.sub(lambda found: found[0][0] + SEAM + found[0][1:], value)
-        if isinstance(value, dict):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
-        return [self._as_text(item) for item in value] if isinstance(value, list) else value
+def _from_first_turn(group: Group) -> Group:
+    """The group with its prompt ending before the assistant's first answer, and all after that in each response."""
+    roles = [message["role"] for message in group.prompt]
+    first_question = roles.index("user") if "user" in roles else len(roles)
+    if "assistant" not in roles[first_question:]:
+        return group
+    start = roles.index("assistant", first_question)
+    responses = [[*group.prompt[start:], *as_messages(response)] for response in group.responses]
+    return replace(group, prompt=group.prompt[:start], responses=responses)

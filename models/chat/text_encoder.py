@@ -36,6 +36,11 @@ class TextEncoder:
         """As `encode`, for a text that the next few rows may have too."""
         return self._remembered(text).clone()
 
+    def continuation(self, before: str, text: str) -> Tensor:
+        """The ids of `text` after `before`, such that no token spans the two."""
+        start, joint = self.encode(before), self.encode(before + text)
+        return joint[len(start) :] if torch.equal(start, joint[: len(start)]) else self.encode(text)
+
     def conversations(self, prompt: str, texts: Sequence[str]) -> list[Tensor]:
         """The ids of each text, where all start more or less like `prompt`.
 

@@ -25,6 +25,9 @@ class ModelMetadata(BaseModel):
     format_version: int = METADATA_VERSION
     chat_template_kwargs: dict[str, Any] = {}
     stop_tokens: list[str] = []
+    keep_tokens: list[str] = []
+    reasoning: bool = False
+    """Whether a reward model was trained to read a response's reasoning."""
     max_length: int | None = None
     """The limit that a reward model was trained with."""
     max_new_tokens: int | None = None

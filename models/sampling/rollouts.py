@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ...data.turns import Response
 from ..batching import infer
+from ..chat.skeleton import Tools
 from ..chat.template import ChatTemplate
 from ..loading.reference import Reference
 from ..passes import TokenGroup, token_logprobs
@@ -47,7 +50,7 @@ class Rollout:
     """
 
     ids: Tensor
-    text: str
+    text: Response
     finished: bool
     log_pi: Tensor
     log_ref: Tensor
@@ -73,7 +76,9 @@ class RolloutMaker:
     sampling: SamplingConfig
     token_budget: int
 
-    def __call__(self, prompts: Sequence[Tensor], seeds: Sequence[int], forward: Forward | None) -> list[list[Rollout]]:
+    def __call__(
+        self, prompts: Sequence[Tensor], tools: Sequence[Tools], seeds: Sequence[int], forward: Forward | None
+    ) -> list[list[Rollout]]:
         """Sample each prompt, and run the policy's `forward` and the reference on the samples, where there are any.
 
         A source's own log-probabilities are not used. They drift from a forward pass, and the first ratio must be 1.
@@ -86,7 +91,10 @@ class RolloutMaker:
         if self.reference:
             with self.reference.model() as model:
                 reference = infer(model, groups, logprobs_at(self.sampling.temperature), self.token_budget)
-        return [list(map(self._rollout, *of_prompt)) for of_prompt in zip(sampled, policy, reference, strict=True)]
+        rollouts = []
+        for prompt, its_tools, *by_response in zip(prompts, tools, sampled, policy, reference, strict=True):
+            rollouts.append(list(map(partial(self._rollout, prompt, its_tools), *by_response)))
+        return rollouts
 
-    def _rollout(self, ids: Tensor, policy: Tensor, reference: Tensor) -> Rollout:
-        return Rollout(ids, *self.chat.decode(ids), policy[0], reference[0], policy[1:])
+    def _rollout(self, prompt: Tensor, tools: Tools, ids: Tensor, policy: Tensor, reference: Tensor) -> Rollout:
+        return Rollout(ids, *self.chat.decode(ids, prompt, tools), policy[0], reference[0], policy[1:])

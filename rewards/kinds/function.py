@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,8 @@ from ...data.turns import as_text
 from ..interface import RewardKind, Score
 from ..time_limit import TimeLimit, TimeLimitExceeded
 
+log = logging.getLogger(__name__)
+
 
 class FunctionRewardConfig(RewardKind):
     kind: Literal["function"] = "function"
@@ -22,6 +25,8 @@ class FunctionRewardConfig(RewardKind):
     """FILE.py:NAME. NAME(prompt, responses) returns a float, or None, for each. It gets `meta` if it declares it."""
     timeout: Annotated[float | None, OPERATIONAL] = Field(default=60, gt=0, le=10**6)
     """Seconds for one call, after which that prompt's responses count as failures. null is no limit."""
+    reasoning: bool = False
+    """Give it each response with its reasoning, in a think block before the answer."""
 
     @property
     def sees_order(self) -> bool:
@@ -31,12 +36,13 @@ class FunctionRewardConfig(RewardKind):
         self.load()
 
     def load(self) -> "FunctionReward":
-        return FunctionReward(load_function("reward.target", self.target), self.timeout)
+        return FunctionReward(load_function("reward.target", self.target), self.timeout, self.reasoning)
 
 
 class FunctionReward:
-    def __init__(self, function: Callable[..., Any], timeout: float | None) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], timeout: float | None, reasoning: bool = False) -> None:
+        self._function, self._reasoning = function, reasoning
+        self._has_withheld = False
         self._timeout, self._time_limit = timeout, TimeLimit(timeout)
         self._wants_meta = "meta" in inspect.signature(function).parameters
 
@@ -51,7 +57,10 @@ class FunctionReward:
             return [Score(None, error) for _ in group.responses]
 
     def _score(self, group: Group) -> list[Score]:
-        texts = [as_text(response) for response in group.responses]
+        texts = [as_text(response, self._reasoning) for response in group.responses]
+        if not self._has_withheld and texts != [as_text(response, reasoning=True) for response in group.responses]:
+            self._has_withheld = True
+            log.info("The reward's function gets each answer without its reasoning. Its key `reasoning` adds that.")
         meta = {"meta": copy.deepcopy(group.meta)} if self._wants_meta else {}
         try:
             values = self._function(copy.deepcopy(group.prompt), texts, **meta)

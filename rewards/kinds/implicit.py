@@ -1,13 +1,11 @@
-"""`reward=implicit`: a policy as a reward, by the sum of log π − log π_ref over a response and its end token."""
+"""`reward=implicit`: a policy as a reward, by the sum of log π − log π_ref over all that the assistant writes."""
 
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from ...core.config import OPERATIONAL
 from ...core.errors import UserError
@@ -24,7 +22,7 @@ from ...models.loading.locations import (
 )
 from ...models.loading.reference import Reference
 from ...models.loading.weights import load_policy
-from ...models.passes import TokenGroup, token_logprobs
+from ...models.passes import token_logprobs
 from ..interface import RewardKind, Score
 
 
@@ -36,6 +34,8 @@ class ImplicitRewardConfig(RewardKind):
     """The reference model; by default the one that the policy was trained against."""
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the model's window."""
+    reasoning: bool = True
+    """Count the response's reasoning too, as DPO does."""
     bf16: bool | None = None
     """By default on a GPU, except for a fully fine-tuned run, whose small updates need TF32. false is fp32."""
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
@@ -52,7 +52,7 @@ class ImplicitRewardConfig(RewardKind):
 class ImplicitReward:
     def __init__(self, config: ImplicitRewardConfig) -> None:
         reference = config.reference or _trained_against(config.path)
-        self._chat = ChatTemplate(config.path, max_length=config.max_length)
+        self._chat = ChatTemplate(config.path, max_length=config.max_length, reasoning=config.reasoning)
         fully_tuned = read_metadata(config.path).reference is not None and adapter_base(config.path) is None
         self._tf32 = config.bf16 is None and fully_tuned
         self._policy = load_policy(config.path, False if self._tf32 else config.bf16)
@@ -60,17 +60,16 @@ class ImplicitReward:
         self._budget = config.micro_batch_tokens
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        tokens = [implicit_tokens(self._chat, group) for group in groups]
+        tokens = list(map(self._chat.for_implicit_reward, groups))
         with _in_tf32() if self._tf32 else nullcontext():
             policy = infer(self._policy, tokens, token_logprobs, self._budget)
             with self._reference.model() as model:
                 reference = infer(model, tokens, token_logprobs, self._budget)
         results = []
         for group, policy_logprobs, reference_logprobs in zip(tokens, policy, reference, strict=True):
-            responses = zip(policy_logprobs, reference_logprobs, strict=True)
-            results.append(
-                [Score.of(float((log_pi - log_ref).sum()), group.truncated) for log_pi, log_ref in responses]
-            )
+            branches = zip(policy_logprobs, reference_logprobs, strict=True)
+            ratios = [float((log_pi - log_ref).sum()) for log_pi, log_ref in branches]
+            results.append([Score.of(sum(reply), group.truncated) for reply in group.by_reply(ratios)])
         return results
 
 
@@ -83,20 +82,6 @@ def _in_tf32() -> Generator[None]:
         yield
     finally:
         matmul.fp32_precision = previous
-
-
-def implicit_tokens(chat: ChatTemplate, group: Group) -> TokenGroup:
-    """Tokenise a group, with each response cut after its end token.
-
-    A template may write a line break there, which the policy never samples.
-    """
-
-    def through_end_token(response: Tensor) -> Tensor:
-        ends = [index + 1 for index, token in enumerate(response.tolist()) if token in chat.stop_ids]
-        return response[: max(ends, default=None)]
-
-    tokens = chat.for_policy(group)
-    return replace(tokens, responses=list(map(through_end_token, tokens.responses)))
 
 
 def _trained_against(policy: str) -> str:

@@ -57,11 +57,12 @@ def _errors(scores: list[Score]) -> list[str | None]:
     return [None if score.error == ALONE else score.error for score in scores]
 
 
-def shown(group: Group, **responses: Any) -> str:
-    """Write the conversation for a judge, and each response, without its think block, in the tag of its name."""
+def shown(group: Group, reasoning: bool = False, **responses: Any) -> str:
+    """Write the conversation for a judge, and each response in the tag of its name."""
     turns = [("tools", json_line(group.tools).strip())] if group.tools else []
     turns += [(message["role"], as_text([message])) for message in group.prompt]
-    return tagged([*turns, *((name, as_text(response)) for name, response in responses.items())], chat=True)
+    turns += [(name, as_text(response, reasoning)) for name, response in responses.items()]
+    return tagged(turns, chat=True)
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,11 @@ class Match:
         return Match((1 - self.shares[1], 1 - self.shares[0]), self.error, self.truncated, self.detail)
 
 
-async def round_robin(group: Group, play: Callable[[int, int], Awaitable[Match]]) -> list[Score]:
+async def round_robin(
+    group: Group, play: Callable[[int, int], Awaitable[Match]], reasoning: bool = False
+) -> list[Score]:
     """Each response's mean share of the win against the others. Equal responses draw without being shown."""
-    texts = [as_text(response) for response in group.responses]
+    texts = [as_text(response, reasoning) for response in group.responses]
     if len(texts) == 1:
         return [Score(None, ALONE)]
     first_copies = [texts.index(text) for text in texts]

@@ -31,6 +31,8 @@ class ModelRewardConfig(RewardKind):
     """For a classifier with several labels: the name or number of the one whose log-odds are the score."""
     input: Literal["chat", "pair", "response"] = "chat"
     """What the model was trained to read: the `chat` in its template, a `pair` of texts, or the `response` alone."""
+    reasoning: bool | None = None
+    """Show it each response's reasoning too; by default only if `rm` trained it so."""
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the one that it was trained with."""
     micro_batch_tokens: Annotated[int, OPERATIONAL] = Field(default=DEFAULT_TOKENS, ge=1)
@@ -44,7 +46,8 @@ class ModelReward:
     def __init__(self, config: ModelRewardConfig) -> None:
         self._config, as_chat = config, config.input == "chat"
         template = ChatConfig(chat_template=None if as_chat else "plain")
-        self._chat = chat = ChatTemplate(config.path, template, config.max_length, scorer=True)
+        chat = ChatTemplate(config.path, template, config.max_length, scorer=True, reasoning=config.reasoning)
+        self._chat = chat
         if as_chat and not chat.has_template:
             log.warning("%s may not have been trained on chats. See reward.input.", config.path)
         self._label = None if config.label is None else _label_number(config.label, chat.model_config.id2label)
@@ -63,11 +66,11 @@ class ModelReward:
     def _tokens(self, group: Group) -> TokenGroup:
         if self._config.input == "chat":
             return self._chat.for_scorer(group)
-        return self._chat.fit(group, self._without_template, self._chat.max_length, scorer=True)[1]
+        return self._chat.fit(self._chat.shown(group), self._without_template, self._chat.max_length, scorer=True)[1]
 
     def _without_template(self, group: Group) -> TokenGroup:
         """Tokenise each text, or pair of texts, as the tokenizer joins it. Of a pair, the prompt is the first."""
-        tokenizer, texts = self._chat.tokenizer, [as_text(response) for response in group.responses]
+        tokenizer, texts = self._chat.tokenizer, [as_text(response, reasoning=True) for response in group.responses]
         first = [[as_text(group.prompt)] * len(texts)] if self._config.input == "pair" else []
         encoded = tokenizer(*first, texts, split_special_tokens=True, verbose=False)
         rows = [torch.tensor(ids or [tokenizer.eos_token_id], dtype=torch.int32) for ids in encoded["input_ids"]]

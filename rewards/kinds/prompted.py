@@ -1,5 +1,6 @@
 """`reward=judge`: an LLM that is asked to rate each response, or to choose between two."""
 
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
@@ -32,19 +33,23 @@ class JudgeRewardConfig(JudgedRewardConfig):
     """`pointwise` rates each response from 1 to 10. `pairwise` gives its share of wins over the others, from 0 to 1."""
     criteria: str = Field(default=CRITERIA, min_length=1)
     """What follows "Judge that reply by"."""
+    reasoning: bool = False
+    """Show the judge each response's reasoning too."""
 
     @property
     def compares(self) -> bool:
         return self.mode == "pairwise"
 
     async def score_group(self, judge: Judge, group: Group) -> list[Score]:
+        show = partial(shown, group, self.reasoning)
+
         def question(template: str, verdicts: dict[str, float], material: str) -> Question:
             text = template.format(criteria=self.criteria.strip(" ."), material=material)
             return Question([{"role": "user", "content": text}], verdicts)
 
         async def play(i: int, j: int) -> Match:
             a, b = group.responses[i], group.responses[j]
-            orders = [shown(group, response_a=a, response_b=b), shown(group, response_a=b, response_b=a)]
+            orders = [show(response_a=a, response_b=b), show(response_a=b, response_b=a)]
             questions = [question(PAIRWISE, CHOICES, material) for material in orders]
             first, second = await answer_all(judge, questions, last_verdict)
             if error := first.error or second.error:
@@ -52,7 +57,7 @@ class JudgeRewardConfig(JudgedRewardConfig):
             return Match((first.value, 1 - second.value), detail={"analysis": [first.reply.text, second.reply.text]})
 
         if self.mode == "pairwise":
-            return await round_robin(group, play)
-        questions = [question(POINTWISE, scale(1, 10), shown(group, response=response)) for response in group.responses]
+            return await round_robin(group, play, self.reasoning)
+        questions = [question(POINTWISE, scale(1, 10), show(response=response)) for response in group.responses]
         answers = await answer_all(judge, questions, last_verdict)
         return [Score(answer.value, answer.error, detail={"analysis": answer.reply.text}) for answer in answers]

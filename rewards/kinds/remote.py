@@ -1,7 +1,6 @@
 """`reward=http`: a reward that `prefloop serve` or vLLM serves."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +10,7 @@ from ...core.errors import MissingKeyError, UserError
 from ...core.run_folder import RunFolder
 from ...data.messages import openai_messages
 from ...data.records import Group
-from ...data.turns import Response, as_messages
+from ...data.turns import Response, as_messages, without_reasoning
 from ...llm.background import in_order, result_of, together
 from ...llm.server import VARIABLE_NAME, ConnectionConfig, RequestError, Server, unless_failing
 from ...models.chat.template import PROBE
@@ -26,6 +25,8 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
     """Who serves at `url`, which is the server's root: `prefloop serve`, or vLLM with a one-label classifier."""
     model: str | None = None
     """For vLLM: the name under which it serves the model."""
+    reasoning: bool = False
+    """For vLLM: send each response's reasoning too. Under `prefloop serve`, the served reward's own key decides."""
     api_key_env: Annotated[str, OPERATIONAL] = Field(default=KEY_VARIABLE, pattern=VARIABLE_NAME)
     """The environment variable that holds the server's key, if it needs one."""
     patience: Annotated[int, OPERATIONAL] = Field(default=20, ge=1)
@@ -35,6 +36,8 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
     def _complete(self) -> Self:
         if not self.url:
             raise MissingKeyError("`url` is required")
+        if self.reasoning and self.api != "vllm":
+            raise ValueError("`reasoning` is for api=vllm. Set it on the reward that `prefloop serve` serves")
         if (self.api == "vllm") != bool(self.model):
             raise MissingKeyError("`model` is required with api=vllm, and has no effect without")
         return self
@@ -88,7 +91,7 @@ class HttpReward:
         try:
             if self._config.api == "vllm":
                 return await together(self._classify(group, response) for response in group.responses)
-            reply = await self._post("/score", replace(group, strength=None).to_row())
+            reply = await self._post("/score", group.with_responses(group.responses).to_row())
             columns = zip(group.responses, reply["scores"], reply["errors"], reply["details"], strict=True)
             return [Score(value, error, reply["truncated"], detail) for _, value, error, detail in columns]
         except RequestError as error:
@@ -97,7 +100,8 @@ class HttpReward:
             return [Score(None, "the server's reply does not hold a score for each response")] * len(group.responses)
 
     async def _classify(self, group: Group, response: Response) -> Score:
-        messages = openai_messages([*group.prompt, *as_messages(response)])
+        shown = response if self._config.reasoning else without_reasoning(response)
+        messages = openai_messages([*group.prompt, *as_messages(shown)])
         # With its activation, vLLM would return a sigmoid, in which large scores tie.
         logits = (await self._post("/classify", {"messages": messages, "use_activation": False}))["data"][0]["probs"]
         if len(logits) != 1:

@@ -87,21 +87,6 @@ def test_there_is_one_bos(tmp_path):
     assert [whole(encode(group("A")))[0].count(0) for encode in (chat.for_policy, chat.for_scorer)] == [1, 1]
 
 
-@pytest.mark.parametrize("thinking", [True, False])
-@pytest.mark.parametrize(
-    "name", ["qwen3", "deepseek_r1_distill", "deepseek_r1_distill_v2", "llama3", "gemma3", "gptoss"]
-)
-def test_the_split_holds_for_templates_that_add_or_strip_a_think_block(policy, name, thinking):
-    chat = templated(policy, name, enable_thinking=thinking)
-    example = group("<think>\nHmm.\n</think>\n\nYes.", "No.")
-    tokens = chat.for_policy(example)
-    asked = chat.tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True, **chat.template_kwargs)
-    assert tokens.prompt.tolist() == asked["input_ids"]
-    for text, response in zip(example.responses, tokens.responses, strict=True):
-        assert chat.tokenizer.decode(response).count(text) == 1
-        assert chat.stop_ids & set(response.tolist())
-
-
 def test_tools_and_tool_calls_are_encoded_or_refused(policy, smollm):
     example = group([{"role": "assistant", "content": "", "tool_calls": [CALL]}], "No idea.", tools=TOOLS)
     chat = templated(policy, "qwen3")

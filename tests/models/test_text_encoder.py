@@ -51,7 +51,8 @@ def random_group(rng):
 def test_a_scorers_ids_are_those_of_apply_chat_template_on_each_whole_conversation(model, policy):
     chat, rng = ChatTemplate(policy if model == "tiny" else model, scorer=True), random.Random(0)
     chat.max_length = 10**6  # Only the tokenizer is used.
-    chat.template_kwargs = variables = {"bos_token": chat.tokenizer.bos_token or ""}
+    variables = {"bos_token": chat.tokenizer.bos_token or ""}
+    chat.template_kwargs.update(variables)
     files = [PLAIN_TEMPLATE, *(TEMPLATES / f"{name}.jinja" for name in NAMES)]
     for template in [tiny.CHATML, ALPACA, *(file.read_text() for file in files)]:
         chat.tokenizer.chat_template = template

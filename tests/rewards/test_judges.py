@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from prefloop.core.errors import UserError
 from prefloop.llm.background import result_of
-from prefloop.llm.judges import JudgeConfig, Question, Reply, without_reasoning
+from prefloop.data.turns import as_text
+from prefloop.llm.judges import JudgeConfig, Question, Reply
 from prefloop.llm.verdicts import answer, inert, last_verdict, scale
 from prefloop.rewards.longreward.faithfulness import SUPPORT
 
@@ -24,7 +25,7 @@ ROW = {"context": f"{FACT} Bees pollinate the orchard in May.", "query": "What i
 
 
 def read(labels, text):
-    return answer(Question([], labels), Reply(without_reasoning(text), finished=True), last_verdict)
+    return answer(Question([], labels), Reply(as_text(text), finished=True), last_verdict)
 
 
 @pytest.mark.parametrize(

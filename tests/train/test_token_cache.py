@@ -171,13 +171,16 @@ def test_the_first_bad_row_is_named_and_earlier_chunks_are_kept(policy, encoded)
 
 def test_the_format_of_version_1():
     prompt = torch.tensor([7, 8])
-    groups = [TokenGroup(prompt, [torch.tensor([5]), torch.tensor([6, 4])]), TokenGroup(prompt, [], truncated=True)]
-    chunk = struct.pack("<13i", *[0, 2, 2, 1, 2, 7, 8, 5, 6, 4], *[1, 0, -1])
+    masked = TokenGroup(
+        prompt, [torch.tensor([5]), torch.tensor([6, 4])], False, [None, torch.tensor([False, True])], [2]
+    )
+    groups = [masked, TokenGroup(prompt, [], truncated=True)]
+    chunk = struct.pack("<16i", *[0, 2, 1, 2, 1, 2, 2, 7, 8, 5, -7, 4], *[1, 0, 0, -1])
     assert token_cache.pack(groups) == chunk
-    found = [
-        (ids.tolist(), [response.tolist() for response in rest], cut) for ids, rest, cut in token_cache.unpacked(chunk)
-    ]
-    assert found == [([7, 8], [[5], [6, 4]], False), ([7, 8], [], True)]
+    first, second = (rest.after(ids) for ids, rest in token_cache.unpacked(chunk))
+    assert [ids.tolist() for ids in (first.prompt, *first.responses, second.prompt)] == [[7, 8], [5], [6, 4], [7, 8]]
+    assert (first.masks[0], first.masks[1].tolist(), first.branch_counts) == (None, [False, True], [2])
+    assert (first.truncated, second.truncated, second.responses) == (False, True, [])
 
 
 @pytest.mark.parametrize("job", ["rm", "dpo", "sft"])

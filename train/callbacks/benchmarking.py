@@ -1,7 +1,6 @@
 """Benchmarks at each checkpoint, on the weights in memory: a reward model's scores, or a policy's implicit reward."""
 
 from collections.abc import Callable
-from functools import partial
 from operator import sub
 from typing import Any
 
@@ -14,10 +13,8 @@ from ...core.config import Config
 from ...core.files import read_jsonl
 from ...core.run_folder import BENCHMARKS_FILE
 from ...data.benchmarks import BENCHMARK_NAMES, BenchmarkConfig
-from ...models.chat.template import Encoder
 from ...models.passes import response_logprobs, sequence_scores
 from ...rewards.interface import Evaluations, Score
-from ...rewards.kinds.implicit import implicit_tokens
 from ..engine.inference import reference_named, values_by, values_of_rows
 from ..engine.tokenised import tokenise
 from ..engine.trainer import Engine
@@ -41,8 +38,7 @@ class Benchmarking(TrainerCallback):
 
     def __init__(self, engine: Engine, evaluations: Evaluations, reference: str | None = None) -> None:
         self._engine, self._evaluations, self._reference = engine, evaluations, reference
-        for_policy = Encoder(engine.chat, partial(implicit_tokens, engine.chat), ("implicit",), (implicit_tokens,))
-        encode = for_policy if reference else engine.chat.for_scorer
+        encode = engine.chat.for_implicit_reward if reference else engine.chat.for_scorer
         self._rows = {name: tokenise(name, evaluation.groups, encode) for name, evaluation in evaluations.items()}
         self._log_ref: dict[str, list[list[float]]] = {}
         self._last_step = 0

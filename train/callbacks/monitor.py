@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from math import ceil
 from statistics import fmean
@@ -149,7 +148,7 @@ class Monitor(TrainerCallback):
         groups = [held_out.groups[place] for place in places]
         seeds = [derived_seed(self._engine.config.seed, "monitor", group.prompt_key()) for group in groups]
         prompts = [held_out.prompts[place].tokens.prompt for place in places]
-        sampled = make(prompts, seeds, logprobs_at(held_out.sampling.temperature))
+        sampled = make(prompts, [group.tools for group in groups], seeds, logprobs_at(held_out.sampling.temperature))
         by_prompt = []
         for place, group, rollouts in zip(places, groups, sampled, strict=True):
             by_prompt.append([{"step": step, "row": place} | self._described(group, rollout) for rollout in rollouts])
@@ -182,7 +181,7 @@ class Monitor(TrainerCallback):
         for place, rollouts in zip(places, sampled, strict=True):
             texts = [rollout.text for rollout in rollouts]
             rivals = (self._first_answers[place] if step else texts) if keyed.scorer.kind.compares else []
-            groups.append(replace(self._held_out.groups[place], responses=texts + rivals, strength=None))
+            groups.append(self._held_out.groups[place].with_responses(texts + rivals))
         with torch.autocast(self._engine.args.device.type, enabled=False), reward_at(keyed.key):
             return keyed.scorer.score(groups)
 

@@ -44,6 +44,8 @@ class Workload:
     """An epoch's rows, as the job chooses them."""
     scorer: bool = False
     """Whether the model has a score head in place of logits."""
+    reasoning: bool | None = None
+    """The job's key of that name."""
     sampling: SamplingConfig | None = None
     critic: str | None = None
     """A second model that is trained."""
@@ -59,7 +61,7 @@ def plan(config: TrainConfig, workload: Workload) -> dict[str, Any]:
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
     chat: Any = _RoughChat(config.max_length or getattr(model.config, "max_position_embeddings", 2**20))
     if has_tokenizer:
-        chat = ChatTemplate(config.model, config, config.max_length, workload.scorer)
+        chat = ChatTemplate(config.model, config, config.max_length, workload.scorer, reasoning=workload.reasoning)
     rows = workload.rows(chat)
     sizes = (_row_tokens(row.tokens, workload.sampling, not model.why_plain) for row in rows)
     lengths, answers = zip(*sizes, strict=True)
@@ -246,7 +248,7 @@ class _RoughChat:
         room = max(1, self.max_length - max([new_tokens, *map(len, responses)]))
         return TokenGroup(prompt[:room], responses, len(prompt) > room)
 
-    for_scorer = for_policy
+    for_scorer = for_all_turns = for_policy
 
     def for_prompts(self, new_tokens: int) -> Callable[[Group], TokenGroup]:
         return lambda group: self.for_policy(replace(group, responses=()), new_tokens)

@@ -36,7 +36,10 @@ def values_by(engine: Engine, model: nn.Module, compute: Callable[[nn.Module, Se
 
     def values(groups: Sequence[TokenGroup]) -> list[list[float]]:
         results = infer(model, groups, compute, engine.config.micro_batch_tokens)
-        return [list(map(float, responses)) for responses in results]
+        return [
+            [float(sum(branches)) for branches in group.by_reply(group_results)]
+            for group, group_results in zip(groups, results, strict=True)
+        ]
 
     return values
 

@@ -1,6 +1,8 @@
 """Tokens that outlive a run, so that a resume or a sweep does not tokenise its rows again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from ...core import ranks
 from ...core.caching.disk_cache import DiskCache
 from ...data.records import Group
 from ...models.chat.template import Encoder
-from ...models.passes import TokenGroup
+from ...models.passes import Branch, TokenGroup
 
 FOLDER, FOLDER_BYTES = "tokens-v1", 10 * 2**30
 INTEGER = np.dtype("<i4")
@@ -53,22 +55,39 @@ class TokenCache:
 def pack(groups: Iterable[TokenGroup]) -> bytes:
     """Write the groups as 32-bit integers.
 
-    For each group: whether it is truncated, its number of responses, the lengths of its prompt and responses, and their
-    ids. A prompt that equals the one before has the length SAME_PROMPT, and no ids.
+    For each group: whether it is truncated, its numbers of branches and of branch counts, the lengths of its prompt and
+    branches, the counts, and the ids. A prompt that equals the one before has the length SAME_PROMPT, and no ids. An id
+    that is masked has its bits inverted, which makes it negative.
     """
     parts, previous = [], None
     for group in groups:
         repeats = previous is not None and torch.equal(group.prompt, previous)
         prompt_length, *response_lengths = group.lengths()
-        parts.append([group.truncated, len(response_lengths), SAME_PROMPT if repeats else prompt_length])
-        parts.append(response_lengths)
-        parts += [ids.numpy() for ids in (group.responses if repeats else (group.prompt, *group.responses))]
+        parts.append([group.truncated, len(response_lengths), len(group.branch_counts)])
+        parts.append([SAME_PROMPT if repeats else prompt_length, *response_lengths, *group.branch_counts])
+        parts += [] if repeats else [group.prompt.numpy()]
+        parts += [np.frombuffer(branch.as_bytes(), np.int32) for branch in group.branches()]
         previous = group.prompt
     return b"".join(np.asarray(part, INTEGER).tobytes() for part in parts)
 
 
-def unpacked(chunk: bytes) -> Iterator[tuple[Ids, list[Ids], bool]]:
-    """Each group's prompt, its responses, and whether it is truncated."""
+class Stored(NamedTuple):
+    """A group apart from its prompt, as `pack` writes it."""
+
+    branches: list[Ids]
+    branch_counts: list[int]
+    truncated: bool
+
+    def after(self, prompt: Ids) -> TokenGroup:
+        branches = []
+        for ids in map(torch.tensor, self.branches):
+            mask = ids >= 0
+            branches.append(Branch(ids) if mask.all() else Branch(torch.where(mask, ids, ~ids), mask))
+        return replace(TokenGroup.of(torch.tensor(prompt), branches, self.branch_counts), truncated=self.truncated)
+
+
+def unpacked(chunk: bytes) -> Iterator[tuple[Ids, Stored]]:
+    """Each group's prompt, and the rest of it."""
     numbers, position = np.frombuffer(chunk, INTEGER), 0
 
     def take(count: int) -> Ids:
@@ -78,7 +97,7 @@ def unpacked(chunk: bytes) -> Iterator[tuple[Ids, list[Ids], bool]]:
 
     prompt = take(0)
     while position < len(numbers):
-        truncated, responses, prompt_length = take(3).tolist()
-        response_lengths = take(responses).tolist()
+        truncated, branches, counts, prompt_length = take(4).tolist()
+        lengths, branch_counts = take(branches).tolist(), take(counts).tolist()
         prompt = prompt if prompt_length == SAME_PROMPT else take(prompt_length)
-        yield prompt, [take(length) for length in response_lengths], bool(truncated)
+        yield prompt, Stored([take(length) for length in lengths], branch_counts, bool(truncated))

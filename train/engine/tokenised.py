@@ -8,8 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-
 from ...core import ranks
 from ...core.context import thread_pool
 from ...core.errors import UserError
@@ -47,17 +45,16 @@ def tokenise(key: str, groups: Sequence[Group], encode: Callable[[Group], TokenG
         with progress(f"tokenising {key}", len(groups)) as advance, closing(_packed_chunks(groups, encode)) as chunks:
             for chunk in chunks:
                 first = index
-                for prompt, responses, truncated in unpacked(chunk):
-                    if truncated and isinstance(encode, Encoder):
+                for prompt, rest in unpacked(chunk):
+                    if rest.truncated and isinstance(encode, Encoder):
                         encode.chat.warn_of_shortening(ids[index])
-                    yield prompt, (ids[index], index, responses, truncated)
+                    yield prompt, (ids[index], index, rest)
                     index += 1
                 advance(index - first)
 
     def whole(item: tuple[Any, Any]) -> Tokenised:
-        prompt, (row_id, index, responses, truncated) = item
-        tokens = TokenGroup(torch.tensor(prompt), list(map(torch.tensor, responses)), truncated)
-        return Tokenised(row_id, index, tokens)
+        prompt, (row_id, index, rest) = item
+        return Tokenised(row_id, index, rest.after(prompt))
 
     return Lazy(whole, stored(halves()))
 

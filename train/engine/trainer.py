@@ -235,8 +235,8 @@ class Engine:
 
 
 def sum_by_example(per_token: Tensor, batch: Sequence[Example]) -> Tensor:
-    """From a value for each response token of a pass, [tokens, ...], to each example's sum, [examples, ...]."""
-    lengths = [sum(example.tokens.lengths()[1:]) for example in batch]
+    """From a value for each trained token of a pass, [tokens, ...], to each example's sum, [examples, ...]."""
+    lengths = [sum(example.tokens.trained_lengths()) for example in batch]
     return torch.stack([part.sum(0) for part in per_token.split(lengths)])
 
 

@@ -35,7 +35,7 @@ class Comparisons:
             for better, worse, strength in label:
                 places.append((row, first + better, first + worse))
                 weights.append((strength, 1 / len(label), 1 / decided if strength > 0 else 0))
-            first += len(example.tokens.responses)
+            first += example.tokens.reply_count()
         row, better, worse = upload(torch.tensor(places), device).unbind(1)
         strength, share, share_of_decided = upload(torch.tensor(weights, dtype=torch.float32), device).unbind(1)
         return cls(len(batch), row, better, worse, strength, share, share_of_decided)

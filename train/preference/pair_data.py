@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from ...core.errors import UserError
 from ...core.store import subset
 from ...data.cleaning.selection import Selection, by_temperature, describe
@@ -91,5 +89,5 @@ def _kind(group: Group) -> str:
 
 
 def _identical(pair: Tokenised) -> bool:
-    first, *others = pair.tokens.responses
-    return all(torch.equal(first, other) for other in others)
+    first, *others = pair.tokens.by_reply([branch.as_bytes() for branch in pair.tokens.branches()])
+    return all(other == first for other in others)

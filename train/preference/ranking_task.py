@@ -10,7 +10,7 @@ from ...core.errors import UserError
 from ...data.cleaning.selection import Selection
 from ...data.labels import annotations, as_pairs, swapped, value_of
 from ...data.records import Group, without_ties
-from ...llm.judges import without_reasoning
+from ...data.turns import as_text
 from ...llm.verdicts import inert
 from ...models.chat.template import ChatTemplate, Encoder
 from ...models.passes import TokenGroup
@@ -65,7 +65,7 @@ class RankingTask:
         """What a sampled reply says, if it is finished and in the format."""
         text, finished = self._chat.decode(ids)
         try:
-            verdict = Verdict.read(without_reasoning(text))
+            verdict = Verdict.read(as_text(text))
         except ValueError:
             return None
         return verdict if finished and (verdict.helpfulness or not self.helpfulness) else None

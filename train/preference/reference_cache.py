@@ -10,7 +10,7 @@ import xxhash
 
 from ...core.caching.cache import cache_folder
 from ...core.files import digest, read_json, write_json
-from ...models.passes import TokenGroup
+from ...models.passes import Branch, TokenGroup
 
 log = logging.getLogger(__name__)
 
@@ -58,4 +58,5 @@ class ReferenceCache:
 
 
 def _key(group: TokenGroup) -> str:
-    return digest([xxhash.xxh3_128_hexdigest(ids.numpy().tobytes()) for ids in (group.prompt, *group.responses)])
+    hashes = [xxhash.xxh3_128_hexdigest(part.as_bytes()) for part in (Branch(group.prompt), *group.branches())]
+    return digest([*hashes, *group.branch_counts])

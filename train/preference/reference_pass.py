@@ -23,7 +23,7 @@ from ...core.store import subset
 from ...models.kernels.checks import kernels_of
 from ...models.loading import sharding
 from ...models.loading.reference import load_like
-from ...models.passes import response_logprobs, unwrapped
+from ...models.passes import Branch, response_logprobs, unwrapped
 from ..engine.checkpoints import has_checkpoint
 from ..engine.inference import values_by
 from ..engine.trainer import Engine
@@ -73,9 +73,11 @@ class ReferencePass:
         if engine.state.global_step and not engine.config.resume_from:
             if stored is None:
                 raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
-            if stored != {name: key[name] for name in VERSION_1_KEY}:
+            if stored == {name: key[name] for name in VERSION_1_KEY}:
+                return load_file(path)
+            if "format" in stored or stored["bf16"] != key["bf16"]:
                 raise RunError(f"The tokens or the precision have changed since {path} was computed.")
-            return load_file(path)
+            log.warning("An earlier release began this run on other tokens, so its reference pass is made again.")
         logprobs = self._compute()
         if ranks.is_first():
             with replacing(path) as file:
@@ -123,8 +125,8 @@ class ReferencePass:
         """What the run's file depends on."""
         tokens = xxhash.xxh3_128()
         for row in chain(self.data.train.pairs, self.data.held_out.pairs if self.data.held_out else ()):
-            for ids in (row.tokens.prompt, *row.tokens.responses):
-                tokens.update(ids.numpy().tobytes())
+            for part in (Branch(row.tokens.prompt), *row.tokens.branches()):
+                tokens.update(part.as_bytes())
         engine = self.engine
         return {
             "format": FORMAT_VERSION,

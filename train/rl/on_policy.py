@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, isclose
 from pathlib import Path
 from statistics import fmean
@@ -154,10 +154,12 @@ class OnPolicy(Objective):
             drawn[prompt.index] += 1
 
         def work(places: list[int]) -> list[Scored]:
-            sampled = make([prompts[i].tokens.prompt for i in places], [seeds[i] for i in places], forward)
+            groups = [task.groups[prompts[place].index] for place in places]
+            ids = [prompts[place].tokens.prompt for place in places]
+            sampled = make(ids, [group.tools for group in groups], [seeds[place] for place in places], forward)
             answered = [
-                replace(task.groups[prompts[place].index], responses=[rollout.text for rollout in rollouts])
-                for place, rollouts in zip(places, sampled, strict=True)
+                group.with_responses([rollout.text for rollout in rollouts])
+                for group, rollouts in zip(groups, sampled, strict=True)
             ]
             with torch.autocast(engine.args.device.type, enabled=False):
                 scores = task.scorer.score(answered)
