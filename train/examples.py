@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from ..core.errors import UserError
+from ..core.errors import UserError, under_key
 from ..core.store import Lazy
+from ..data.cleaning.loss_columns import for_imitation
 from ..data.cleaning.selection import describe
 from ..data.records import Group
 from ..data.sources import DataConfig
@@ -26,6 +27,8 @@ class Examples:
     def __init__(self, key: str, data: DataConfig, chat: ChatTemplate, all_turns: bool, budget: int) -> None:
         """`budget` is the tokens of a forward pass."""
         rows = data.read()
+        with under_key(key):
+            rows, self.note = for_imitation(rows)
         if all_turns:
             rows = Lazy(_through_last_answer, rows)
         self.row_of: list[int] = []

@@ -154,6 +154,8 @@ def sft(config: SftConfig, run: RunFolder) -> TrainingSummary:
     engine = Engine(model, args, config, chat, run, objective)
     engine.fit()
     summary = counted(train.counts, engine.state.global_step) | last_steps(run, "loss")
+    if train.note:
+        summary["note"] = train.note
     if held_out:
         summary["validation"] = held_out.counts | {"loss": objective.validation_loss(engine)}
     return summary
