@@ -1,6 +1,7 @@
 """What a row says about its responses: preferences, rankings, and each annotator's own verdict."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -51,7 +52,7 @@ def margin_of(columns: Mapping[str, Any]) -> float | None:
 def number_in(value: Any) -> float | None:
     """The finite number that a value is or spells, or else None."""
     try:
-        number = float(str(value))
+        number = float(unicodedata.normalize("NFKC", str(value)))
     except ValueError:
         return None
     return number if math.isfinite(number) else None

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from .records import label_key
 from .turns import REASONING_FIELDS, Message, Response, Turn, simplest
 
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
@@ -17,6 +18,7 @@ OTHER_ROLE_NAMES |= dict.fromkeys(["observation", "function", "tool_response"], 
 # In ShareGPT and ms-swift, the content of a message with such a role is an assistant's call in JSON.
 CALL_ROLES = ("function_call", "tool_call")
 WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train")
+WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 TEXT_PARTS, REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 MEDIA = {kind + ending for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_path")}
 MEDIA |= {"input_image", "input_audio"}
@@ -150,16 +152,20 @@ def _continues(earlier: Message, calls: Message) -> bool:
 
 def _is_json_result(content: Any) -> bool:
     if isinstance(content, list):
-        kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+        kinds = list(map(_part_type, content))
         return not kinds or not all(kind in (*TEXT_PARTS, *MEDIA) for kind in kinds)
     return isinstance(content, dict | bool)
+
+
+def _part_type(part: Any) -> str:
+    return label_key(str(part.get("type") if isinstance(part, dict) else None))
 
 
 def _from_parts(message: Message) -> Message:
     """The content, reasoning and tool calls that a message's list of parts holds."""
     texts, thoughts, calls = [], [], []
     for part in message["content"]:
-        kind = part.get("type") if isinstance(part, dict) else None
+        kind = _part_type(part)
         if kind not in (*TEXT_PARTS, *REASONING_PARTS, "tool_call"):
             raise ValueError(f"has a part of type {kind}, and may hold only text, reasoning and tool calls")
         body = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
@@ -191,13 +197,13 @@ def _has_reasoning(message: Message) -> bool:
 
 def _with_weight(message: Message) -> Message:
     """The message with `weight` 0 if it is an assistant's that is not to be learnt, and otherwise with no such key."""
-    weights = {key: message[key] for key in WEIGHT_KEYS if key in message}
+    weights = {key: WEIGHTS.get(str(message[key]).strip().lower()) for key in WEIGHT_KEYS if key in message}
     allowed = (0, 1) if message["role"] == "assistant" else (0,)
     for key, weight in weights.items():
         if weight not in allowed:
             raise ValueError(
-                f"has a message of the {message['role']} whose `{key}` is {weight!r:.20}. An assistant's message is "
-                "learnt (1) or not (0), and no other is learnt"
+                f"has a message of the {message['role']} whose `{key}` is {message[key]!r:.20}. An assistant's "
+                "message is learnt (1) or not (0), and no other is learnt"
             )
     if len(set(weights.values())) > 1:
         raise ValueError(f"has a message whose {' and '.join(weights)} disagree")

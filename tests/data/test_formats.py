@@ -262,6 +262,7 @@ CALL_MESSAGE = {"role": "tool_call", "content": BREST}
             [TOOL_USE[0], {"role": "tool", "content": '[{"type": "high"}, 2]'}, assistant(EBRO)],
         ),
         ([assistant(EBRO, weight=1, train=True)], EBRO),
+        ([assistant([{"type": " TEXT", "value": EBRO}], loss_weight="0.0")], [assistant(EBRO, weight=0)]),
         *(([assistant(EBRO, **{key: False})], [assistant(EBRO, weight=0)]) for key in ("loss", "train", "loss_weight")),
     ],
 )
@@ -325,8 +326,8 @@ def test_columns_that_a_format_uses_still_reach_a_reward():
         "ms-swift": "rejected_response",
     }.items():
         assert group_of(EXAMPLES[title]).meta[column] == ALPS
-    pair = group_of(PAIR | {"Margin": "3"})
-    assert (pair.margin, pair.meta) == (3, {"Margin": "3"})
+    pair = group_of(PAIR | {"Margin": "１．５"})
+    assert (pair.margin, pair.meta) == (1.5, {"Margin": "１．５"})
 
 
 @pytest.mark.parametrize(
