@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,7 +16,6 @@ from .skeleton import Skeleton, Tools
 from .text_encoder import SEAM
 
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-CHECKED_SHAPES = 4096
 OTHER_TEMPLATE = "Set chat_template to one that writes it, or to `plain`"
 
 # A small conversation, whose rendering shows how a template works.
@@ -31,6 +30,10 @@ class TemplateFault(Exception):
     """A template cannot write a conversation. The text continues "the chat template of MODEL", and names a remedy."""
 
 
+class TemplateFailure(TemplateFault):
+    """The template itself raised an error."""
+
+
 class Renderer:
     def __init__(self, tokenizer: Any, variables: dict[str, Any], now: datetime, kept_tokens: Collection[str]) -> None:
         """`now` is the date for templates that write one. `kept_tokens` stay special tokens within a message."""
@@ -39,7 +42,7 @@ class Renderer:
         self.knows_think_tags = "think>" in self.source
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.quoted_tokens = _any_of([token for token in special if len(token) > 1 and token not in kept_tokens])
-        self._check = lru_cache(CHECKED_SHAPES)(self._check_skeleton)
+        self._checked: set[tuple[int, bool]] = set()
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
         """The conversation, ending with the opening of the assistant's turn."""
@@ -64,11 +67,11 @@ class Renderer:
             return self._tokenizer.apply_chat_template(prepared, chat_template=template, **self._variables | settings)
         except (TemplateError, TypeError, ValueError) as error:
             remedy = "Change the row, or set chat_template to one that takes it"
-            raise TemplateFault(f"failed: {first_line(error).rstrip('.')}. {remedy}") from error
+            raise TemplateFailure(f"failed: {first_line(error).rstrip('.')}. {remedy}") from error
 
     def probe(self, *replies: Message) -> str:
         """What the template writes after the text of ASKED for these further messages, or nothing if it fails."""
-        with suppress(TemplateFault):
+        with suppress(TemplateFailure):
             return self.apply([ASKED, *replies], None, opens_turn=not replies).partition(QUESTION)[2]
         return ""
 
@@ -110,7 +113,7 @@ class Renderer:
         prepared["content"] = (
             self.with_think_block(message["content"]) if stays_inline else self._without_tags(turn.answer)
         )
-        return self._call_form(prepared) if turn.tool_calls else prepared
+        return _as_in_openais_api(prepared) if turn.tool_calls and self._reads_calls_as_in_openais_api else prepared
 
     def _without_tags(self, text: str) -> str:
         """As `literal`. A template that knows think tags would also cut the text at one that is only quoted."""
@@ -119,30 +122,21 @@ class Renderer:
             text = text.replace(THINK, _broken(THINK)).replace(END_THINK, _broken(END_THINK))
         return text
 
-    def _call_form(self, message: Message) -> Message:
-        return _as_in_openais_api(message) if self._reads_calls_as_in_openais_api else message
-
     @cached_property
     def _reads_calls_as_in_openais_api(self) -> bool:
         return ARGUMENT not in self.probe(CALLED) and ARGUMENT in self.probe(_as_in_openais_api(CALLED))
 
-    def _check_skeleton(self, skeleton: Skeleton, opens_turn: bool) -> None:
-        messages = self.prepared(skeleton.messages)
-        with suppress(_NoVerdict):
-            for part in skeleton.missing_from(self._tried(messages, skeleton.tools, opens_turn)):
+    def _check(self, skeleton: Skeleton, opens_turn: bool) -> None:
+        """Raise TemplateFault if the template leaves out a part of conversations of this shape."""
+        if (key := (skeleton.shape, opens_turn)) in self._checked:
+            return
+        messages, tools = self.prepared(skeleton.messages), skeleton.tools
+        with suppress(TemplateFailure):  # It took the real conversation, and so has read what the marks replace.
+            for part in skeleton.missing_from(self.apply(messages, tools, opens_turn)):
                 # What an assistant says beside a tool call is reasoning to gpt-oss, and goes once it has answered.
-                if not (part.is_aside and part.mark in self._tried(messages[: part.message + 1], skeleton.tools)):
+                if not (part.is_aside and part.mark in self.apply(messages[: part.message + 1], tools, False)):
                     raise TemplateFault(f"leaves out {part.name}. {OTHER_TEMPLATE}")
-
-    def _tried(self, messages: list[Message], tools: Tools, opens_turn: bool = False) -> str:
-        try:
-            return self.apply(messages, tools, opens_turn)
-        except TemplateFault as error:
-            raise _NoVerdict from error
-
-
-class _NoVerdict(Exception):
-    """The template refuses a skeleton, although it took the real conversation. So it has read what was replaced."""
+        self._checked.add(key)
 
 
 def _as_in_openais_api(message: Message) -> Message:

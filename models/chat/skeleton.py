@@ -1,6 +1,6 @@
 """A conversation with a mark in place of each text. A mark that its rendering lacks is a part that was left out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...data.turns import Message, Turn
@@ -20,12 +20,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Skeleton:
-    """Rows of one shape have equal skeletons, so a template is checked once for all of them."""
-
-    shape: str
-    messages: list[Message] = field(compare=False)
-    tools: Tools = field(compare=False)
-    parts: list[Part] = field(compare=False)
+    messages: list[Message]
+    tools: Tools
+    parts: list[Part]
 
     @classmethod
     def of(cls, messages: list[Message], tools: Tools, last_reasoning: bool = False) -> "Skeleton":
@@ -53,7 +50,12 @@ class Skeleton:
                 bare.setdefault("tool_calls", []).append(call | {"function": function})
             marked.append(bare)
         renamed = [_renamed(tool, mark(f"tool {number} of `tools`", -1)) for number, tool in enumerate(tools or (), 1)]
-        return cls(repr((marked, renamed)), marked, renamed or None, parts)
+        return cls(marked, renamed or None, parts)
+
+    @property
+    def shape(self) -> int:
+        """A hash that rows with the same roles, calls and tools share, so that one check serves them all."""
+        return hash(repr((self.messages, self.tools)))
 
     def missing_from(self, text: str) -> list[Part]:
         return [part for part in self.parts if part.mark not in text]

@@ -162,7 +162,7 @@ class ChatTemplate:
     @property
     def for_all_turns(self) -> Encoder:
         """As `for_policy`, with the assistant's earlier turns as a part of each response."""
-        return self._fitting(lambda group: self._policy_tokens(_from_first_turn(group)), "all turns")
+        return self._fitting(lambda group: self._policy_tokens(self.shown(_from_first_turn(group))), "all turns")
 
     @property
     def for_implicit_reward(self) -> Encoder:

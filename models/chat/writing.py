@@ -4,11 +4,12 @@ A template's rendering of a finished turn is not always that. Its prompt may ope
 lacks, and it may strip the reasoning that the model has to learn.
 """
 
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cached_property
 from os.path import commonprefix
 
 from ...data.turns import END_THINK, THINK, Message, Turn
-from .rendering import ANSWERED, CALLED, CHECKED_SHAPES, OTHER_TEMPLATE, QUESTION, REASONING, Renderer, TemplateFault
+from .rendering import ANSWERED, CALLED, OTHER_TEMPLATE, QUESTION, REASONING, Renderer, TemplateFailure, TemplateFault
 from .skeleton import Skeleton, Tools
 
 PLACEHOLDER = "\ufdd1"  # A Unicode noncharacter.
@@ -18,7 +19,7 @@ ANSWERS_ALONE = "To train on the answers alone, set reasoning=false"
 class Writer:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._check = lru_cache(CHECKED_SHAPES)(self._check_skeleton)
+        self._checked: set[int] = set()
 
     def turn(self, before: list[Message], prompt: str, message: Message, tools: Tools) -> str:
         """What the assistant writes for a message, after `prompt`, which is the rendering of those `before` it."""
@@ -28,7 +29,7 @@ class Writer:
             remedy = f"Set chat_template to one that has, or put it first in the content, as {THINK}…{END_THINK}"
             raise TemplateFault(f"has no place for reasoning. {remedy}. {ANSWERS_ALONE}")
         text = self._turn(before, prompt, message, tools)
-        self._check(Skeleton.of([*before, message], tools, last_reasoning=True))
+        self._check(before, message, tools)
         return text
 
     def _turn(self, before: list[Message], prompt: str, message: Message, tools: Tools) -> str:
@@ -109,13 +110,19 @@ class Writer:
             f"Set chat_template_kwargs.{switch}=true. {ANSWERS_ALONE}"
         )
 
-    def _check_skeleton(self, skeleton: Skeleton) -> None:
-        renderer, (*before, message) = self._renderer, skeleton.messages
-        prompt = renderer.apply(renderer.prepared(before), skeleton.tools, opens_turn=True)
-        for part in skeleton.missing_from(self._turn(before, prompt, message, skeleton.tools)):
-            if part.message == len(before):
-                remedy = f"{OTHER_TEMPLATE}. {ANSWERS_ALONE}" if "reasoning" in part.name else OTHER_TEMPLATE
-                raise TemplateFault(f"leaves out {part.name}. {remedy}")
+    def _check(self, before: list[Message], message: Message, tools: Tools) -> None:
+        """Raise TemplateFault if a part of a turn of this shape is missing from what is written for it."""
+        if (shape := Skeleton.of([before[-1], message], tools, last_reasoning=True).shape) in self._checked:
+            return
+        renderer, skeleton = self._renderer, Skeleton.of([*before, message], tools, last_reasoning=True)
+        *before, message = skeleton.messages
+        with suppress(TemplateFailure):
+            prompt = renderer.apply(renderer.prepared(before), skeleton.tools, opens_turn=True)
+            for part in skeleton.missing_from(self._turn(before, prompt, message, skeleton.tools)):
+                if part.message == len(before):
+                    remedy = f"{OTHER_TEMPLATE}. {ANSWERS_ALONE}" if "reasoning" in part.name else OTHER_TEMPLATE
+                    raise TemplateFault(f"leaves out {part.name}. {remedy}")
+        self._checked.add(shape)
 
 
 def _opening(prompt: str) -> str:

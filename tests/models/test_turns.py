@@ -1,4 +1,4 @@
-"""Reasoning, tools and several turns under real templates: what is trained, what is refused, and how samples are read."""
+"""Reasoning, tools and several turns under real templates: what is trained or refused, and how samples read."""
 
 import logging
 from dataclasses import replace
@@ -155,6 +155,8 @@ def test_every_turn_is_learnt_with_its_reasoning_also_where_later_prompts_drop_i
     assert len(tokens.responses) == branches
     assert [[f"{part}{n}" in text for part in "RA"] for n, (_, text) in enumerate(runs)] == [[True, True]] * 3
     assert ("R0" in runs[2][0], "A0" in runs[2][0]) == (branches == 1, True)
+    answers_alone = trained(chat_of(name, reasoning=False), Group(0, turns[:-1], [turns[-1:]]), "for_all_turns")
+    assert [[f"{part}{n}" in text for part in "RA"] for n, text in enumerate(answers_alone)] == [[False, True]] * 3
 
 
 def test_a_turn_of_weight_0_and_a_greeting_are_not_learnt(chat_of):

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefloop.core.errors import UserError
-from prefloop.llm.background import result_of
 from prefloop.data.turns import as_text
+from prefloop.llm.background import result_of
 from prefloop.llm.judges import JudgeConfig, Question, Reply
 from prefloop.llm.verdicts import answer, inert, last_verdict, scale
 from prefloop.rewards.longreward.faithfulness import SUPPORT
