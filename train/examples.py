@@ -62,6 +62,9 @@ class Examples:
         self.counts = {"rows": len(rows), "responses": len(responses), "ties": counts["ties"], "truncated": truncated}
         self.counts |= {"disliked": counts["disliked"]} if counts["disliked"] else {}
         log.info("%s: %s", key, describe(self.counts))
+        if branched:
+            message = "%s: the chat template rewrites earlier turns, so %d conversations are in several branches."
+            log.info(message, key, branched)
         if earlier := counts["earlier_turns"]:
             log.info("%s: %d earlier turns of the assistant are not learnt. Set turns=all for them.", key, earlier)
 

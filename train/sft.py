@@ -172,7 +172,7 @@ def dry_run(config: SftConfig) -> dict[str, Any]:
     def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
         return _examples("data", config.data, config, chat).tokenised
 
-    return plan(config, Workload(rows, reasoning=config.reasoning))
+    return plan(config, Workload(rows, reasoning=config.reasoning, splits_branches=True))
 
 
 JOB = Job(

@@ -245,6 +245,8 @@ def _renamed(row: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
     if not columns:
         return row
     theirs, ours = {label_key(name): name for name in row}, set(map(label_key, columns))
+    # A column that is only renamed to get it out of the way, such as `images`, need not be in every row.
+    columns = {new: old for new, old in columns.items() if not new.startswith("my_") or label_key(old) in theirs}
     if missing := [name for name in columns.values() if label_key(name) not in theirs]:
         raise ColumnsError(f"has no column {missing[0]}, which `columns` names. It has {', '.join(row):.300}")
     sources = {new: theirs[label_key(old)] for new, old in columns.items()}

@@ -15,7 +15,7 @@ class Endings:
         """`named_ids` are the stop tokens that the model's files and the user name."""
         self._tokenizer, self._renderer = tokenizer, renderer
         added = tokenizer.added_tokens_decoder
-        self._special = {index for index, token in added.items() if token.special}
+        self.special_ids = {index for index, token in added.items() if token.special}
         named = {token for token in named_ids if token is not None}
         self.stop_ids = frozenset(named | self._of_the_template(named))
         tokens = [re.escape(added[index].content) for index in sorted(self.stop_ids) if index in added]
@@ -35,10 +35,10 @@ class Endings:
         """The template's end of an answer, and its end of a tool call if that is another token."""
         renderer = self._renderer
         with_reasoning = renderer.probe(ANSWERED | {renderer.reasoning_field or "reasoning": REASONING})
-        within_turn = self._special_ids(with_reasoning.partition(REASONING)[2].partition(ANSWER)[0])
-        after_answer = self._special_ids(renderer.probe(ANSWERED).partition(ANSWER)[2])
+        within_turn = self._special_in(with_reasoning.partition(REASONING)[2].partition(ANSWER)[0])
+        after_answer = self._special_in(renderer.probe(ANSWERED).partition(ANSWER)[2])
         ends = set([token for token in after_answer if token not in within_turn][:1])
-        after_call = self._special_ids(renderer.probe(CALLED).partition(ARGUMENT)[2])
+        after_call = self._special_in(renderer.probe(CALLED).partition(ARGUMENT)[2])
         return ends | set(after_call[-1:]) if ends and (named | ends).isdisjoint(after_call) else ends
 
     def _next_role(self, reply: Message, following: Message) -> str:
@@ -47,6 +47,6 @@ class Endings:
         found = self._stop.search(text.partition(reply["content"] or ARGUMENT)[2])
         return found[0].rstrip() if found else self._tokenizer.eos_token or ""
 
-    def _special_ids(self, text: str) -> list[int]:
+    def _special_in(self, text: str) -> list[int]:
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for token in ids if token in self._special]
+        return [token for token in ids if token in self.special_ids]

@@ -14,7 +14,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -23,14 +22,14 @@ from ...core.context import current_context
 from ...core.errors import UserError
 from ...core.files import digest, file_fingerprint, read_json, write_json
 from ...data.records import Group
-from ...data.turns import Message, Response, Turn, as_messages, as_text, without_reasoning
+from ...data.turns import Message, Response, Turn, as_messages, without_reasoning
 from ..loading.hub import is_trusted, not_loaded
 from ..loading.locations import METADATA_FILE, ModelMetadata, adapter_base, locate, model_file, read_metadata
-from ..passes import Branch, TokenGroup
+from ..passes import TokenGroup
 from ..sampling.branch_cache import common_prefix
-from .branching import Brancher, Fork, as_group
 from .endings import Endings
 from .parsing import PROMPT_TOKENS, ResponseParser
+from .policy_tokens import PolicyEncoder, from_first_turn
 from .rendering import ANSWER, ANSWERED, ASKED, QUESTION, Renderer, TemplateFault
 from .skeleton import Tools
 from .text_encoder import SEAM, TextEncoder
@@ -41,6 +40,7 @@ log = logging.getLogger(__name__)
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_template.jinja")
 OTHER_USE_OF_CLOCK = re.compile(r"strftime_now(?!\s+is\s)")
 PROBE = Group("template check", [ASKED], [ANSWER])
+LONG_CHAT = 32  # Messages.
 LIBRARIES = ("prefloop", "transformers", "tokenizers", "jinja2", "trl")
 
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -162,7 +162,19 @@ class ChatTemplate:
     @property
     def for_all_turns(self) -> Encoder:
         """As `for_policy`, with the assistant's earlier turns as a part of each response."""
-        return self._fitting(lambda group: self._policy_tokens(self.shown(_from_first_turn(group))), "all turns")
+
+        def fitted(group: Group) -> TokenGroup:
+            group, was_shortened = self.shown(group), False
+            if len(group.prompt) > LONG_CHAT:  # Each turn costs a rendering, so those that cannot fit go first.
+                shorter, prompt = self.fit(replace(group, responses=()), self._policy_tokens, self.max_length)
+                group, was_shortened = replace(group, prompt=shorter.prompt), prompt.truncated
+            tokens = self.fit(group, encode, self.max_length)[1]
+            return replace(tokens, truncated=tokens.truncated or was_shortened)
+
+        def encode(group: Group) -> TokenGroup:
+            return self._policy_tokens(self.shown(from_first_turn(group)))
+
+        return Encoder(self, fitted, ("all turns", self.reasoning))
 
     @property
     def for_implicit_reward(self) -> Encoder:
@@ -340,8 +352,8 @@ class ChatTemplate:
         return ResponseParser(self.tokenizer, self._renderer, self.stop_ids, self.keep_tokens)
 
     @cached_property
-    def _brancher(self) -> Brancher:
-        return Brancher(self._renderer, self._endings, self._text)
+    def _policy(self) -> PolicyEncoder:
+        return PolicyEncoder(self.tokenizer, self._renderer, self._endings, self._parser, self._text)
 
     @cached_property
     def _usual_prompt(self) -> Tensor:
@@ -354,39 +366,8 @@ class ChatTemplate:
         return Encoder(self, fitted, (kind, self.reasoning))
 
     def _policy_tokens(self, group: Group, spaced: bool = True) -> TokenGroup:
-        prompt = self._render(group, None)
-        prompt_ids, replies = self._text.prompt(prompt), []
-        sampled = self._sampled(group, prompt_ids)
-        for response in group.responses:
-            if (ids := next((ids for parsed, ids in sampled if parsed == response), None)) is not None:
-                replies.append([Fork(len(prompt_ids), Branch(ids))])
-                continue
-            self._warn_of_quoted_token(group, response)
-            with self._faults_of(group):
-                replies.append(self._brancher.forks(group.prompt, prompt, as_messages(response), group.tools, spaced))
-            if not replies[-1]:
-                raise UserError(f"row {group.id}: a response has nothing to learn, since its turns have the weight 0")
-        return as_group(prompt_ids, replies)
-
-    def _sampled(self, group: Group, prompt: Tensor) -> list[tuple[Response, Tensor]]:
-        """The row's `sampled_ids` that this model could have written, each with the response that they are.
-
-        The ids of another tokenizer, or of a response that was edited or shortened since, match none of the row's.
-        """
-        sampled = []
-        for ids in group.sampled_ids if group.responses else ():
-            if ids and max(ids) < len(self.tokenizer) and (ids[-1] in self.stop_ids or ids[-1] not in self._special):
-                tensor = torch.tensor(ids, dtype=torch.int32)
-                sampled.append((self.decode(tensor, prompt, group.tools)[0], tensor))
-        return sampled
-
-    def _warn_of_quoted_token(self, group: Group, response: Response) -> None:
-        """Warn of a special token that is neither the template's nor the tokenizer's own, and so may be the user's."""
-        for token in self._renderer.quoted_tokens.findall(as_text(response)):
-            is_known = token in self._renderer.source or token in self.tokenizer.special_tokens_map.values()
-            if not is_known and self._is_first("quoted token"):
-                message = "Row %s: the special token %s is spelt out as text. To keep it, list it in keep_tokens."
-                log.warning(message, group.id, token)
+        with self._faults_of(group):
+            return self._policy.tokens(group, spaced)
 
     def _is_first(self, event: str) -> bool:
         """Whether this event is seen for the first time, and so is worth a line in the log."""
@@ -415,14 +396,3 @@ class ChatTemplate:
             yield
         except TemplateFault as fault:
             raise UserError(f"row {group.id}: the chat template of {self.name} {fault}") from fault
-
-
-def _from_first_turn(group: Group) -> Group:
-    """The group with its prompt ending before the assistant's first answer, and all after that in each response."""
-    roles = [message["role"] for message in group.prompt]
-    first_question = roles.index("user") if "user" in roles else len(roles)
-    if "assistant" not in roles[first_question:]:
-        return group
-    start = roles.index("assistant", first_question)
-    responses = [[*group.prompt[start:], *as_messages(response)] for response in group.responses]
-    return replace(group, prompt=group.prompt[:start], responses=responses)

@@ -347,6 +347,7 @@ def test_a_column_that_would_not_reach_the_model_is_refused_with_a_remedy_that_w
         read(row)
     ours, theirs = re.findall(r"rename it: data\.columns\.(\w+)=(\w+)", str(caught.value))[0]
     assert read(row, columns={ours: theirs}) == [Group(0, ASKED, (EBRO,), meta={ours: value})]
+    assert read(row, {"prompt": RIVER}, columns={ours: theirs})[1] == Group(1, ASKED)
     for empty in (None, " ", [], "[]", {"enable_thinking": None}):
         assert group_of(row | {column: empty}).prompt == ASKED
 

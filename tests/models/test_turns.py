@@ -159,6 +159,18 @@ def test_every_turn_is_learnt_with_its_reasoning_also_where_later_prompts_drop_i
     assert [[f"{part}{n}" in text for part in "RA"] for n, text in enumerate(answers_alone)] == [[False, True]] * 3
 
 
+def test_a_long_chat_loses_its_oldest_turns_before_each_turn_is_rendered(policy, monkeypatch):
+    chat, rendered = ChatTemplate(policy, max_length=200), []
+    stock = chat.tokenizer.apply_chat_template
+    monkeypatch.setattr(chat.tokenizer, "apply_chat_template", lambda m, **k: rendered.append(len(m)) or stock(m, **k))
+    turns = [said(role, f"{role} {number}") for number in range(300) for role in ("user", "assistant")]
+    tokens = chat.for_all_turns(Group(0, turns[:-1], [turns[-1:]]))
+    learnt = [text for _, text in templates.runs(chat, tokens)]
+    assert tokens.truncated and 150 < tokens.longest() <= 200
+    assert learnt == [f"assistant {number}<|im_end|>\n" for number in range(300 - len(learnt), 300)]
+    assert sum(rendered) < 6 * len(turns)
+
+
 def test_a_turn_of_weight_0_and_a_greeting_are_not_learnt(chat_of):
     before = [said("assistant", "Hello"), said("user", "A"), said("assistant", "Wrong", weight=0)]
     before += [said("user", "B"), said("assistant", "Right")]

@@ -46,6 +46,8 @@ class Workload:
     """Whether the model has a score head in place of logits."""
     reasoning: bool | None = None
     """The job's key of that name."""
+    splits_branches: bool = False
+    """Whether a row's branches go into several passes, each of at most the longest branch and `micro_batch_tokens`."""
     sampling: SamplingConfig | None = None
     critic: str | None = None
     """A second model that is trained."""
@@ -73,6 +75,9 @@ def plan(config: TrainConfig, workload: Workload) -> dict[str, Any]:
     tokens = epochs * sum(lengths)
     for step in range(steps - rest, steps):
         tokens += sum(lengths[index] for index in schedule.step(step))
+    if workload.splits_branches:
+        room = max(row.tokens.longest() for row in rows) + config.micro_batch_tokens
+        lengths, answers = ([min(size, room) for size in sizes] for sizes in (lengths, answers))
     figures = {"groups": len(rows), "batch_size": config.batch_size, "processes": config.launch.ranks, "steps": steps}
     figures |= {"tokens": tokens, "longest": max(lengths), "truncated": sum(row.tokens.truncated for row in rows)}
     figures |= {"parameters": model.parameters, "trained": model.trained}
