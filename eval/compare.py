@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, NamedTuple, cast
@@ -116,7 +115,7 @@ class _Plan:
 
         def group(match: Match) -> Group:
             texts = [sample.text for name in match.policies for sample in _answers(responses[name][match.row])]
-            return replace(self.prompts[match.row], responses=texts, strength=None)
+            return self.prompts[match.row].with_responses(texts)
 
         return matches, Lazy(group, matches)
 
@@ -159,7 +158,7 @@ class _Plan:
         assert self._config.judge is not None
         row = row if row.document_and_query() else row.with_document(row.prompt[-1]["content"], task.query)
         reward = LongReward(LongRewardConfig(judge=self._config.judge, weights=FACTS_ONLY), judge, retriever)
-        (scores,) = await reward.score_prompt([replace(row, responses=texts)])
+        (scores,) = await reward.score_prompt([row.with_responses(texts)])
         facts: list[Facts] = []
         for score in scores:
             if score.error in (None, NO_STATEMENT):

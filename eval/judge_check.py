@@ -1,7 +1,6 @@
 """The `judge_check` job: how often a judge's dimensions notice faults that were planted in answers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from heapq import nsmallest
 from random import Random
 from typing import Any, TypedDict
@@ -143,7 +142,7 @@ def _plant(rows: Sequence[Group], config: JudgeCheckConfig) -> tuple[list[Group]
             "off_topic": random.choice(others or [faults.OFF_TOPIC]),
         }
         versions = {fault: text for fault in _judged(config) if (text := versions[fault])}
-        groups.append(replace(row, responses=[answer, *versions.values()], strength=None))
+        groups.append(row.with_responses([answer, *versions.values()]))
         planted.append(list(versions))
     return groups, planted
 

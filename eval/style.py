@@ -21,7 +21,7 @@ from ..core.store import Lazy
 from ..data.records import Group, Sample, clusters
 from ..data.sources import DataConfig, weighted_prompts
 from ..data.text.style_features import FEATURES, style_counts, style_features
-from ..data.turns import as_text
+from ..data.turns import Response, as_text
 from ..llm.policies import Policy, PolicyConfig
 from ..models.chat.template import ChatConfig
 from ..models.loading.locations import WEIGHTS, OptionalModelName
@@ -31,7 +31,7 @@ from ..rewards.registry import RewardConfig
 from .comparing.comparison import BASELINE, BESIDE_BASELINE
 from .styles.chain import Pairs, Probes, Responses, analyse
 from .styles.findings import conclusions
-from .styles.restyling import restyled
+from .styles.restyling import is_one_answer, restyled_responses
 from .summaries import StyleRowCounts, StyleSummary
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class _Case(NamedTuple):
 
     row: int
     change: str
-    texts: tuple[str, str]
+    texts: tuple[Response, Response]
     """The changed response, and the original."""
 
 
@@ -148,12 +148,13 @@ def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: S
             if len(seen) == config.probes:
                 break
             row = in_language[place // 2]
-            if isinstance(text := groups[row].responses[place % 2], str) and text not in seen:
-                seen.add(text)
-                cases += [_Case(row, name, (changed, text)) for name, changed in restyled(text)]
+            response = groups[row].responses[place % 2]
+            if is_one_answer(response) and (answer := as_text(response)) not in seen:
+                seen.add(answer)
+                cases += [_Case(row, name, (changed, response)) for name, changed in restyled_responses(response)]
     if not cases:
         return None
-    changed = Lazy[Group](lambda case: replace(groups[case.row], responses=case.texts), cases)
+    changed = Lazy[Group](lambda case: groups[case.row].with_responses(case.texts), cases)
     try:
         effects, truncated = _margins(scorer, changed, "scoring changes of style")
     except (NothingScored, UserError) as error:  # Such as from a function that looks up the texts that it knows.
@@ -187,7 +188,7 @@ def _measure_policies(
         rows, groups = [], []
         for prompt, of_prompt in zip(prompts, by_prompt, strict=True):
             rows += [_sample_row(name, prompt, sample) for sample in of_prompt]
-            groups.append(replace(prompt, responses=[sample.text for sample in of_prompt]))
+            groups.append(prompt.with_responses([sample.text for sample in of_prompt]))
         if scorer:
             scores = chain.from_iterable(scorer.score_all(groups, f"scoring {name}"))
             for row, score in zip(rows, scores, strict=True):

@@ -107,7 +107,7 @@ class Endpoint:
             usage = reply.get("usage") or {}
             self.meter.usage.add(
                 usage.get("prompt_tokens") or prompt_tokens,
-                usage.get("completion_tokens") or rough_tokens(completion.text),
+                usage.get("completion_tokens") or rough_tokens(completion.reasoning + completion.text),
             )
             reasoning = {"reasoning": completion.reasoning} if completion.reasoning else {}
             self._cache.put(key, {"text": completion.text, "finished": completion.finished} | reasoning)
@@ -123,16 +123,21 @@ class Endpoint:
         return self._neutral
 
 
+def _text_in(content: str | list[dict[str, Any]], kind: str = "text") -> str:
+    """The text in a content's parts of one kind. Mistral's `thinking` parts hold parts of their own."""
+    if isinstance(content, str):
+        return content if kind == "text" else ""
+    return "".join(_text_in(part.get(kind) or "") for part in content if part["type"] == kind)
+
+
 def _completion(reply: Any) -> Completion:
-    """Read a server's reply. Reasoning that comes as a part of the content is left out."""
+    """Read a server's reply, whose reasoning may be in a field or among the parts of its content."""
     try:
         choice = reply["choices"][0]
         content, reason = choice["message"].get("content") or "", choice.get("finish_reason")
-        parts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+        thoughts = reasoning_field(choice["message"]) or _text_in(content, "thinking")
         # JSON can hold half of a surrogate pair, which no file can.
-        text, reasoning = (
-            value.encode(errors="replace").decode() for value in ("".join(parts), reasoning_field(choice["message"]))
-        )
+        text, reasoning = (value.encode(errors="replace").decode() for value in (_text_in(content), thoughts))
     except (LookupError, TypeError, AttributeError) as error:
         raise RequestError("the server's reply holds no message") from error
     if reason in ("abort", "error"):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from ..core.caching.cache import cache_key
 from ..data.turns import as_text
@@ -75,28 +76,50 @@ class LocalJudge(Judge):
             keys = fitting[batch]
             await asyncio.sleep(0)  # Where an interruption takes effect.
             async with self.meter.reserving(sum(sizes[key] for key in keys)):
+                before_verdicts = {}
                 for key, (response,) in zip(keys, self._sampler.sample([requests[key] for key in keys]), strict=True):
-                    written, finished = self._chat.decode(response, requests[key].prompt)
-                    text = questions[key].reply_start + as_text(written, reasoning=True)
-                    replies[key] = Reply(text, finished, guided=self.config.guided)
-                    self.meter.usage.add(len(requests[key].prompt), len(response))
-            rated = [key for key in keys if questions[key].verdicts]
-            for key, value in zip(rated, self._weigh([(questions[key], replies[key]) for key in rated]), strict=True):
+                    question, prompt = questions[key], requests[key].prompt
+                    replies[key] = self._reply(question, prompt, response)
+                    if question.verdicts:
+                        before_verdicts[key] = self._before_verdict(question, replies[key], prompt, response)
+                    self.meter.usage.add(len(prompt), len(response))
+            values = self._weigh([(questions[key], ids) for key, ids in before_verdicts.items()])
+            for key, value in zip(before_verdicts, values, strict=True):
                 replies[key] = replace(replies[key], value=value)
             for key in keys:
                 self.cache.put(key, vars(replies[key]))
         return replies
 
-    def _weigh(self, answers: Sequence[tuple[Question, Reply]]) -> list[float]:
-        """The mean of the allowed verdicts, weighted by their probability at the place where the verdict stands."""
+    def _reply(self, question: Question, prompt: Tensor, response: Tensor) -> Reply:
+        """The reply with any reasoning. If there is some, its answer begins after that, and not with `reply_start`."""
+        written, finished = self._chat.decode(response, prompt)
+        text = as_text(written, reasoning=True)
+        start = question.reply_start if as_text(written) == text else ""
+        return Reply(start + text, finished, guided=self.config.guided)
+
+    def _before_verdict(self, question: Question, reply: Reply, prompt: Tensor, response: Tensor) -> Tensor:
+        """The ids of the request and the reply up to the answer's last verdict, or up to a cue if it has none."""
+        answer = as_text(reply.text)
+        if answer == reply.text:
+            return self._chat.prompt_ids(question.messages, _up_to_verdict(answer))
+        # The reasoning keeps the marks that the model wrote around it, which need not be think tags.
+        text = self._chat.tokenizer.decode(response[:-1] if reply.finished else response)
+        analysis = _up_to_verdict(text) if VERDICT.search(answer) else text.rstrip() + VERDICT_CUE
+        return torch.cat([prompt, self._chat.encode(analysis)])
+
+    def _weigh(self, answers: Sequence[tuple[Question, Tensor]]) -> list[float]:
+        """The mean of the allowed verdicts, weighted by their probability after each question's ids."""
         groups = []
-        for question, reply in answers:
-            written = [found.start(1) for found in VERDICT.finditer(reply.text)]
-            analysis = reply.text[: written[-1]] if written else reply.text.rstrip() + VERDICT_CUE
+        for question, ids in answers:
             labels = [self._chat.continuation("[[", f"{label}]]") for label in question.verdicts or ()]
-            groups.append(TokenGroup(self._chat.prompt_ids(question.messages, analysis), labels))
+            groups.append(TokenGroup(ids, labels))
         likelihoods = self._sampler.likelihoods(groups) if groups else []
         return [
             float(likelihood.softmax(0) @ torch.tensor([*map(float, (question.verdicts or {}).values())]))
             for (question, _), likelihood in zip(answers, likelihoods, strict=True)
         ]
+
+
+def _up_to_verdict(text: str) -> str:
+    starts = [found.start(1) for found in VERDICT.finditer(text)]
+    return text[: starts[-1]] if starts else text.rstrip() + VERDICT_CUE

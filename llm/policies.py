@@ -86,11 +86,6 @@ class Policy:
         if config.url and max_length and not config.tokenizer:
             raise UserError("is required to hold a served model's prompts to `max_length`", key=f"{key}.tokenizer")
 
-    @property
-    def reasoning_field(self) -> str | None:
-        """The field in which the policy's chat template takes reasoning, if that is known and it has one."""
-        return self._chat.reasoning_field if self._chat else None
-
     def check(self, prompts: Sequence[Group], limited: bool = False) -> None:
         """Refuse a wrong file, server or template before any policy samples. `limited`: some prompts were not read."""
         if self._config.samples:

@@ -84,6 +84,10 @@ class DpoConfig(AlignmentConfig, PreferenceConfig):
     reasoning: bool = True
     """Train on the responses' reasoning too. false leaves it out."""
 
+    @property
+    def reads_reasoning(self) -> bool:
+        return self.reasoning
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_loss(cls, keys: Any) -> Any:

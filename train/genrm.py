@@ -80,6 +80,10 @@ class GenrmConfig(PreferenceConfig):
     sampling: GroupSamplingConfig = GroupSamplingConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
 
+    @property
+    def reads_reasoning(self) -> bool:
+        return False
+
     @model_validator(mode="after")
     def _before_the_warm_start(self) -> Self:
         if self.trainer.get("eval_strategy", "no") != "no" and not self.validates:

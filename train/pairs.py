@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any, ClassVar, NamedTuple, Never, NotRequired, Self, TypedDict, get_args
@@ -23,7 +23,7 @@ from ..data.turns import as_text
 from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import Forecast
-from ..models.chat.template import ChatConfig
+from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName
 from ..models.sampling.generation import SamplingConfig
 from ..rewards.interface import RewardKind, Score, Scorer
@@ -219,7 +219,8 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
         sampled_ids = [sample.ids for sample in (chosen, rejected) if sample.ids]
         return replace(pair, meta=prompt.meta | scores, sampled_ids=sampled_ids)
 
-    write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format, plan.policy.reasoning_field)
+    field = _reasoning_field(config, made.values())
+    write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format, field)
     summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(prompts), **counts}
     if config.samples:
         summary["samples_past_limit"] = plan.policy.past_limit
@@ -237,6 +238,14 @@ def forecast(config: PairsConfig) -> dict[str, Forecast]:
         return spent | plan.winner.rehearse(plan.prompts, plan.limited)[1]
     assert config.reward is not None
     return spent | config.reward.forecast(plan.for_reward(candidates, _answered(candidates)))
+
+
+def _reasoning_field(config: PairsConfig, pairs: Iterable[_Pair]) -> str | None:
+    """Where the template of `model` takes the pairs' reasoning, also if a file or a server gave the candidates."""
+    responses = (sample.text for pair in pairs for sample in (pair.chosen, pair.rejected))
+    if config.model and any(as_text(response) != as_text(response, reasoning=True) for response in responses):
+        return ChatTemplate(config.model, config).reasoning_field
+    return None
 
 
 def _without_failures(samples: list[Sample]) -> list[Sample]:

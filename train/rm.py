@@ -72,6 +72,10 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
         return self.rebalance or self.style_term
 
     @property
+    def reads_reasoning(self) -> bool:
+        return self.reasoning
+
+    @property
     def uses_margin(self) -> bool:
         return self.loss == "margin"
 

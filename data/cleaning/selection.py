@@ -15,6 +15,7 @@ from ..labels import labelled_comparisons, support
 from ..records import Group, clusters
 from ..sources import DataConfig, Rows, repeated
 from ..text.style_features import FEATURES, Feature
+from ..turns import without_reasoning
 from . import hygiene
 from .loss_columns import unused_columns
 
@@ -53,6 +54,11 @@ class SelectionConfig(Config):
         """Whether the loss takes a row's `margin`."""
         return False
 
+    @property
+    def reads_reasoning(self) -> bool:
+        """Whether the model is given the responses' reasoning. If not, rows that differ only in it are the same."""
+        return True
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.eval_data and self.validation_share:
@@ -89,6 +95,7 @@ def select(config: SelectionConfig) -> Selection:
     _check_labels("data", groups)
     held_out = config.eval_data and config.eval_data.read()
     _check_labels("eval_data", held_out or ())
+    compared = groups if config.reads_reasoning else Lazy(_with_answers_alone, groups)
     reasons: dict[int, str] = {}
     counts = {"filtered": rows.filtered} if rows.filtered else {}
 
@@ -98,15 +105,15 @@ def select(config: SelectionConfig) -> Selection:
         reasons.update(new)
 
     if "duplicates" in config.remove:
-        leave_out("duplicates", _duplicates(config.data, rows))
+        leave_out("duplicates", _duplicates(config.data, rows, compared))
     if config.validation_share:
         leave_out("held_out", _split(groups, config.validation_share))
         held_out = subset(groups, (index for index, reason in reasons.items() if reason == "held_out"))
     if "near_duplicates" in config.remove:
-        exact = hygiene.repeats(map(hygiene.duplicate_key, groups))
-        leave_out("near_duplicates", hygiene.near_duplicates(groups, exact))
+        exact = hygiene.repeats(map(hygiene.duplicate_key, compared))
+        leave_out("near_duplicates", hygiene.near_duplicates(compared, exact))
     if "contradictions" in config.remove:
-        leave_out("contradictions", hygiene.contradictions(groups))
+        leave_out("contradictions", hygiene.contradictions(compared))
     benchmark = config.benchmark_data and config.benchmark_data.read()
     for key, unseen in {"eval_data": held_out, "benchmark_data": benchmark}.items():
         if not unseen:
@@ -164,8 +171,12 @@ def _check_labels(key: str, groups: Iterable[Group]) -> None:
             labelled_comparisons(group)
 
 
-def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
-    """Duplicate rows, within and across sources.
+def _with_answers_alone(group: Group) -> Group:
+    return replace(group, responses=list(map(without_reasoning, group.responses)))
+
+
+def _duplicates(data: DataConfig, rows: Rows, groups: Sequence[Group]) -> hygiene.Found:
+    """Duplicate rows, within and across sources. `groups` are the rows as they are compared.
 
     A source that is listed again, or has another weight, repeats rows on purpose.
     """
@@ -175,11 +186,11 @@ def _duplicates(data: DataConfig, rows: Rows) -> hygiene.Found:
         for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True)):
             times_listed_before = names[:place].count(names[place])
             for index in span:
-                yield f"{times_listed_before} {source.weight} {hygiene.duplicate_key(rows.groups[index])}"
+                yield f"{times_listed_before} {source.weight} {hygiene.duplicate_key(groups[index])}"
 
     found = hygiene.repeats(keys())
     # Where a row is one person's vote, a single copy of four would be cancelled by the one vote against.
-    if votes := found and found.keys() & hygiene.contradictions(rows.groups).keys():
+    if votes := found and found.keys() & hygiene.contradictions(groups).keys():
         log.warning("%d duplicates are kept as votes, since other rows contradict them.", len(votes))
     return {index: earlier for index, earlier in found.items() if index not in votes}
 

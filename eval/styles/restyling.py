@@ -6,10 +6,26 @@ from markdown_it.token import Token
 
 from ...data.text.segmentation import sentences
 from ...data.text.style_features import MARKDOWN, markdown_parser, style_features
+from ...data.turns import Response, Turn, as_messages, simplest
 
 MARKUP = ("headings", "bold", "lists", "tables")
 # Links and the backslashes of LaTeX stay as they were written.
 LITERAL = markdown_parser().disable(["escape", "entity", "link", "image", "autolink", "reference"])
+
+
+def is_one_answer(response: Response) -> bool:
+    """Whether a response is a single turn that calls no tool, as those are whose style can be changed."""
+    first, *later = as_messages(response)
+    return not (later or first.get("tool_calls"))
+
+
+def restyled_responses(response: Response) -> Iterator[tuple[str, Response]]:
+    """`restyled` for the answer of a single turn. Its reasoning stays as it was written."""
+    (message,) = as_messages(response)
+    if answer := Turn.of(message).answer:
+        before, _, after = message["content"].rpartition(answer)
+        for name, changed in restyled(answer):
+            yield name, simplest([message | {"content": before + changed + after}])
 
 
 def restyled(text: str) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ...core.errors import UserError, explain
 from ...data.messages import TextField
 from ...data.records import Group
-from ...data.turns import Message
+from ...data.turns import THINK, Message, Response
 from ...models.chat.template import PROBE, ChatTemplate
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,12 @@ class Template:
         found = self._ending.search(text)
         return text[: found.start()] if found and not self._ending.sub("", text[found.start() :]).strip() else text
 
+    def turn(self, prompt: str, text: str) -> Response:
+        """A response to a prompt that the template wrote, with its reasoning told apart as when it is sampled here."""
+        if not text or not (self._chat.reasoning_field or prompt.rstrip().endswith(THINK)):
+            return text
+        return self._chat.decode(self._chat.encode(text), self._chat.encode(prompt))[0]
+
     def _around(self, *roles: str) -> list[str]:
         """What the template writes before, between and after the contents of messages with these roles."""
         parts = self._chat.prompt_text(replace(PROBE, prompt=[{"role": r, "content": MARK} for r in roles])).split(MARK)
@@ -96,9 +102,12 @@ def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]
             raise UserError("was not written by the chat template of the server's `policy`", key=f"prompts.{index}")
         if messages is None:
             _warn_once()
+        if template:
+            response = template.response(response)
+            response = template.turn(prompt, response) if messages else response
         prompt_messages = messages or [{"role": "user", "content": prompt}]
         meta = {} if label is None else {"label": label}
-        groups.append(Group(index, prompt_messages, [template.response(response) if template else response], meta=meta))
+        groups.append(Group(index, prompt_messages, [response], meta=meta))
     return groups
 
 
