@@ -5,9 +5,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import templates
 import tiny
 import torch
 import weights
+from chats import exchanges, said, turn_logprobs
 from transformers import AutoModelForCausalLM
 
 from prefloop.core.errors import RunError, UserError
@@ -138,3 +140,60 @@ def test_a_head_that_chunks_would_get_wrong_keeps_the_models_own_forward(run, pr
         run("sft", model=start, data=preferences, out="halved")
     usual, scaled = (tiny.read_rows(Path(name, "metrics.jsonl"))[0] for name in ("usual", "halved"))
     assert "all at once" in caplog.text and scaled["entropy"] > usual["entropy"] + 0.1
+
+
+def assert_first_loss(result, policy, *chats):
+    """Check that the first loss is the mean over the assistant's turns in each (messages, first learnt message)."""
+    model = AutoModelForCausalLM.from_pretrained(policy)
+    logprobs = torch.cat([turn_logprobs(model, tiny.tokenizer(), messages, start) for messages, start in chats])
+    first = tiny.read_rows(result.folder / "metrics.jsonl")[0]
+    assert first["loss"] == pytest.approx(-logprobs.mean().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "form", "turns"),
+    [(True, False, "messages", "last"), (1, -1, "completion", "last"), ("up", "down", "messages", "all")],
+)
+def test_a_disliked_answer_is_left_out_and_counted(run, policy, up, down, form, turns):
+    disliked = [said("user", "Name a river."), said("assistant", "The Alps.")]
+    liked = [said("user", "Name a lake."), said("assistant", "Lake Como.")]
+    rows = [{"messages": disliked, "label": down}, {"messages": liked, "label": up}]
+    if form == "completion":
+        for row in rows:
+            row["prompt"], row["completion"] = (message["content"] for message in row.pop("messages"))
+    result = run("sft", model=policy, data=tiny.write_rows(Path("thumbs.jsonl"), rows), turns=turns)
+    assert [result.summary[key] for key in ("rows", "responses", "disliked")] == [2, 1, 1]
+    assert_first_loss(result, policy, (liked, 0))
+    with pytest.raises(UserError, match="data: every response is disliked"):
+        run("sft", model=policy, data=tiny.write_rows(Path("disliked.jsonl"), rows[:1]), turns=turns)
+
+
+@pytest.mark.parametrize(("turns", "first_learnt"), [("last", 5), ("all", 0)])
+def test_the_log_tells_of_earlier_turns_that_are_not_learnt(run, policy, caplog, turns, first_learnt):
+    data = tiny.write_rows(Path("chat.jsonl"), [{"messages": exchanges(3)}])
+    with caplog.at_level("INFO", "prefloop"):
+        result = run("sft", model=policy, data=data, turns=turns)
+    assert ("2 earlier turns of the assistant are not learnt. Set turns=all" in caplog.text) == (turns == "last")
+    assert_first_loss(result, policy, (exchanges(3), first_learnt))
+
+
+def test_the_earlier_turns_of_a_row_with_several_responses_are_learnt_once(run, policy):
+    prompt, responses = exchanges(3)[:-1], ["Yes.", "Not yet.", "It never will be."]
+    data = tiny.write_rows(Path("chat.jsonl"), [{"prompt": prompt, "responses": responses}])
+    last_turns = [([*prompt, said("assistant", response)], len(prompt)) for response in responses]
+    assert_first_loss(run("sft", model=policy, data=data, turns="all"), policy, (prompt, 0), *last_turns)
+
+
+def test_a_conversation_that_ends_with_a_users_message_is_learnt_up_to_its_last_answer(run, policy):
+    data = tiny.write_rows(Path("chat.jsonl"), [{"messages": [*exchanges(2), said("user", "Thanks.")]}])
+    assert_first_loss(run("sft", model=policy, data=data, turns="all"), policy, (exchanges(2), 0))
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
+def test_the_dry_run_counts_the_tokens_of_all_turns(run, template):
+    data = tiny.write_rows(Path("chats.jsonl"), [{"messages": exchanges(count)} for count in (1, 2, 4)])
+    keys = {"model": templates.save("start", template), "data": data, "turns": "all"}
+    plan = run("sft", dry_run=True, **keys).summary["plan"]
+    with tiny.embedded_tokens() as passes:
+        run("sft", **keys)
+    assert (plan["groups"], plan["tokens"]) == (3, sum(passes))
