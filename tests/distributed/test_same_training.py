@@ -6,9 +6,11 @@ from pathlib import Path
 
 import planted
 import pytest
+import templates
 import tiny
 import torch
 import weights
+from chats import exchanges, tool_pair
 from rank_pool import matrix
 
 from prefloop.core.errors import RunError, UserError
@@ -156,6 +158,30 @@ def test_sft_on_two_ranks_trains_as_one_process_does(run, on_two_ranks, policy, 
     assert two.summary["validation"]["loss"] == pytest.approx(one.summary["validation"]["loss"], abs=1e-4)
     # `genrm` goes on in the same ranks after its warm start.
     assert max(two.summary["seen"])[0] < sum(tensor.nbytes for tensor in weights.saved(policy).values()) / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "template", "layout"),
+    [
+        ("sft", "qwen3", ["deepspeed=zero3"]),
+        ("dpo", "qwen2_5", ["deepspeed=zero2", "deepspeed.sequence_parallel=2"]),
+        ("dpo", "qwen3", ["deepspeed=zero2", "deepspeed.sequence_parallel=2"]),
+    ],
+)
+def test_masked_and_branched_replies_train_on_two_ranks_as_in_one_process(
+    run, on_two_ranks, monkeypatch, job, template, layout
+):
+    start = templates.save("start", template)
+    data = tiny.write_rows(Path("pairs.jsonl"), [tool_pair() | {"prompt": exchanges(n)[:-1]} for n in (1, 2, 3)])
+    keys = [*weights.sgd(learning_rate=0.1, max_steps=1), f"model={start}", f"data={data}"]
+    keys += ["turns=all"] if job == "sft" else []
+    one = run(job, *keys, out="one")
+    monkeypatch.setenv("PREFLOOP_CACHE", "another")
+    two = on_two_ranks(job, *keys, *layout, out="two")
+    weights.assert_same(two.folder, one.folder)
+    assert weights.assert_loads_plainly(two.folder, start) > 1e-3
+    assert metrics(two)[0]["loss"] == pytest.approx(metrics(one)[0]["loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
