@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import nll_loss
 from transformers import set_seed
 
 from ..core import ranks
@@ -17,7 +18,7 @@ from ..models.chat.template import ChatTemplate
 from ..models.experts import Routers
 from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
-from ..models.logits import chunked_logprobs, logprobs_of
+from ..models.logits import chunked_logprobs
 from ..models.passes import (
     TokenGroup,
     logprobs_and_states,
@@ -131,12 +132,15 @@ def _figures_in_chunks(model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor
     return chunked_logprobs(unwrapped(model), states, targets, 1, _token_figures)
 
 
-def _token_figures(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def _token_figures(logits: Tensor, targets: Tensor, _temperature: float) -> Tensor:
     """[tokens, 3]: each target's log-probability, the entropy there, and whether the target is the likeliest token."""
+    logprobs, targets = logits.log_softmax(-1, dtype=torch.float32), targets.to(logits.device, torch.long)
+    log_pi = -nll_loss(logprobs, targets, reduction="none")
+    # The metrics come last, since recomputing a chunk stops at the last tensor that the backward pass needs.
     with torch.no_grad():
-        entropy = torch.special.entr(logits.softmax(-1, dtype=torch.float32)).sum(-1)
-        is_likeliest = logits.argmax(-1) == targets.to(logits.device)
-    return torch.stack([logprobs_of(logits, targets, temperature), entropy, is_likeliest.float()], 1)
+        entropy = -logprobs.exp().mul_(logprobs).nansum(-1)  # A token that a head rules out gives 0 times -inf.
+        is_likeliest = logits.argmax(-1) == targets
+    return torch.stack([log_pi, entropy, is_likeliest.float()], 1)
 
 
 def _examples(key: str, data: DataConfig, config: SftConfig, chat: ChatTemplate) -> Examples:
