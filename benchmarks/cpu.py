@@ -51,6 +51,28 @@ class Cases:
         for job, title in (("dpo", "DPO"), ("rm", "Reward-model")):
             yield self._step(f"{title} step, 8 pairs of {Path(data).name}", job, rows, variants)
 
+    def sft(self) -> Iterator[Case]:
+        data, count = self._options.preferences, self._options.conversations
+        chats = self._inputs.typical_conversations(data, count)
+        lengths = [len(self._inputs.ids(chat)) for chat in chats]
+        # Packing cuts off what is longer than its rows. Attention covers a whole row, so the shortest is the fastest.
+        packed = {"packing": True, "packing_strategy": "bfd", "max_length": max(lengths)}
+        whole_batch = {"per_device_train_batch_size": count}
+        variants = {", packed": packed, ", a row a pass": {}} | self._searched(
+            {
+                ", packed into one row": packed | {"max_length": sum(lengths)},
+                ", packed and padded to a multiple of 128": packed | {"pad_to_multiple_of": 128},
+                ", padding-free": whole_batch | {"padding_free": True},
+                ", one padded batch": whole_batch,
+            }
+        )
+        settings = {"model": self._options.model, "data": self._inputs.file({"messages": chat} for chat in chats)}
+        peers = [
+            Side(f"TRL `SFTTrainer`{name}", "sides.sft.peer", settings | changes) for name, changes in variants.items()
+        ]
+        title = f"SFT step on all turns, {count} conversations of {Path(data).name} with {sum(lengths)} tokens"
+        yield Case(title, Side("prefloop", "sides.sft.ours", settings), peers, operations=1)
+
     def sample(self) -> Iterator[Case]:
         ours = Side("prefloop", "sides.ours.sample", {"model": self._options.model, "sampling": self._sampling})
         variants = {"": {}} | self._searched({", static cache": {"cache_implementation": "static"}})
@@ -157,14 +179,15 @@ def start(options: argparse.Namespace, inputs: Inputs) -> None:
 
 
 def main() -> None:
-    names = ["dpo", "rm", "short", "sample", "score", "update", "grpo", "lengths", "rows", "start"]
+    names = ["dpo", "rm", "short", "sft", "sample", "score", "update", "grpo", "lengths", "rows", "start"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=names, default=names, help="what to run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds of each comparison")
     parser.add_argument("--search", action="store_true", help="try more of the peers' settings")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of Llama's shape")
     parser.add_argument("--prompt", type=int, default=2048, help="the long prompt's tokens")
-    parser.add_argument("--preferences", default=_preferences(), help="the data of `short`")
+    parser.add_argument("--preferences", default=_preferences(), help="the data of `short` and `sft`")
+    parser.add_argument("--conversations", type=int, default=8, help="the rows of `sft`")
     parser.add_argument("--lengths", nargs="+", type=int, default=[4096, 16384, 65536], help="of `lengths`")
     parser.add_argument("--cap", type=float, default=16, help="GiB for each process of `lengths`")
     parser.add_argument("--rows", type=int, default=1000, help="`rows` prepares this many, and ten times as many")

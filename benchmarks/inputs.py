@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
@@ -13,6 +13,7 @@ from prefloop.data.sources import DataConfig
 from prefloop.data.turns import as_messages
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 
 class Inputs:
@@ -32,13 +33,12 @@ class Inputs:
 
     def typical_pairs(self, data: str, count: int) -> list[Row]:
         """A data set in small: ranked by length and cut into `count` equal parts, the middle pair of each."""
-        rows = [
-            {"prompt": g.prompt, "chosen": as_messages(g.responses[0]), "rejected": as_messages(g.responses[1])}
-            for g in DataConfig.model_validate(data).read_preferences()
-            if g.strength
-        ]
-        rows.sort(key=lambda row: sum(self.lengths(row)))
-        return [rows[(2 * part + 1) * len(rows) // (2 * count)] for part in range(count)]
+        return _middles(sorted(_pairs(data), key=lambda row: sum(self.lengths(row))), count)
+
+    def typical_conversations(self, data: str, count: int) -> list[list[Row]]:
+        """As `typical_pairs`, of each prompt's turns with the chosen answer."""
+        chats = [[*row["prompt"], *row["chosen"]] for row in _pairs(data)]
+        return _middles(sorted(chats, key=lambda chat: len(self.ids(chat))), count)
 
     def documents(self, count: int, tokens: int) -> Iterable[Row]:
         """Pairs on distinct documents."""
@@ -77,3 +77,16 @@ class Inputs:
                 return message
             length, start = max(1, length - excess), start + (abs(excess) == 1)
         raise SystemExit(f"The text does not give a conversation of {total} tokens.")
+
+
+def _pairs(data: str) -> list[Row]:
+    return [
+        {"prompt": g.prompt, "chosen": as_messages(g.responses[0]), "rejected": as_messages(g.responses[1])}
+        for g in DataConfig.model_validate(data).read_preferences()
+        if g.strength
+    ]
+
+
+def _middles(ranked: Sequence[T], count: int) -> list[T]:
+    """The middle item of each of `count` equal parts."""
+    return [ranked[(2 * part + 1) * len(ranked) // (2 * count)] for part in range(count)]

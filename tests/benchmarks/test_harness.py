@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import templates
 import tiny
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -36,6 +37,13 @@ def test_sampling_and_a_dpo_step_agree_with_generate_and_trl(policy):
 def test_a_grpo_step_agrees_with_trl(policy):
     output = benchmark("cpu", "--model", policy, "--prompt", "100", "--cases", "grpo", "--repeats", "1")
     assert "| TRL `GRPOTrainer`, a row a pass |" in output and "all give reward" in output
+
+
+@pytest.mark.slow
+def test_an_sft_step_agrees_with_trls_packing():
+    model = Path(templates.save("start", "smollm2", max_position_embeddings=8192)).resolve()
+    output = benchmark("cpu", "--model", model, "--prompt", "200", "--cases", "sft", "--repeats", "1")
+    assert "| TRL `SFTTrainer`, packed |" in output and "all give loss" in output
 
 
 @pytest.mark.slow
