@@ -23,15 +23,26 @@ from ..data.records import Group, clusters, one_spelling
 from ..data.sources import DataConfig
 from ..data.text.segmentation import words
 from ..data.turns import as_text
+from ..models.chat.template import ChatConfig
 from ..models.loading.locations import OptionalModelName
 from ..stats.intervals import Estimate, mean, rate
-from .summaries import Agreement, InspectSummary, ProblemCounts, Profile, Spread, TokenLengths, TokenSpread
-from .wording import counted
+from . import model_view
+from .summaries import (
+    SHOWN_ROWS_FILE,
+    Agreement,
+    InspectSummary,
+    ProblemCounts,
+    Profile,
+    Refusals,
+    Spread,
+    TokenLengths,
+)
+from .wording import counted, listed
 
 TOKENISED_PER_LANGUAGE = 1000
 
 
-class InspectConfig(JobConfig):
+class InspectConfig(ChatConfig, JobConfig):
     data: DataConfig
     """The rows to check."""
     eval_data: DataConfig | None = None
@@ -39,14 +50,21 @@ class InspectConfig(JobConfig):
     benchmark_data: DataConfig | None = None
     """A benchmark's rows, whose prompts are looked for in `data`."""
     model: OptionalModelName = None
-    """The model in whose tokens lengths are measured. No weights are loaded."""
+    """The model in whose tokens rows are measured, checked and shown. No weights are loaded."""
     max_length: int | None = Field(default=None, ge=16)
     """The token limit to hold those lengths against; by default the model's window."""
+    turns: Literal["last", "all"] = "last"
+    """The assistant's turns that are marked as trained, as in `sft`: those after the `last` user message, or `all`."""
+    reasoning: bool | None = None
+    """Whether responses keep their reasoning. By default a policy's do, and a reward model's only if `rm` kept it."""
 
     @model_validator(mode="after")
     def _tokens_need_a_model(self) -> Self:
         if self.max_length and not self.model:
             raise ValueError("`max_length` needs `model`, whose tokens it counts")
+        for key in (*ChatConfig.model_fields, "turns", "reasoning"):
+            if not self.model and getattr(self, key) != InspectConfig.model_fields[key].default:
+                raise ValueError(f"`{key}` needs `model`, for which it turns rows into tokens")
         return self
 
 
@@ -66,7 +84,7 @@ def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     by_key = {"eval_data": config.eval_data, "benchmark_data": config.benchmark_data}
     held_out = {key: data.read() for key, data in by_key.items() if data}
     cluster = np.array(clusters(groups))
-    tokens = _token_lengths(config, groups, cluster) if config.model else None
+    as_tokens = _as_tokens(config, groups, cluster, run) if config.model else None
     write_jsonl(run.path / "records.jsonl", (group.to_row() for group in groups))
     profile, agreement = _profile(groups, cluster), _agreement(groups, cluster)
     problems = list(_problems(groups, held_out))
@@ -78,8 +96,9 @@ def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     for problem in problems:  # A row that is in both sets of held-out rows is one leak.
         counts[problem.name] = len({row for alike in problems if alike.name == problem.name for row in alike.rows})
     summary: InspectSummary = {**counts, **profile, **agreement}
-    if tokens:
-        summary["tokens"] = tokens
+    if as_tokens:
+        tokens, refusals = as_tokens
+        summary["tokens"], summary["refused"], summary["findings"] = tokens, refusals, [_on_refusals(refusals)]
     if profile["unlabelled"] == len(groups) > 0 and (advice := unread_columns(groups[0])):
         summary["note"] = f"No row has a preference. {advice}"
     if held_out:
@@ -176,21 +195,70 @@ def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> Agreement:
     return found
 
 
-def _token_lengths(config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray) -> TokenLengths:
-    """Measure a prompt with its longest response, as a reward model reads them, on a sample of each language."""
-    from ..models.chat.template import ChatTemplate  # It imports torch.
+def _as_tokens(
+    config: InspectConfig, groups: Sequence[Group], cluster: np.ndarray, run: RunFolder
+) -> tuple[TokenLengths, Refusals]:
+    """Encode a sample of each language as training would, and write the rows that it refuses and a few to read."""
+    readers = model_view.readers(str(config.model), config, config.max_length, config.turns == "all", config.reasoning)
+    samples, varied = _samples(groups, config.seed), model_view.varied_rows(groups)
+    checked = sorted(set(varied.values()).union(*samples.values()))
+    reasons: dict[tuple[model_view.Reader, int], list[str]] = {}
+    for why, index in varied.items():
+        reasons.setdefault((readers[0], index), []).append(why)
 
-    chat = ChatTemplate(str(config.model), max_length=config.max_length, scorer=True)
+    lengths: dict[int, int] = {}
+    refused, counts = [], {reader.name: 0 for reader in readers}
+    for index, group in zip(checked, _with_progress("tokenising", subset(groups, checked)), strict=True):
+        for reader in readers:
+            length, refusal = reader.read(group)
+            if length is not None:  # A row that a policy leaves out or refuses is measured as a reward model's.
+                lengths.setdefault(index, length)
+            if refusal:
+                refused.append({"row": index, "id": group.id, "by": reader.name, "message": refusal})
+                counts[reader.name] += 1
+                if counts[reader.name] == 1:
+                    reasons.setdefault((reader, index), []).append("the first that is refused")
+    write_jsonl(run.path / "refused.jsonl", refused)
+    shown = [reader.show(groups[index], ", ".join(why)) for (reader, index), why in reasons.items()]
+    write_jsonl(run.path / SHOWN_ROWS_FILE, shown)
+    tokens = _token_lengths(samples, lengths, cluster, readers[0].chat.max_length)
+    return tokens, {"checked": len(checked), "by": counts}
+
+
+def _samples(groups: Sequence[Group], seed: int) -> dict[str, list[int]]:
+    """The places of the rows to tokenise, by language."""
     places: dict[str, list[int]] = {}
     for index, group in enumerate(groups):
         places.setdefault(group.language, []).append(index)
-    languages: dict[str, TokenSpread] = {}
-    for language, rows in sorted(places.items()):
-        sample = Random(config.seed).sample(rows, min(len(rows), TOKENISED_PER_LANGUAGE))
-        lengths, sample_clusters = [chat.length(groups[index]) for index in sample], cluster[sample].tolist()
-        over = rate([length > chat.max_length for length in lengths], sample_clusters)
-        languages[language] = {**_spread(lengths), "mean": mean(lengths, sample_clusters), "over_limit": over}
-    return {"max_length": chat.max_length, "languages": languages}
+    return {
+        language: Random(seed).sample(rows, min(len(rows), TOKENISED_PER_LANGUAGE))
+        for language, rows in sorted(places.items())
+    }
+
+
+def _token_lengths(
+    samples: dict[str, list[int]], length_of: dict[int, int], cluster: np.ndarray, limit: int
+) -> TokenLengths:
+    """Sum up, by language, the lengths of a prompt with its longest response."""
+    tokens: TokenLengths = {"max_length": limit, "languages": {}}
+    unmeasured = 0
+    for language, sample in samples.items():
+        measured = [index for index in sample if index in length_of]
+        unmeasured += len(sample) - len(measured)
+        if not measured:
+            continue
+        lengths, sample_clusters = [length_of[index] for index in measured], cluster[measured].tolist()
+        over = rate([length > limit for length in lengths], sample_clusters)
+        tokens["languages"][language] = {**_spread(lengths), "mean": mean(lengths, sample_clusters), "over_limit": over}
+    if unmeasured:
+        tokens["unmeasured"] = unmeasured
+    return tokens
+
+
+def _on_refusals(refusals: Refusals) -> str:
+    counts = [f"{count or 'none'} for a {name}" for name, count in refusals["by"].items()]
+    where = " refused.jsonl has the message for each." if any(refusals["by"].values()) else ""
+    return f"Of the {counted(refusals['checked'], 'rows')} tried, training would refuse {listed(counts)}.{where}"
 
 
 def _with_progress(label: str, groups: Sequence[Group]) -> Iterator[Group]:

@@ -6,6 +6,7 @@ A report shows its tables in the order in which the keys were written.
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict, TypeGuard
 
+from ..models.chat.display import Part
 from ..stats.intervals import Estimate
 
 Estimates = dict[str, Estimate]
@@ -229,6 +230,31 @@ class TokenSpread(Spread):
 class TokenLengths(TypedDict):
     max_length: int
     languages: dict[str, TokenSpread]
+    unmeasured: NotRequired[int]
+    """Sampled rows that have no length, since they cannot be written as tokens."""
+
+
+class Refusals(TypedDict):
+    checked: int
+    """The rows that were tried: the sample, and those that are shown."""
+    by: dict[str, int]
+    """How many of them training would refuse, for a `policy` and for a `reward model`."""
+
+
+SHOWN_ROWS_FILE = "shown_rows.jsonl"
+
+
+class ShownRow(TypedDict):
+    """A line of that file: a row as a model gets it."""
+
+    id: int | str
+    why: str
+    """What it was chosen for."""
+    reader: str
+    """`policy` or `reward model`."""
+    notes: list[str]
+    parts: list[Part]
+    refusal: NotRequired[str]
 
 
 class ProblemCounts(TypedDict):
@@ -266,6 +292,8 @@ class Agreement(TypedDict, total=False):
 
 class InspectSummary(ProblemCounts, Profile, Agreement):
     tokens: NotRequired[TokenLengths]
+    refused: NotRequired[Refusals]
+    findings: NotRequired[list[str]]
     shared_prompts: NotRequired[Estimates]
     """By the key of each set of held-out rows, the share of them whose prompt is in `data`."""
 

@@ -9,11 +9,12 @@ import torch
 
 from ..core.errors import UserError, under_key
 from ..core.store import Lazy
+from ..data.cleaning.imitation import learnt_responses, through_last_answer, without_learning_earlier_turns
 from ..data.cleaning.loss_columns import for_imitation
 from ..data.cleaning.selection import describe
 from ..data.records import Group
 from ..data.sources import DataConfig
-from ..data.turns import as_messages, is_learnt
+from ..data.turns import is_learnt
 from ..models.chat.template import ChatTemplate
 from ..models.passes import TokenGroup
 from .engine.tokenised import Tokenised, tokenise
@@ -30,14 +31,14 @@ class Examples:
         with under_key(key):
             rows, self.note = for_imitation(rows)
         if all_turns:
-            rows = Lazy(_through_last_answer, rows)
+            rows = Lazy(through_last_answer, rows)
         self.row_of: list[int] = []
         responses: list[int] = []
         counts = Counter[str]()
         for index, row in enumerate(rows):
             if not row.responses:
                 raise UserError(f"row {row.id} has no response to learn from", key=key)
-            learnt = _learnt_responses(row, all_turns)
+            learnt = learnt_responses(row, all_turns)
             counts["ties" if row.strength == 0 else "disliked"] += not learnt
             counts["earlier_turns"] += sum(map(is_learnt, row.prompt)) if learnt and not all_turns else 0
             self.row_of += [index] * len(learnt)
@@ -48,7 +49,7 @@ class Examples:
         def with_one_response(example: int) -> Group:
             row = rows[self.row_of[example]]
             if all_turns and example and self.row_of[example - 1] == self.row_of[example]:
-                row = _without_learning_earlier_turns(row)  # The row's first example has them.
+                row = without_learning_earlier_turns(row)  # The row's first example has them.
             return replace(row, responses=[row.responses[responses[example]]])
 
         self.groups = Lazy(with_one_response, range(len(responses)))
@@ -83,28 +84,3 @@ class Examples:
                 else:
                     groups.append(replace(example, tokens=TokenGroup.of(prompt, [branch])))
         return groups
-
-
-def _learnt_responses(row: Group, all_turns: bool) -> list[int]:
-    """The places of the responses to imitate. One whose turns all have the weight 0 counts as disliked."""
-    if row.liked is False or row.strength == 0:
-        return []
-    places = []
-    for place, response in enumerate(row.responses[:1] if row.strength else row.responses):
-        earlier = row.prompt if all_turns and not places else []
-        if any(map(is_learnt, [*earlier, *as_messages(response)])):
-            places.append(place)
-    return places
-
-
-def _through_last_answer(row: Group) -> Group:
-    """A conversation that ends with a user's message or a tool's result, as one that ends with the answer before it."""
-    roles = [message["role"] for message in row.prompt]
-    answers = [index for index, role in enumerate(roles) if role == "assistant" and "user" in roles[:index]]
-    if row.responses or not answers:
-        return row
-    return replace(row, prompt=row.prompt[: answers[-1]], responses=[[row.prompt[answers[-1]]]])
-
-
-def _without_learning_earlier_turns(row: Group) -> Group:
-    return replace(row, prompt=[message | {"weight": 0} if is_learnt(message) else message for message in row.prompt])

@@ -127,6 +127,9 @@ class Genrm(Objective):
         engine.record({"tokens": fmean(len(reply) for replies in sampled for reply in replies)})
         reinforce(engine, groups, self._sampling.temperature, per_token=True)
 
+    def logged_tokens(self, row: Tokenised) -> TokenGroup:
+        return TokenGroup(request_tokens(row.tokens, 0), [])
+
     def _report(self, engine: Engine, graded: list[Graded]) -> None:
         rows = [row for replies in graded for row in replies]
         if ranks.is_first():

@@ -83,6 +83,8 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
 class BradleyTerry(Objective):
     """The mean loss over a step's rows. A ranked list's is the mean over its comparisons."""
 
+    trains_tokens = False
+
     def __init__(self, config: RmConfig, data: PairData, max_length: int) -> None:
         self.rows, self.metadata = data.train.pairs, ModelMetadata(max_length=max_length, reasoning=config.reasoning)
         self.held_out = data.held_out and HeldOut(data.held_out, _held_out_scores)

@@ -33,7 +33,7 @@ def for_imitation(rows: Sequence[Group]) -> tuple[Sequence[Group], str | None]:
     A row with no response gets its `answer` as one. Raises UserError for a row that may not be meant for imitation.
     Rows with a thumb down are still among them.
     """
-    demonstrations = Lazy(_demonstration, rows)
+    demonstrations = Lazy(demonstration, rows)
     return demonstrations, unused_columns(demonstrations)
 
 
@@ -68,7 +68,8 @@ def _is_in_responses(value: Any, responses: Sequence[Response]) -> bool:
     return is_in(value, [{"content": as_text(response, reasoning=True)} for response in responses])
 
 
-def _demonstration(row: Group) -> Group:
+def demonstration(row: Group) -> Group:
+    """One row as `for_imitation` gives it."""
     if row.strength is not None:
         return row
     try:

@@ -12,9 +12,10 @@ from ...core.files import read_jsonl
 from ...core.job import Summary, load_job
 from ...core.run_folder import RunFolder
 from ...data.turns import as_text
+from ...models.chat.display import visible
 from ..benchmarks.records import Mistake
 from ..findings import caveats, findings, interval, is_estimate, number, sentences, stages_of
-from ..summaries import ReportedRun, is_loop, is_report
+from ..summaries import SHOWN_ROWS_FILE, ReportedRun, ShownRow, is_loop, is_report
 from . import plots
 from .grids import Grid, grids, rounds_side_by_side
 from .pairs_view import EXAMPLES, read_pairs
@@ -37,6 +38,7 @@ class Section:
     pairs: list[dict[str, Any]]
     questions: list[dict[str, Any]]
     responses: list[SampledResponses]
+    shown_rows: list[ShownRow]
     config: str
 
     @classmethod
@@ -63,6 +65,7 @@ class Section:
             pairs=pairs.examples,
             questions=read_jsonl(folder / "prompts.jsonl", EXAMPLES),
             responses=sample_responses(folder, summary) if record.aligns_policy else [],
+            shown_rows=read_jsonl(folder / SHOWN_ROWS_FILE),
             config=(folder / "config.yaml").read_text(encoding="utf-8"),
         )
 
@@ -83,6 +86,7 @@ def page(run: RunFolder, job: str) -> str:
         warned += caveats(name, shown["job"], shown_summary)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": number, "interval": interval, "as_text": as_text, "data_url": _data_url}
+    environment.filters["visible"] = visible
     environment.tests["estimate"] = is_estimate
     return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")).render(
         job=job,

@@ -1,15 +1,19 @@
 """What the command prints of a run: its results, or a dry run's figures."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from ...core.files import read_jsonl
 from ...core.job import Job
 from ...core.progress import console as error_console
 from ...eval.findings import caveats, findings, interval, number, sentences
+from ...eval.summaries import SHOWN_ROWS_FILE, ShownRow
 from ...eval.wording import counted
+from ...models.chat.display import as_lines, on_one_line
 from ...stats.intervals import Estimate
 
 COUNTS_SHOWN = (
@@ -27,6 +31,8 @@ COUNTS_SHOWN = (
 
 
 def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
+    for row in read_jsonl(folder / SHOWN_ROWS_FILE):
+        _print_row(row)
     table = Table("stage", "measure", box=None, pad_edge=False)
     for heading in ("value", "95% interval", "n"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -40,10 +46,19 @@ def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
     for stage, lines in sentences(job.name, job.name, summary).items():
         print("\n".join(f"{stage}: {line}" if job.stages else line for line in lines))
     for line in caveats(job.name, job.name, summary):
-        print(f"Note, {line}")
+        print(f"Note, {on_one_line(line)}")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")
     print(f"Report: {folder / 'report.html'}")
+
+
+def _print_row(row: ShownRow) -> None:
+    lines = [on_one_line(f"Row {row['id']} ({row['why']}), for a {row['reader']}")]
+    lines += [f"  {note}" for note in row["notes"]]
+    if "refusal" in row:
+        lines.append(f"  REFUSED: {on_one_line(row['refusal'])}")
+    text, encoding = "\n".join([*lines, *as_lines(row["parts"]), ""]), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # A locale may lack the row's script.
 
 
 def print_forecast(forecast: dict[str, dict[str, Estimate]]) -> None:

@@ -25,6 +25,7 @@ from ...core import ranks
 from ...core.errors import RunError
 from ...core.run_folder import RunFolder
 from ...models.batching import deal_passes, tokens_computed
+from ...models.chat.display import Display, as_lines, on_one_line
 from ...models.chat.template import ChatTemplate
 from ...models.loading import sharding
 from ...models.loading.locations import ModelMetadata
@@ -41,6 +42,9 @@ from .tokenised import Tokenised
 from .trial import LargestPass, try_largest_pass
 
 log = logging.getLogger(__name__)
+
+LOGGED_TOKENS = 24  # At each end of a long stretch of the row that is logged.
+LOGGED_LINES = 12
 
 
 class Example(Protocol):
@@ -70,6 +74,8 @@ class Objective(ABC):
     critic: SecondModel | None = None
     frozen_steps = 0
     """The first steps, which leave the policy as it started."""
+    trains_tokens = True
+    """Whether the loss is on the tokens of a row's responses, and not on their scores."""
 
     @abstractmethod
     def step(self, engine: "Engine", indices: list[int]) -> None:
@@ -93,6 +99,10 @@ class Objective(ABC):
 
     def largest_group(self, row: Tokenised) -> TokenGroup:
         """The most tokens that a row can bring to a training pass, for the trial."""
+        return row.tokens
+
+    def logged_tokens(self, row: Tokenised) -> TokenGroup:
+        """What the log shows of a row, as the model's input."""
         return row.tokens
 
     def forward(self, model: nn.Module, groups: Sequence[TokenGroup]) -> Tensor:
@@ -139,6 +149,8 @@ class Engine:
         log.info("Training from %s, in %s%s.", start, where, zero)
         if warning := self.config.idle_warning():
             log.warning(warning)
+        if ranks.is_first():
+            self._log_first_row()
         for callback in callbacks:
             self.trainer.add_callback(callback)
         try:
@@ -147,6 +159,16 @@ class Engine:
             raise RunError(f"Step {self.state.global_step + 1}: {error}. Earlier checkpoints are kept.") from error
         with self.saver.final_folder() as folder:
             self.trainer.save_model(str(folder))
+
+    def _log_first_row(self) -> None:
+        """Show one row's tokens, so that a wrong template or mask is seen before the time is spent."""
+        row, display = self.objective.rows[0], Display(self.chat.tokenizer, LOGGED_TOKENS)
+        parts = display.parts(self.objective.logged_tokens(row), self.objective.trains_tokens)
+        lines = list(as_lines(parts, breaks=False))
+        if len(lines) > LOGGED_LINES:
+            kept = LOGGED_LINES - 1
+            lines[kept:] = [f"  and {len(lines) - kept} more lines. `prefloop inspect` shows whole rows."]
+        log.info("Row %s, as the model gets it:\n%s", on_one_line(str(row.id)), "\n".join(lines))
 
     def before_first_step(self) -> None:
         objective, step = self.objective, self.state.global_step
