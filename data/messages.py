@@ -196,19 +196,15 @@ def _has_reasoning(message: Message) -> bool:
 
 
 def _with_weight(message: Message) -> Message:
-    """The message with `weight` 0 if it is an assistant's that is not to be learnt, and otherwise with no such key."""
-    weights = {key: WEIGHTS.get(str(message[key]).strip().lower()) for key in WEIGHT_KEYS if key in message}
-    allowed = (0, 1) if message["role"] == "assistant" else (0,)
-    for key, weight in weights.items():
-        if weight not in allowed:
-            raise ValueError(
-                f"has a message of the {message['role']} whose `{key}` is {message[key]!r:.20}. An assistant's "
-                "message is learnt (1) or not (0), and no other is learnt"
-            )
-    if len(set(weights.values())) > 1:
+    """The message with a `weight` only where that is not the usual one: 1 for the assistant, and 0 for any other."""
+    weights = {
+        key: WEIGHTS.get(str(message[key]).strip().lower(), message[key]) for key in WEIGHT_KEYS if key in message
+    }
+    if len(set(map(str, weights.values()))) > 1:
         raise ValueError(f"has a message whose {' and '.join(weights)} disagree")
-    rest = {key: value for key, value in message.items() if key not in weights}
-    return rest | {"weight": 0} if message["role"] == "assistant" and 0 in weights.values() else rest
+    rest, usual = {key: value for key, value in message.items() if key not in weights}, message["role"] == "assistant"
+    weight = next(iter(weights.values()), usual)
+    return rest if weight == usual else rest | {"weight": weight}
 
 
 def _tool_calls(value: Any) -> list[dict[str, Any]]:

@@ -31,10 +31,11 @@ class Turn:
         """The reasoning in a think block, and then the answer."""
         return f"{THINK}\n{self.reasoning}\n{END_THINK}\n\n{self.answer}" if self.reasoning else self.answer
 
-    def as_response(self) -> Response:
+    def as_response(self, finished: bool = True) -> Response:
         """The turn as text, or as a message if it calls tools or could not be read back from its text."""
         if not self.tool_calls and END_THINK not in self.reasoning:
-            return self.inline()
+            is_still_thinking = self.reasoning and not (finished or self.answer)
+            return f"{THINK}\n{self.reasoning}" if is_still_thinking else self.inline()
         fields = {"reasoning_content": self.reasoning, "tool_calls": list(self.tool_calls)}
         return [{"role": "assistant", "content": self.answer} | {key: value for key, value in fields.items() if value}]
 
@@ -51,7 +52,8 @@ def reasoning_field(message: Message) -> str:
 def _split_think_block(text: str) -> tuple[str, str]:
     """The reasoning and the answer. A template may have written the opening tag, and a cut-off text lacks the end."""
     thoughts, closed, answer = text.partition(END_THINK)
-    if thoughts.lstrip().startswith(THINK) or (closed and THINK not in thoughts):
+    is_quoted = thoughts.endswith(tuple(" `'\"(")) and not answer.startswith("\n")  # As in "close it with </think>".
+    if thoughts.lstrip().startswith(THINK) or (closed and THINK not in thoughts and not is_quoted):
         return thoughts.strip().removeprefix(THINK).strip(), answer.strip()
     return "", text
 

@@ -230,7 +230,7 @@ class Policy:
 def _response(completion: Completion) -> Response:
     if not completion.reasoning.strip():
         return completion.text
-    return Turn(completion.text.strip(), completion.reasoning.strip()).as_response()
+    return Turn(completion.text.strip(), completion.reasoning.strip()).as_response(completion.finished)
 
 
 def _errors_of(samples: list[Sample]) -> list[str | None]:

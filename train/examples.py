@@ -64,7 +64,7 @@ class Examples:
         self.counts |= {"disliked": counts["disliked"]} if counts["disliked"] else {}
         log.info("%s: %s", key, describe(self.counts))
         if branched:
-            message = "%s: the chat template rewrites earlier turns, so %d conversations are in several branches."
+            message = "%s: the template repeats earlier turns in another form, so %d chats have several branches."
             log.info(message, key, branched)
         if earlier := counts["earlier_turns"]:
             log.info("%s: %d earlier turns of the assistant are not learnt. Set turns=all for them.", key, earlier)

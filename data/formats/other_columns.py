@@ -25,7 +25,7 @@ REFUSED_COLUMNS |= {"chat_template_kwargs": PER_JOB, "enable_thinking": PER_JOB}
 def whole_prompt(prompt: list[Message], system: str | None, columns: Mapping[str, Any]) -> list[Message]:
     """The prompt with the row's history and system prompt. Raises ValueError for a column that would be lost."""
     values = {column_key(name): value for name, value in columns.items()}
-    if not is_in(values.get("history"), prompt):
+    if not is_empty(values.get("history")):
         prompt = _with_history(prompt, values["history"])
     if system:
         prompt = _with_system(prompt, system, "system")

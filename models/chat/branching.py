@@ -81,9 +81,18 @@ class Brancher:
         start = max(1, common_prefix(prompt_ids, context))
         parts = [(context[start:], False)]
         for text, is_written in rest:
-            parts.append((self._encoder.continuation(before[-CONTEXT_CHARACTERS:], text), is_written))
+            encode = self._written if is_written else self._encoder.continuation
+            parts.append((encode(before[-CONTEXT_CHARACTERS:], text), is_written))
             before = before[-CONTEXT_CHARACTERS:] + text
         return Fork(start, _joined(parts))
+
+    def _written(self, before: str, text: str) -> Tensor:
+        """A turn's ids, with its stop token even where an older SentencePiece tokenizer would spell that out."""
+        ids = self._encoder.continuation(before, text)
+        if self._endings.stop_ids.isdisjoint(ids.tolist()) and (found := self._endings.at_last_stop(text)):
+            body, stop_id = found
+            return torch.cat([self._encoder.continuation(before, body), ids.new_tensor([stop_id])])
+        return ids
 
 
 def as_group(prompt: Tensor, replies: Sequence[list[Fork]]) -> TokenGroup:

@@ -19,7 +19,7 @@ class Endings:
         named = {token for token in named_ids if token is not None}
         self.stop_ids = frozenset(named | self._of_the_template(named))
         tokens = [re.escape(added[index].content) for index in sorted(self.stop_ids) if index in added]
-        self._stop = re.compile(f"(?:{'|'.join(tokens)})\\s*" if tokens else r"(?!)")
+        self._stop = re.compile(f"({'|'.join(tokens)})\\s*" if tokens else r"(?!)")
         self._after_answer, self._after_call = self._next_role(ANSWERED, ASKED), self._next_role(CALLED, RESULT)
 
     def ended(self, text: str, calls_tools: bool, first_stop: bool = False) -> str:
@@ -30,6 +30,11 @@ class Endings:
         if stops := list(self._stop.finditer(text)):
             return text[: stops[0 if first_stop else -1].end()]
         return text + (self._after_call if calls_tools else self._after_answer)
+
+    def at_last_stop(self, text: str) -> tuple[str, int] | None:
+        """The text before its last stop token, and that token's id."""
+        stops = list(self._stop.finditer(text))
+        return (text[: stops[-1].start()], self._tokenizer.convert_tokens_to_ids(stops[-1][1])) if stops else None
 
     def _of_the_template(self, named: set[int]) -> set[int]:
         """The template's end of an answer, and its end of a tool call if that is another token."""
@@ -45,7 +50,7 @@ class Endings:
         """The stop token that opens the message after a reply, as in GLM, or else the end-of-sequence token."""
         text = self._renderer.probe(reply, following).rpartition(following["content"])[0]
         found = self._stop.search(text.partition(reply["content"] or ARGUMENT)[2])
-        return found[0].rstrip() if found else self._tokenizer.eos_token or ""
+        return found[1] if found else self._tokenizer.eos_token or ""
 
     def _special_in(self, text: str) -> list[int]:
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

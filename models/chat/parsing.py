@@ -37,7 +37,7 @@ class ResponseParser:
         body = ids[:-1] if ids[-1] in self._stop_ids else ids
         if self._renderer.reasoning_field and not self._renderer.knows_think_tags:
             turn = self._by_response_template(prompt_end, ids, tools) or self._by_channels(prompt_end, body)
-            return turn.as_response()
+            return turn.as_response(finished=len(body) < len(ids))
         # Here the text is kept as it was written, since a reward may ask whether its tags are in order.
         prompt = self._decode(prompt_end)
         opening = prompt[prompt.rfind(THINK) :] if prompt.rstrip().endswith(THINK) else ""

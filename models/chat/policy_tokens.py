@@ -35,13 +35,15 @@ class PolicyEncoder:
         prompt_ids, replies = self._text.prompt(prompt), []
         sampled = self._sampled(group, prompt_ids)
         for response in group.responses:
+            _check_weights(group, response)
             if (ids := next((ids for parsed, ids in sampled if parsed == response), None)) is not None:
                 replies.append([Fork(len(prompt_ids), Branch(torch.tensor(ids, dtype=torch.int32)))])
                 continue
             self._warn_of_quoted_token(group, response)
             replies.append(self._brancher.forks(group.prompt, prompt, as_messages(response), group.tools, spaced))
             if not replies[-1]:
-                raise UserError(f"row {group.id}: a response has nothing to learn, since its turns have the weight 0")
+                cause = "its turns, or all that fit `max_length`, have the weight 0"
+                raise UserError(f"row {group.id}: a response has nothing to learn, since {cause}")
         return as_group(prompt_ids, replies)
 
     def _sampled(self, group: Group, prompt: Tensor) -> list[tuple[Response, list[int]]]:
@@ -63,6 +65,15 @@ class PolicyEncoder:
                 self._has_warned = True
                 message = "Row %s: the special token %s is spelt out as text. To keep it, list it in keep_tokens."
                 log.warning(message, group.id, token)
+
+
+def _check_weights(group: Group, response: Response) -> None:
+    for message in (*group.prompt, *as_messages(response)):
+        if weight := message.get("weight"):  # The readers keep only a weight that is not the usual one.
+            raise UserError(
+                f"row {group.id} has a message of the {message['role']} whose weight is {weight!r:.20}. An assistant's "
+                "message is learnt (1) or not (0), and no other is learnt"
+            )
 
 
 def from_first_turn(group: Group) -> Group:

@@ -82,7 +82,8 @@ class Renderer:
     @cached_property
     def reasoning_field(self) -> str | None:
         """The field from which the template takes a message's reasoning. Some show it only before a tool call."""
-        for field in REASONING_FIELDS:
+        # transformers passes one field on under the others' names, so the template's own name comes first.
+        for field in sorted(REASONING_FIELDS, key=lambda name: name not in self.source):
             if any(REASONING in self.probe(reply | {field: REASONING}) for reply in (ANSWERED, CALLED)):
                 return field
         return None

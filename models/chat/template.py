@@ -214,11 +214,6 @@ class ChatTemplate:
             log.info(message, group.id, self.name)
         return replace(group, responses=answers)
 
-    def length(self, group: Group) -> int:
-        """The tokens of the prompt with its longest response, as a reward model would read them whole."""
-        texts = [self._render(group, response) for response in self.shown(group).responses or [None]]
-        return max(map(len, self._text.conversations(self._render(group, None), texts)))
-
     def for_sampling(self, group: Group, new_tokens: int) -> TokenGroup:
         """The prompt alone, with room left for `new_tokens`."""
         return self.shortened(group, new_tokens)[1]

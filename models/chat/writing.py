@@ -9,8 +9,19 @@ from functools import cached_property
 from os.path import commonprefix
 
 from ...data.turns import END_THINK, THINK, Message, Turn
-from .rendering import ANSWERED, CALLED, OTHER_TEMPLATE, QUESTION, REASONING, Renderer, TemplateFailure, TemplateFault
+from .rendering import (
+    ANSWER,
+    ANSWERED,
+    CALLED,
+    OTHER_TEMPLATE,
+    QUESTION,
+    REASONING,
+    Renderer,
+    TemplateFailure,
+    TemplateFault,
+)
 from .skeleton import Skeleton, Tools
+from .text_encoder import SEAM
 
 PLACEHOLDER = "\ufdd1"  # A Unicode noncharacter.
 ANSWERS_ALONE = "To train on the answers alone, set reasoning=false"
@@ -30,6 +41,10 @@ class Writer:
             raise TemplateFault(f"has no place for reasoning. {remedy}. {ANSWERS_ALONE}")
         text = self._turn(before, prompt, message, tools)
         self._check(before, message, tools)
+        if not turn.tool_calls and turn.answer.strip() not in text.replace(SEAM, ""):
+            # The template has cut the answer at a mark of its own, as EXAONE Deep's does at </thought>.
+            stand_in = ANSWERED | {"content": Turn(PLACEHOLDER, turn.reasoning).inline()}
+            return self._turn(before, prompt, stand_in, tools).replace(PLACEHOLDER, renderer.literal(turn.answer))
         return text
 
     def _turn(self, before: list[Message], prompt: str, message: Message, tools: Tools) -> str:
@@ -49,6 +64,9 @@ class Writer:
                 return text.replace(PLACEHOLDER, "")
         if (text := self._added(before, prompt, prepared, tools, prefill=self._prefill)) is not None:
             return text
+        # A template may put instructions of its own after the last message, as Command R's does with tools.
+        if not turn.tool_calls and ANSWER in (answered := renderer.probe(ANSWERED)):
+            return prepared["content"] + answered.partition(ANSWER)[2]
         raise TemplateFault(
             "does not write a response as a continuation of its own prompt. "
             "Set chat_template_kwargs or chat_template so that it only adds to it"

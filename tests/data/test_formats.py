@@ -17,6 +17,7 @@ from prefloop.data.messages import openai_messages
 from prefloop.data.readers.recognition import FORMATS, recognise, tidy_columns, to_group
 from prefloop.data.records import Group
 from prefloop.data.sources import DataConfig
+from prefloop.models.chat.template import ChatTemplate
 
 PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text("utf-8")
 EXAMPLE = re.compile(r"^\*\*(.+?)\.?\*\*[^*]*?```json\n(.+)\n```", re.MULTILINE)
@@ -271,6 +272,18 @@ def test_messages_are_brought_to_one_form(messages, response):
     assert json.dumps(found, sort_keys=True) == json.dumps(response, sort_keys=True)
 
 
+def test_a_weight_that_no_loss_can_take_is_refused_only_for_a_policy(policy):
+    chat = ChatTemplate(policy)
+    for messages, cause in [
+        ([user(RIVER, weight=1), assistant(EBRO)], "of the user whose weight is 1"),
+        ([user(RIVER), assistant(EBRO, loss_weight=0.5)], "of the assistant whose weight is 0.5"),
+    ]:
+        group = group_of({"messages": messages})
+        assert chat.for_scorer(group).lengths() == chat.for_scorer(Group(0, ASKED, [EBRO])).lengths()
+        with pytest.raises(UserError, match=cause):
+            chat.for_policy(group)
+
+
 def test_a_server_gets_no_weights():
     assert openai_messages([assistant(EBRO, weight=0)]) == [assistant(EBRO)]
 
@@ -281,8 +294,6 @@ def test_a_server_gets_no_weights():
         (user([{"type": "image_url", "image_url": {"url": "a.png"}}]), "a part of type image_url"),
         ({"role": "tool", "content": [{"type": "input_audio"}]}, "a part of type input_audio"),
         (user(RIVER, images=["a.png"]), "only text is supported"),
-        (user(RIVER, weight=1), "of the user whose `weight` is 1"),
-        (assistant(EBRO, loss_weight=0.5), "`loss_weight` is 0.5"),
         (assistant(EBRO, weight=1, loss=False), "weight and loss disagree"),
         (assistant(EBRO, reasoning={"effort": "low"}), "`reasoning` is not text"),
         (assistant(EBRO, reasoning="A.", thinking="B."), "different texts"),
@@ -312,7 +323,13 @@ def test_thumbs_in_any_usual_spelling(up, down):
 
 def test_what_is_no_thumb():
     answered = {"prompt": RIVER, "response": EBRO}
-    assert [group_of(answered | {"rating": value}).liked for value in (1, "down", "Too short.")] == [None, False, None]
+    assert [group_of(answered | {"rating": value}).liked for value in (1, -1, "down", "Short.")] == [
+        None,
+        False,
+        False,
+        None,
+    ]
+    assert [group_of(answered | {"thumbs_down": value}).liked for value in (True, False)] == [False, None]
     assert group_of({"prompt": "Is it?", "label": "no"}) == Group(0, [user("Is it?")], meta={"label": "no"})
     assert group_of(answered | {"meta": {"label": False}}).liked is False  # As the release's `inspect` wrote it.
     with pytest.raises(ValueError, match="a thumb up in `label` and a thumb down in `thumbs`"):
@@ -350,6 +367,11 @@ def test_a_column_that_would_not_reach_the_model_is_refused_with_a_remedy_that_w
     assert read(row, {"prompt": RIVER}, columns={ours: theirs})[1] == Group(1, ASKED)
     for empty in (None, " ", [], "[]", {"enable_thinking": None}):
         assert group_of(row | {column: empty}).prompt == ASKED
+
+
+def test_a_history_reaches_the_prompt_although_the_question_has_its_words():
+    row = {"instruction": "Say yes or no.", "history": [["yes", "no"]], "output": "no"}
+    assert group_of(row).prompt == [user("yes"), assistant("no"), user("Say yes or no.")]
 
 
 def test_text_that_is_in_the_prompt_loses_nothing():

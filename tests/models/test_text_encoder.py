@@ -62,7 +62,6 @@ def test_a_scorers_ids_are_those_of_apply_chat_template_on_each_whole_conversati
             expected = [chat.tokenizer.apply_chat_template(turns, **variables)["input_ids"] for turns in conversations]
             tokens = chat.for_scorer(group)
             assert [torch.cat([tokens.prompt, response]).tolist() for response in tokens.responses] == expected
-            assert chat.length(group) == max(map(len, expected))
 
 
 def trained(model, trainer, normalizer=None, pre_tokenizer=None):

@@ -10,6 +10,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, normalizers
 
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group
@@ -111,6 +112,36 @@ def test_an_answer_that_quotes_think_tags_stays_whole(chat_of, name):
         tokens = chat.for_policy(group(response))
         assert quoting in chat.tokenizer.decode(tokens.responses[0])
         assert tokens.responses[0].tolist().count(chat.tokenizer.convert_tokens_to_ids("</think>")) == 1
+
+
+@pytest.mark.parametrize("text", ["Close it with </think> and go on.", "It ends at `</think>`.", "Or (</think>)"])
+def test_a_closing_tag_within_a_sentence_ends_no_reasoning(chat_of, text):
+    assert as_text(text) == text
+    assert trained(chat_of("qwen3"), group(text)) == [f"<think>\n\n</think>\n\n{text}<|im_end|>\n"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        tiny.CHATML.replace("m.content", "m.content.split('</thought>')[-1]"),
+        tiny.CHATML.replace("{% endfor %}", "{% endfor %}{% if tools %}Now use {{ tools | tojson }}.{% endif %}"),
+    ],
+    ids=["cuts at a mark of its own", "adds instructions after the last message"],
+)
+def test_an_answer_is_trained_whole_under_a_template_that(policy, template):
+    chat, text = ChatTemplate(policy, ChatConfig(chat_template=template)), "Six sevens.\n</thought>\n\n42"
+    assert trained(chat, group(text, tools=TOOLS if "tools" in template else None)) == [f"{text}<|im_end|>\n"]
+
+
+@pytest.mark.parametrize("end", ["{{ eos_token }}", ""])
+def test_a_turn_gets_its_stop_token_from_a_tokenizer_that_finds_it_only_after_a_space(tmp_path, end):
+    tokenizer = tiny.tokenizer("{% for m in messages %}{{ m.content }}" + end + "{% endfor %}")
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
+    tokenizer.add_special_tokens({"eos_token": AddedToken("</s>", normalized=True, special=True)})
+    chat = ChatTemplate(tiny.save(tmp_path, with_tokenizer=tokenizer, vocab_size=len(tokenizer)))
+    assert tokenizer.eos_token_id not in chat.encode("So.</s>"), "this tokenizer must spell the token out"
+    ids = chat.for_policy(group("So.")).responses[0]
+    assert (tokenizer.decode(ids[:-1]), ids[-1]) == ("So.", tokenizer.eos_token_id)
 
 
 def test_think_tags_that_are_special_tokens_are_written_and_read_as_tokens(tmp_path):
@@ -254,7 +285,7 @@ def test_what_a_model_writes_is_read_back_as_its_turn_and_a_cut_off_thought_is_n
     whole = tokens.responses[0]
     length = next(n for n in range(len(whole)) if chat.tokenizer.decode(whole[:n]).endswith("Six"))
     cut_off, ended = chat.decode(whole[:length], tokens.prompt)
-    assert not ended and Turn.of(said("assistant", cut_off)) == Turn("", "Six")
+    assert not ended and Turn.of(said("assistant", cut_off)) == Turn("", "Six") and "</think>" not in cut_off
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "glm5", "gptoss", "gemma4_v10", "llama3_1"])

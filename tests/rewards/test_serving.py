@@ -61,7 +61,7 @@ def test_32_concurrent_clients_each_get_their_own_scores_from_shared_batches(url
         ("score", {"text": "Hi"}, KEY, 422, "match no known format"),
         ("score", [ROW, {"prompt": "Hi"}], KEY, 422, "row 1: has no response"),
         ("score", {"prompt": [{"role": "king", "content": "Hi"}], "response": "a"}, KEY, 422, "`role`"),
-        ("score", ROW | {"tools": [{"name": "f"}]}, KEY, 422, "leaves out tools"),
+        ("score", ROW | {"tools": [{"name": "f"}]}, KEY, 422, "leaves out tool 1"),
         ("score", ROW | {"response": "a" * 50_000}, KEY, 413, "over 50,000 bytes"),
         ("score", ROW | {"response": "a" * 20_000_000}, KEY, 413, "over 50,000 bytes"),
         ("score", iter([b" " * 30_000] * 2), KEY, 413, "over 50,000 bytes"),  # Chunked, with no length.
