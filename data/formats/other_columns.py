@@ -22,8 +22,13 @@ REFUSED_COLUMNS = dict.fromkeys(MEDIA, "Only text is supported")
 REFUSED_COLUMNS |= {"chat_template_kwargs": PER_JOB, "enable_thinking": PER_JOB}
 
 
-def whole_prompt(prompt: list[Message], system: str | None, columns: Mapping[str, Any]) -> list[Message]:
-    """The prompt with the row's history and system prompt. Raises ValueError for a column that would be lost."""
+def whole_prompt(
+    prompt: list[Message], system: str | None, columns: Mapping[str, Any], has_document: bool
+) -> list[Message]:
+    """The prompt with the row's history and system prompt. Raises ValueError for a column that would be lost.
+
+    In a row that `has_document` as its context, the column `document` is its name, as `questions` writes it.
+    """
     values = {column_key(name): value for name, value in columns.items()}
     if not is_empty(values.get("history")):
         prompt = _with_history(prompt, values["history"])
@@ -32,7 +37,8 @@ def whole_prompt(prompt: list[Message], system: str | None, columns: Mapping[str
     if not is_in(values.get("system_prompt"), prompt):
         prompt = _with_system(prompt, _text_of(values["system_prompt"], "system_prompt"), "system_prompt")
     for name, value in columns.items():
-        key = column_key(name)
+        if (key := column_key(name)) == "document" and has_document:
+            continue
         if (key in TEXT_COLUMNS and not is_in(value, prompt)) or (key in REFUSED_COLUMNS and not is_empty(value)):
             remedy = TEXT_COLUMNS.get(key) or REFUSED_COLUMNS[key]
             raise ValueError(f"`{name}` would not reach the model. {remedy}. {renaming_advice(name)}")

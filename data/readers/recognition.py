@@ -84,7 +84,7 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
     ids = (record.id, record.idx, getattr(record, "own_id", None), default_id)
     group = Group(
         id=next(value for value in ids if value is not None),
-        prompt=whole_prompt(prompt, record.system, others),
+        prompt=whole_prompt(prompt, record.system, others, has_document="query" in record.kept_columns()),
         responses=tuple(responses),
         strength=strength,
         language=(record.language or "").strip() or UNKNOWN_LANGUAGE,
