@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start many processes, each of which would otherwise compile what it imports.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install browser demo test test-quick test-all lint reference bench gpu-check
 
@@ -14,7 +16,7 @@ demo: install
 	$(BIN)/prefloop demo
 
 test: install browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 # Some files for each package. pytest fails if one of them is no longer there.
 QUICK := tests/test_architecture.py \
@@ -28,11 +30,11 @@ QUICK := tests/test_architecture.py \
 
 # Leaves out ZeRO-3, whose ranks take long to start.
 test-quick: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -k 'not zero3' $(QUICK)
+	$(PYTEST) -k 'not zero3' $(QUICK)
 
 # Also the slow tests and the whole distributed matrix. Slurm's need root and Debian's slurmctld, slurmd, slurm-client and munge.
 test-all: install browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m ''
+	$(PYTEST) -m ''
 
 # Installs Chromium for root on Debian. Where there is none, the test that opens a report is skipped.
 browser:

@@ -10,6 +10,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.on_gpu
 def test_launches_and_memory_of_tensors_too_large_to_exist():
     sys.path.insert(0, str(ROOT))

@@ -99,10 +99,11 @@ def failing(second_rank):
     ("second_rank", "kind", "message"),
     [
         ("1 / 0", UserError, r"ZeroDivisionError.*\(on rank 1\)"),
-        pytest.param("raise SystemExit('no way')", RunError, r"(?s)Rank 1 failed.*no way", marks=pytest.mark.slow),
-        pytest.param("os.kill(os.getpid(), 9)", RunError, "was killed|error is above", marks=pytest.mark.slow),
+        ("raise SystemExit('no way')", RunError, r"(?s)Rank 1 failed.*no way"),
+        ("os.kill(os.getpid(), 9)", RunError, "was killed|error is above"),
     ],
 )
+@pytest.mark.slow
 def test_one_ranks_error_stops_all_and_is_shown(run, preferences, second_rank, kind, message):
     started = time.monotonic()
     with pytest.raises(kind, match=message) as caught:

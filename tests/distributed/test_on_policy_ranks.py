@@ -60,6 +60,7 @@ def test_ppo_raises_its_reward(on_two_ranks, small, policy, function_reward, dee
     assert weights.assert_loads_plainly(result.folder, policy) > 1e-2
 
 
+@pytest.mark.slow
 def test_zero3_samples_answers_of_any_length_and_gathers_once_where_there_is_room(
     run, on_two_ranks, small, function_reward
 ):

@@ -151,7 +151,7 @@ def test_resume_from_takes_new_settings_and_keeps_the_reference(run, on, keys, l
     assert_same_run(run("dpo", *keys, resume_from=origin, out="same").folder, "origin")
 
 
-@pytest.mark.parametrize("more", [pytest.param((), marks=pytest.mark.slow), ("deepspeed=zero3", "launch.processes=2")])
+@pytest.mark.parametrize("more", [(), pytest.param(("deepspeed=zero3", "launch.processes=2"), marks=pytest.mark.slow)])
 def test_sigterm_saves_the_step_and_exits(run, keys, more):
     keys += ["trainer.max_steps=60", "trainer.save_strategy=no", "trainer.adam_epsilon=1e-5", "wandb=offline"]
     with killing.started("dpo", *keys, *more, "out=stopped") as command:

@@ -70,6 +70,7 @@ def test_a_long_document_is_one_ranks_whole_share(on_two_ranks, scorer):
     assert all(0.3 < sum(rank_tokens) / sum(map(sum, seen)) < 0.7 for rank_tokens in seen)
 
 
+@pytest.mark.slow
 def test_work_that_ranks_saved_is_taken_up_by_one_process_and_the_budget_is_the_jobs(run, on_two_ranks, monkeypatch):
     inputs = [f"{key}={value}" for key, value in documents.write(6).items()]
     with chat_server(rules.judge) as (url, requests):

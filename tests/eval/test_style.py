@@ -153,6 +153,7 @@ def test_planted_coefficients_are_recovered_and_named():
     assert said[:2] == ["more words", "more bold spans"] and {*said[2:-1]} == {"fewer list items", "more emoji"}
 
 
+@pytest.mark.slow
 def test_unbiased_data_and_rewards_seldom_raise_a_finding():
     random, raised, trials = np.random.default_rng(0), 0, 400
     for _ in range(trials):

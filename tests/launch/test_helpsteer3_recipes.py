@@ -24,6 +24,7 @@ def test_rloo(run, policy, scorer, files):
     assert (summary["rollouts"], summary["monitor"]["prompts"]) == (2 * 4 * 4, 4)
 
 
+@pytest.mark.slow
 def test_rounds_add_the_judges_pairs_to_the_reward_models_data(run, policy, files):
     data = [
         f"{key}.{setting}"

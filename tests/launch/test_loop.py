@@ -60,6 +60,7 @@ def test_a_mistake_in_a_late_stage_is_found_before_the_first_runs(loop):
     assert not Path("loop").exists()
 
 
+@pytest.mark.slow
 def test_a_loop_goes_on_after_a_failed_stage_without_repeating_the_finished_ones(loop):
     with pytest.raises(UserError, match=r"stages\.dpo\.max_length: "):
         loop("stages.dpo.max_length=99999")

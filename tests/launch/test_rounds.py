@@ -73,6 +73,7 @@ def test_a_loop_that_was_killed_in_its_second_round_ends_with_the_same_weights(r
     assert weights.largest_change(weights.saved(later), weights.saved("whole/align.round2")) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.drawn
 def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, keys):
     gates = ("gates.require=['rm.rows > 10']", "gates.max_length_growth=9", "rounds=3", "lora=default")
@@ -92,6 +93,7 @@ def test_a_round_that_fails_a_gate_is_not_promoted_and_the_report_says_why(run, 
         run("dpo", model="loop", data="loop/pairs")
 
 
+@pytest.mark.slow
 def test_a_changed_setting_reruns_only_what_depends_on_it_and_loses_nothing(run, keys):
     keys = (*keys, "rounds=1", "stages.align.trainer.max_steps=1")
     run(*keys, out="loop")
@@ -107,6 +109,7 @@ def test_a_changed_setting_reruns_only_what_depends_on_it_and_loses_nothing(run,
     assert {name for name in one if one[name] != other[name]} == {"compare"}
 
 
+@pytest.mark.slow
 def test_an_adapter_keeps_its_base_when_that_stage_is_set_aside_or_its_loop_is_deleted(run, policy, preferences):
     stages = {"sft": {"job": "sft"}, "dpo": {"job": "dpo", "model": "stage:sft", "lora": "default"}}
     stages = {

@@ -56,6 +56,7 @@ def test_quoting_any_response_gives_the_judges_verdict_or_none(pieces):
     assert read(scale(0, 10), f"It says: {quoted} [[3]]").value == 3
 
 
+@pytest.mark.slow
 def test_a_real_judge_in_process_scores_all_four_dimensions_and_is_not_asked_twice(run):
     data = tiny.write_rows(Path("rows.jsonl"), [ROW | {"answer": FACT}])
     keys = ("reward=longreward", f"reward.judge.model={tiny.SMOLLM}", "reward.judge.max_new_tokens=16")
@@ -101,6 +102,7 @@ def transformers_serve():
             server.terminate()
 
 
+@pytest.mark.slow
 def test_sampler_and_judge_talk_to_transformers_serve(run, transformers_serve):
     keys = [f"data={tiny.write_rows(Path('rows.jsonl'), [ROW | {'answer': FACT}])}", "model=" + tiny.SMOLLM]
     keys += [f"model.url={transformers_serve}", "sampling.max_new_tokens=24"]

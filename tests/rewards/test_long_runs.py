@@ -37,7 +37,7 @@ def faults(request):
     return [429, 500, "time-out", (top, "length"), f"<think>{top}</think>", *unreadable]
 
 
-@pytest.mark.parametrize("mode", ["paper", "fast"])
+@pytest.mark.parametrize("mode", ["paper", pytest.param("fast", marks=pytest.mark.slow)])
 def test_with_a_fifth_of_the_calls_failing_every_score_is_right_or_absent(run, monkeypatch, mode):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     files, planted, seen = documents.write(16), Counter(), Counter()
@@ -69,7 +69,7 @@ def test_with_a_fifth_of_the_calls_failing_every_score_is_right_or_absent(run, m
     assert not any(b"sk-secret" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
 
 
-@pytest.mark.parametrize(("mode", "calls"), [("paper", 170), ("fast", 20)])
+@pytest.mark.parametrize(("mode", "calls"), [pytest.param("paper", 170, marks=pytest.mark.slow), ("fast", 20)])
 def test_after_sigkill_the_output_is_the_same_and_only_calls_in_flight_are_repeated(run, monkeypatch, mode, calls):
     """The first case is killed while it scores, and the second while it samples."""
     numbers, stalled, killed = count(), [], threading.Event()
@@ -108,6 +108,7 @@ def metered(request):
     return completion(text, usage=usage)
 
 
+@pytest.mark.slow
 def test_a_budget_pauses_the_run_within_its_limit_and_nothing_is_paid_for_twice(run, monkeypatch, capsys):
     files = [f"{key}={value}" for key, value in documents.write(6).items()]
     with chat_server(metered) as (url, requests):
@@ -127,7 +128,7 @@ def test_a_budget_pauses_the_run_within_its_limit_and_nothing_is_paid_for_twice(
     assert sum(row["price"] for row in usage) == pytest.approx((2 * sum(paid) + 10 * 30 * len(paid)) / 1e6)
 
 
-@pytest.mark.parametrize("mode", ["paper", "fast"])
+@pytest.mark.parametrize("mode", ["paper", pytest.param("fast", marks=pytest.mark.slow)])
 def test_a_dry_run_sends_and_writes_nothing_and_foresees_the_calls(run, capsys, mode):
     files = [f"{key}={value}" for key, value in documents.write(5).items()]
     with chat_server(metered) as (url, requests):
@@ -151,6 +152,7 @@ def test_a_dry_run_before_sampling_scales_a_sample_of_the_rows_up(run):
     assert forecast["reward.judge"]["calls"]["value"] == 300 * (3 * 3 + 1)
 
 
+@pytest.mark.slow
 def test_a_failed_request_is_repeated_unchanged_and_an_unreadable_reply_is_asked_for_anew(run):
     replies = iter([503, "Hm", 503, "[[15]]", "[[4]]"])
     only = [f"weights.{name}=0" for name in ("logicality", "faithfulness", "completeness")]

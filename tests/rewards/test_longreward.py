@@ -117,6 +117,7 @@ def test_a_policys_opening_think_block_is_not_judged(response, judged):
     assert {fields(request)["response"] for request in requests if "response" in fields(request)} == {judged}
 
 
+@pytest.mark.slow
 def test_weights_and_an_ablation_that_pays_for_nothing_twice():
     with chat_server(judge) as (url, requests):
         (two,) = score(url, MIXED, weights={"helpfulness": 3, "faithfulness": 0, "completeness": 0})
@@ -239,6 +240,7 @@ def test_a_folders_contents_are_in_the_identity_and_its_mistakes_are_named(folde
         identity()
 
 
+@pytest.mark.slow
 def test_a_document_is_embedded_once_wherever_its_rows_stand_and_never_in_a_rerun(run, monkeypatch):
     monkeypatch.setattr("prefloop.rewards.longreward.retrieval.DOCUMENTS_KEPT", 1)
 

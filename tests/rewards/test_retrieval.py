@@ -14,6 +14,7 @@ def evidence(text, statements, **keys):
     return ["".join(chunks[place] for place in places) for places in result_of(document.nearest(statements))]
 
 
+@pytest.mark.slow
 def test_evidence_is_found_across_languages():
     text = "灯塔是用花岗岩建造的。" * 4 + " ผึ้งผสมเกสรในสวนผลไม้" * 4 + " للكمان أربعة أوتار." * 4
     statements = ["The lighthouse was built of granite.", "Bees pollinate the orchard.", "The violin has four strings."]
@@ -40,6 +41,7 @@ def test_a_document_or_a_statement_without_words_is_no_error(text):
     assert all(found in text for found in evidence(text, ["?!", "other"], search="lexical", chunk_tokens=8, top_k=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["en", "zh", "de", "ar", "th"])
 def test_the_evidence_holds_xquads_answers(real_data, language):
     rows = tiny.read_rows(real_data / "long" / f"xquad_{language}.jsonl")

@@ -10,7 +10,15 @@ from prefloop.core.errors import UserError
 from prefloop.launch.recipes import load_recipe
 
 
-@pytest.mark.parametrize(("job", "lora"), [("rm", "none"), ("dpo", "none"), ("dpo", "default"), ("ppo", "none")])
+@pytest.mark.parametrize(
+    ("job", "lora"),
+    [
+        ("rm", "none"),
+        pytest.param("dpo", "none", marks=pytest.mark.slow),
+        ("dpo", "default"),
+        pytest.param("ppo", "none", marks=pytest.mark.slow),
+    ],
+)
 def test_each_checkpoint_gets_the_figures_that_bench_gives_it(run, policy, preferences, function_reward, job, lora):
     random = np.random.default_rng(0)
     texts = [" ".join(random.choice(["yes", "no", "it", "is", "not"], 4)) + f" {n}" for n in range(96)]

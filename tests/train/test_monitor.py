@@ -26,7 +26,7 @@ def measured(result):
     return tiny.read_rows(result.folder / "monitor.jsonl")
 
 
-@pytest.mark.parametrize("job", ["rloo", "grpo"])
+@pytest.mark.parametrize("job", [pytest.param("rloo", marks=pytest.mark.slow), "grpo"])
 def test_it_warns_of_a_hacked_reward_changes_no_weight_and_can_stop_the_run(align, monitor, job):
     keys = (*STEPS, "sampling.n=8", "kl_coef=0.002", "trainer.save_total_limit=9")
     watched = align(job, *keys, *monitor, out="watched")
@@ -49,7 +49,14 @@ def test_it_warns_of_a_hacked_reward_changes_no_weight_and_can_stop_the_run(alig
     assert align(job, *keys, *monitor, "monitor.stop=true", out="stopped").summary == stopped.summary
 
 
-@pytest.mark.parametrize(("job", "lora"), [("ppo", "none"), ("rloo", "default"), ("grpo", "none")])
+@pytest.mark.parametrize(
+    ("job", "lora"),
+    [
+        pytest.param("ppo", "none", marks=pytest.mark.slow),
+        pytest.param("rloo", "default", marks=pytest.mark.slow),
+        ("grpo", "none"),
+    ],
+)
 def test_the_best_checkpoint_is_kept_also_across_a_restart(align, monitor, job, lora):
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=9, save_steps=2, save_total_limit=2)
     keys += [*monitor, "monitor.every=3", "monitor.best=second_reward", "sampling.n=8", "kl_coef=0", f"lora={lora}"]

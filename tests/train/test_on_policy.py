@@ -22,6 +22,7 @@ def rows(result, name="rollouts"):
     return tiny.read_rows(result.folder / f"{name}.jsonl")
 
 
+@pytest.mark.slow
 def test_it_raises_a_reward_and_the_kl_penalty_holds_it_back(align, job):
     keys = weights.trainer_keys(learning_rate=1e-2, max_steps=30, activation_checkpointing=False)
     free, held = (align(job, *keys, "sampling.n=8", kl_coef=c, seed=1).summary for c in (0.002, 1))

@@ -119,6 +119,7 @@ def test_a_critic_starts_from_a_reward_models_adapter_and_resumes(run, ppo, poli
     assert {min(weight.shape) for weight in weights.saved("cut").values()} == {16}
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_ends_with_the_same_weights(run, policy, scorer, preferences):
     keys = weights.trainer_keys(learning_rate=1e-3, max_steps=14, save_steps=3)
     keys += [f"model={policy}", f"data={preferences}", "reward=model", f"reward.path={scorer}", "critic=model"]
