@@ -14,7 +14,7 @@ from ..models.chat.template import ChatTemplate
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy
 from ..models.passes import TokenGroup
-from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, tokens_that_fit
+from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, state_tokens, tokens_that_fit
 from ..models.sampling.sampler import Sampler, SampleRequest
 from .asking import VERDICT, Judge, JudgeSettings, Question, Reply
 
@@ -72,7 +72,8 @@ class LocalJudge(Judge):
         fitting.sort(key=lambda key: requests[key].prompt.tolist())
         # A batch is reserved in one piece, so under a budget it stays small.
         room = tokens_that_fit(self._sampler) if fitting and not self.config.token_budget else CPU_CACHE_TOKENS
-        for batch in cache_batches([requests[key] for key in fitting], room):
+        per_branch = state_tokens(self._sampler) if fitting else 0
+        for batch in cache_batches([requests[key] for key in fitting], room, per_branch):
             keys = fitting[batch]
             await asyncio.sleep(0)  # Where an interruption takes effect.
             async with self.meter.reserving(sum(sizes[key] for key in keys)):

@@ -3,9 +3,10 @@
 Imports only torch and transformers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +24,31 @@ SHARED_ATTENTION = "prefloop_shared"
 QUERY_BLOCK = 512
 # cuDNN gets a multiple of the step, so that it builds few plans, and only where its speed makes up for them.
 CUDNN_FROM, CUDNN_STEP = 8192, 2048
+RECURRED_TOKENS = 4096  # At once. A multiple of the kernels' chunks.
+
+Recurrence = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
+"""From inputs [sequences, tokens, ...] and the state before them, if any, to the output and the state after them."""
+
+
+class Convolution(NamedTuple):
+    """A causal convolution over tensors [sequences, tokens, channels]."""
+
+    run: Callable[[Tensor], Tensor]
+    reach: int
+    """How many tokens it looks back."""
+
+    def after(self, histories: Sequence[Tensor], pieces: Sequence[Tensor]) -> Tensor:
+        """The outputs for the pieces of a row, in one call. Each piece follows its history of `reach` tokens."""
+        parts = list(chain.from_iterable(zip(histories, pieces, strict=True)))
+        outputs = self.run(torch.cat(parts, 1)).split([part.shape[1] for part in parts], 1)
+        return torch.cat(outputs[1::2], 1)
+
+    def no_history(self, x: Tensor) -> Tensor:
+        return x.new_zeros(1, self.reach, x.shape[2])
+
+    def history(self, before: Tensor, x: Tensor) -> Tensor:
+        """The last `reach` tokens of a history and of those that followed it."""
+        return torch.cat([before, x[:, -self.reach :]], 1)[:, -self.reach :]
 
 
 @dataclass(frozen=True)
@@ -61,6 +87,14 @@ class Layout(Protocol):
         """Compute one layer's attention. Tensors are [1, heads, tokens, head size]."""
         ...
 
+    def convolve(self, layer: int, x: Tensor, convolution: Convolution) -> Tensor:
+        """Compute a recurrent layer's short convolution of [1, tokens, channels]."""
+        ...
+
+    def recur(self, layer: int, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        """Run a recurrent layer's state over its inputs, each [1, tokens, ...]."""
+        ...
+
 
 @dataclass(frozen=True)
 class SharedRow:
@@ -77,6 +111,26 @@ class SharedRow:
             return self._plans[key].attend(q, k, v, rule.scale, rule.sinks)
         return self._one_by_one(q, k, v, rule)
 
+    def convolve(self, layer: int, x: Tensor, convolution: Convolution) -> Tensor:
+        pieces, nothing = x.split(self._lengths, 1), convolution.no_history(x)
+        histories: list[Tensor] = []
+        for group in self.groups:
+            prompt = pieces[len(histories)]
+            histories += [nothing, *[convolution.history(nothing, prompt)] * (len(group) - 1)]
+        return convolution.after(histories, pieces)
+
+    def recur(self, layer: int, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        pieces, outputs = split_inputs(inputs, self._lengths), []
+        for group in self.groups:
+            output, state = _in_stretches(recurrence, pieces[len(outputs)], None)
+            responses = pieces[len(outputs) + 1 : len(outputs) + len(group)]
+            outputs += [output, *(_in_stretches(recurrence, response, state)[0] for response in responses)]
+        return torch.cat(outputs, 1)
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [length for group in self.groups for length in group]
+
     def _plan(self, window: int | None, device: torch.device) -> RowPlan:
         if window and window < max(prompt + max(responses, default=0) for prompt, *responses in self.groups):
             return RowPlan.windowed(self.groups, window, device)
@@ -86,7 +140,7 @@ class SharedRow:
 
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """The plain computation: each prompt, and each response with a copy of its prompt's keys."""
-        lengths = [length for group in self.groups for length in group]
+        lengths = self._lengths
         pieces = zip(
             q.split(lengths, 2), k.contiguous().split(lengths, 2), v.contiguous().split(lengths, 2), strict=True
         )
@@ -99,6 +153,22 @@ class SharedRow:
                 keys, values = torch.cat([k_prompt, k_response], 2), torch.cat([v_prompt, v_response], 2)
                 outputs.append(causal_attention(q_response, keys, values, rule))
         return torch.cat(outputs, 2)
+
+
+def split_inputs(inputs: Sequence[Tensor], lengths: list[int] | int) -> list[tuple[Tensor, ...]]:
+    """Split each of the inputs by its tokens, and gather them by piece."""
+    return list(zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True))
+
+
+def _in_stretches(recurrence: Recurrence, inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Run a recurrence such that the backward pass holds its working memory for one stretch of tokens at a time."""
+    *earlier, last = split_inputs(inputs, RECURRED_TOKENS)
+    outputs = []
+    for stretch in earlier:
+        output, state = checkpoint(recurrence, stretch, state, use_reentrant=False)  # pyright: ignore[reportGeneralTypeIssues]
+        outputs.append(output)
+    output, last_state = recurrence(last, state)
+    return torch.cat([*outputs, output], 1) if outputs else output, last_state
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:

@@ -23,6 +23,7 @@ from .kernels.checks import kernels_of
 from .kernels.chosen import FLASH
 from .logits import Measure, chunked_logprobs, logprobs_of
 from .private import of_transformers
+from .recurrence import accept_layouts
 from .uploads import upload
 from .verification import is_causal, why_not_shared
 
@@ -116,6 +117,7 @@ def share_prompts(model: nn.Module) -> bool:
 def why_plain(model: nn.Module) -> str | None:
     """The reason for which a model cannot take the shared-prompt pass, if there is one."""
     hf_model = unwrapped(model)
+    accept_layouts(hf_model)
     return why_not_shared(hf_model, lambda: _probe(hf_model))
 
 

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .attention import SHARED_ATTENTION, Rule, causal_attention
+from . import recurrence
+from .attention import SHARED_ATTENTION, Rule, SharedRow
 from .private import of_transformers
 
 # The tests hold each of these to a plain forward. Any other is checked when it loads.
 SHARING_ARCHITECTURES = frozenset(
     {
         "gemma", "gemma2", "gemma3_text", "glm", "glm4", "gpt2", "gpt_oss", "granite", "llama", "mistral", "mixtral",
-        "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+        "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", *recurrence.ARCHITECTURES,
     }
 )  # fmt: skip
 TOLERANCE = 1e-4  # Of the largest output.
@@ -38,11 +39,11 @@ def why_never_shared(hf_model: Any) -> str | None:
         return "its rotary frequencies depend on the length of the row"
     if hf_model.config.model_type in SHARING_ARCHITECTURES:
         return None
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if other := {kind for _, kind in _attending_layers(config)} - {"full_attention", "sliding_attention"}:
         return f"it has {min(other)} layers"
     if hf_model.get_output_embeddings() is None and not hasattr(hf_model, "score"):
         return "it is an encoder"
-    if not hf_model.is_backend_compatible():
+    if not (hf_model.is_backend_compatible() or recurrence.recurrent_layers(config)):
         return "its attention cannot be replaced"
     return None
 
@@ -63,7 +64,7 @@ def _is_bidirectional(config: Any) -> bool:
 
 def _difference(hf_model: Any, probe: Callable[[], Tensor]) -> str | None:
     """How the shared pass differs from a plain forward on a few tokens. The model is left as it was."""
-    stock, calls = of_transformers.attention_implementation(hf_model), _Calls()
+    stock, calls = of_transformers.attention_implementation(hf_model), _Calls([[2]])
     modes = {module: module.training for module in hf_model.modules()}
     try:
         with torch.no_grad(), InFloat32():
@@ -81,26 +82,32 @@ def _difference(hf_model: Any, probe: Callable[[], Tensor]) -> str | None:
     if not (gap := (actual - expected).abs().max()) <= TOLERANCE * expected.abs().max():
         return f"on a few tokens the shared pass differs from a plain forward by {gap:.2g}"
     # A few tokens never reach the edge of a window, so each layer has to state its window.
-    if calls.windows != list(enumerate(_windows(hf_model.config.get_text_config()))):
+    if calls.windows != _windows(hf_model.config.get_text_config()):
         return "its layers do not each attend once, within the window that its config gives"
     return None
 
 
-def _windows(config: Any) -> list[int | None]:
+def _attending_layers(config: Any) -> list[tuple[int, str]]:
+    """The number and the kind of each layer but the recurrent ones that follow a layout."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0)
+    recurrent = recurrence.RECURRENT_LAYER if recurrence.recurrent_layers(config) else None
+    return [(layer, kind) for layer, kind in enumerate(kinds) if kind != recurrent]
+
+
+def _windows(config: Any) -> list[tuple[int, int | None]]:
     window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [(layer, window if kind == "sliding_attention" else None) for layer, kind in _attending_layers(config)]
 
 
-@dataclass
-class _Calls:
-    """A layout of one sequence, which notes each layer that attends and its window."""
+@dataclass(frozen=True)
+class _Calls(SharedRow):
+    """A layout that notes each layer that attends and its window."""
 
     windows: list[tuple[int, int | None]] = field(default_factory=list)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         self.windows.append((layer, rule.window or None))
-        return causal_attention(q, k, v, rule)
+        return super().attend(layer, q, k, v, rule)
 
 
 class InFloat32(TorchFunctionMode):

@@ -16,7 +16,8 @@ from prefloop.core.job import MODULES
 ROOT = Path(__file__).parents[1]
 LEVELS = {"launch": 7, "train": 6, "eval": 6, "rewards": 5, "llm": 4, "models": 3, "data": 2, "core": 1, "stats": 0}
 LEVELS |= {"recipes": -1}
-EMBEDDABLE = ["attention", "logits", "verification", "passes", "batching", "uploads"]
+EMBEDDABLE = ["attention", "logits", "verification", "passes", "batching", "uploads", "recurrence"]
+EMBEDDABLE += ["kernels/delta_rule"]
 EMBEDDABLE += [f"kernels/{name}" for name in ("chosen", "checks", "flash", "fused_attention", "norms", "lora", "tiles")]
 EMBEDDABLE += [f"sampling/{name}" for name in ("sampler", "branch_cache", "prefill", "decoding", "graphs", "plain")]
 EMBEDDABLE += [f"private/of_{name}" for name in ("torch", "transformers", "peft", "accelerate", "deepspeed")]

@@ -35,6 +35,7 @@ MODELS = {
     "Qwen3-8B": ("qwen3", (151936, 4096, 12288, 36, 32, 128), {}),
     "Gemma 3 12B": ("gemma3_text", (262208, 3840, 15360, 48, 16, 256), {"sliding_window": 1024}),
     "gpt-oss-20B": ("gpt_oss", (201088, 2880, 2880, 24, 64, 64), {"num_local_experts": 32}),
+    "Qwen3.5-9B": ("qwen3_5_text", (248320, 4096, 12288, 32, 16, 256), {"num_key_value_heads": 4}),
 }
 ANSWER_TOKENS = 500
 

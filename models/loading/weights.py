@@ -77,7 +77,9 @@ def load_trainable(chat: ChatTemplate, lora: LoraConfig | None, bf16: bool, scor
     """
     pad = chat.choose_pad_token() if scorer else None
     dtype = torch.bfloat16 if bf16 and (lora or sharding.is_active()) else torch.float32
-    model, new_modules = _load(chat.name, pad, dtype, trainable=True)
+    # Some architectures draw random numbers as they load under ZeRO-3, which would give new adapters another start.
+    with torch.random.fork_rng(devices=[], enabled=not scorer):
+        model, new_modules = _load(chat.name, pad, dtype, trainable=True)
     if isinstance(model, PeftModel) and lora:
         saved: Any = model.active_peft_config
         if lora != LoraConfig() and (saved.r, saved.lora_alpha) != (lora.rank, lora.alpha):

@@ -1,6 +1,7 @@
 """The private parts of transformers that we use, apart from those of its `Trainer`. Imports only transformers."""
 
-from collections.abc import Generator
+import inspect
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +17,20 @@ def attention_implementation(model: Any) -> str:
 def switch_attention(model: Any, name: str) -> None:
     """As `set_attn_implementation`, without its checks, which are too slow for a block that is timed."""
     model.config._attn_implementation = name
+
+
+def gated_delta_rules() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The gated delta rule by chunks and by tokens. Each wraps a function in torch, and prefers a fused kernel."""
+    from transformers.models.qwen3_next import modeling_qwen3_next as module
+
+    return module.torch_chunk_gated_delta_rule, module.torch_recurrent_gated_delta_rule
+
+
+def in_plain_torch(function: Any) -> Callable[..., Any]:
+    """The code in torch that such a function wraps. With the package `kernels`, the wrapper is within a module."""
+    if hasattr(function, "forward"):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def forget_weight_conversions(model: Any) -> None:

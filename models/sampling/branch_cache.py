@@ -12,6 +12,7 @@ from torch import Tensor
 from ..uploads import upload
 
 KeysAndValues = dict[int, tuple[Tensor, Tensor]]  # By layer.
+States = dict[tuple[int, str], Tensor]  # By recurrent layer and the state's name.
 
 
 class PromptCache:
@@ -21,6 +22,7 @@ class PromptCache:
         self.prompts = [ids.cpu() for ids in prompts]
         self.starts = [0, *accumulate(map(len, prompts))]
         self.layers: KeysAndValues = {}  # [key heads, slots, head size]
+        self.states: States = {}  # [prompts, ...], each after as many tokens as have been run.
 
     def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values. `k` and `v` are like them, for any number of tokens."""
@@ -28,6 +30,12 @@ class PromptCache:
             shape = (len(k), self.starts[-1])
             self.layers[layer] = (k.new_empty(*shape, k.shape[-1]), v.new_empty(*shape, v.shape[-1]))
         return self.layers[layer]
+
+    def put_state(self, key: tuple[int, str], prompt: int, state: Tensor) -> None:
+        """Keep one prompt's state [1, ...]."""
+        if key not in self.states:
+            self.states[key] = state.new_empty(len(self.prompts), *state.shape[1:])
+        self.states[key][prompt] = state[0]
 
     def slots(self, prompt: int) -> Tensor:
         return torch.arange(self.starts[prompt], self.starts[prompt + 1])
@@ -53,6 +61,7 @@ class BranchCache:
         """How many live branches each prompt has."""
         self.blocks = [0, *accumulate(counts)]
         self.layers: KeysAndValues = {}  # [places, key heads, capacity, head size]
+        self.states: States = {}  # [live branches, ...]
 
     def buffers(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values. `k` and `v` are [key heads, any number of tokens, head size]."""
@@ -65,6 +74,9 @@ class BranchCache:
         """Make all buffers now, after the prefill. On a graph's own stream they could not reuse freed memory."""
         for layer, (k, v) in self.prompts.layers.items():
             self.buffers(layer, k, v)
+        while self.prompts.states:
+            key, states = self.prompts.states.popitem()
+            self.states[key] = states[upload(self.owners(), states.device)]
 
     def owners(self) -> Tensor:
         """[live branches]: the number of each one's prompt."""
@@ -80,6 +92,8 @@ class BranchCache:
         before = self.places()[kept]
         self.counts = self.owners()[kept].bincount(minlength=len(self.counts)).tolist()
         after = self.places()
+        for key, states in self.states.items():
+            self.states[key] = states[upload(kept.nonzero()[:, 0], states.device)]
         if (moves := before != after).any():
             for buffers in self.layers.values():
                 old, new = (upload(places[moves], buffers[0].device) for places in (before, after))

@@ -3,13 +3,14 @@
 Imports only torch and transformers.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from ..attention import Rule
+from ..attention import Convolution, Recurrence, Rule
 from ..kernels.chosen import DECODING, Kernels
 from ..kernels.flash import FlashCall
 from ..uploads import upload
@@ -69,6 +70,17 @@ class DecodingRow:
         with torch.autocast(q.device.type, enabled=False):
             outputs = [self._plain(layer, *both, rule) for both in zip(self._live, queries, strict=True)]
         return torch.cat(outputs, 1)[None]
+
+    def convolve(self, layer: int, x: Tensor, convolution: Convolution) -> Tensor:
+        states = self._cache.states
+        window = torch.cat([states[layer, "history"], x.transpose(0, 1)], 1)
+        states[layer, "history"] = window[:, 1:]
+        return convolution.run(window)[None, :, -1]
+
+    def recur(self, layer: int, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        states = self._cache.states
+        output, states[layer, "state"] = recurrence([x.transpose(0, 1) for x in inputs], states[layer, "state"])
+        return output.transpose(0, 1)
 
     def _plain(self, layer: int, prompt: int, q: Tensor, rule: Rule) -> Tensor:
         """[heads, branches, head size]: the attention of one prompt's branches, with scores in fp32."""

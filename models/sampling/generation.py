@@ -1,6 +1,7 @@
 """The `sampling` key, seeds, and batches that fit the sampler's cache."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -13,6 +14,7 @@ from ..kernels.checks import head_size
 from ..loading.placement import free_bytes
 from ..loading.sharding import bytes_still_to_gather
 from ..passes import unwrapped
+from ..recurrence import recurrent_layers, state_bytes
 from .sampler import Sampler, SampleRequest
 
 CPU_CACHE_TOKENS = 16_384
@@ -53,13 +55,16 @@ def derived_seed(*parts: Any) -> int:
     return int(digest(parts), 16) % 2**31
 
 
-def cache_batches(requests: Sequence[SampleRequest], budget: int) -> Iterator[slice]:
-    """Runs of consecutive requests whose tokens fit the cache together. Each branch has room for the longest."""
+def cache_batches(requests: Sequence[SampleRequest], budget: int, per_branch: int = 0) -> Iterator[slice]:
+    """Runs of consecutive requests whose tokens fit the cache together.
+
+    Each branch has room for the longest, and takes `per_branch` tokens more.
+    """
     start = prompts = branches = longest = 0
     for index, request in enumerate(requests):
         prompts, branches = prompts + len(request.prompt), branches + request.n
         longest = max(longest, request.max_new_tokens)
-        if index > start and (prompts + branches * longest > budget or branches > MOST_BRANCHES):
+        if index > start and (prompts + branches * (longest + per_branch) > budget or branches > MOST_BRANCHES):
             yield slice(start, index)
             start, prompts, branches, longest = index, len(request.prompt), request.n, request.max_new_tokens
     if requests:
@@ -69,17 +74,28 @@ def cache_batches(requests: Sequence[SampleRequest], budget: int) -> Iterator[sl
 def tokens_that_fit(sampler: Sampler) -> int:
     """How many tokens' keys and values the sampler may hold now."""
     hf_model = unwrapped(sampler.model)
-    config, size = hf_model.config.get_text_config(), head_size(hf_model.config)
-    if hf_model.device.type != "cuda" or size is None:
+    if hf_model.device.type != "cuda" or head_size(hf_model.config) is None:
         return CPU_CACHE_TOKENS
-    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else hf_model.dtype
-    token_bytes = 2 * config.num_hidden_layers * key_heads * size * dtype.itemsize
     gpus = {parameter.device for parameter in hf_model.parameters() if parameter.is_cuda} | {hf_model.device}
     free = len(gpus) * min(map(free_bytes, gpus)) - bytes_still_to_gather()
-    return max(1, int(CACHE_SHARE * (free / token_bytes + sampler.kept_tokens)))
+    return max(1, int(CACHE_SHARE * (free / _token_bytes(hf_model) + sampler.kept_tokens)))
+
+
+def state_tokens(sampler: Sampler) -> int:
+    """How many tokens' keys and values take as much memory as one branch's recurrent states, if it has any."""
+    hf_model = unwrapped(sampler.model)
+    size = state_bytes(hf_model.config)
+    return size and ceil(size / _token_bytes(hf_model))
+
+
+def _token_bytes(hf_model: Any) -> int:
+    config = hf_model.config.get_text_config()
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else hf_model.dtype
+    layers = max(1, config.num_hidden_layers - recurrent_layers(config))
+    return 2 * layers * key_heads * (head_size(config) or 0) * dtype.itemsize
 
 
 def sample_in_batches(sampler: Sampler, requests: Sequence[SampleRequest], budget: int | None) -> list[list[Tensor]]:
-    batches = cache_batches(requests, budget or tokens_that_fit(sampler))
+    batches = cache_batches(requests, budget or tokens_that_fit(sampler), state_tokens(sampler))
     return [responses for batch in batches for responses in sampler.sample(requests[batch])]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..attention import Rule, causal_attention
+from ..attention import Convolution, Recurrence, Rule, causal_attention, split_inputs
 from ..kernels.chosen import DECODING, Kernels
 from ..kernels.flash import FlashCall, starts_of
 from ..uploads import upload
@@ -28,11 +28,17 @@ class Piece:
     """The slots from which the tokens before `start` are still to be copied."""
 
 
-def prefill_rows(cache: PromptCache, earlier: PromptCache | None, budget: int) -> Iterator[list[Piece]]:
-    """What is left to run of each prompt, in rows of at most `budget` tokens."""
+def prefill_rows(
+    cache: PromptCache, earlier: PromptCache | None, budget: int, is_recurrent: bool = False
+) -> Iterator[list[Piece]]:
+    """What is left to run of each prompt, in rows of at most `budget` tokens.
+
+    A recurrent model runs each prompt whole, since its state in the middle of another prompt is not kept.
+    """
+    wholes = [Piece(number, 0, len(ids)) for number, ids in enumerate(cache.prompts)]
     row: list[Piece] = []
     room = budget
-    for rest in _after_known_starts(cache, earlier):
+    for rest in wholes if is_recurrent else _after_known_starts(cache, earlier):
         for start in range(rest.start, rest.end, budget):
             end = min(start + budget, rest.end)
             if end - start > room:
@@ -122,6 +128,25 @@ class PrefillRow:
             seen = slice(start := self._cache.starts[piece.prompt], start + piece.end)
             outputs.append(causal_attention(queries, keys[None, :, seen], values[None, :, seen], rule))
         return torch.cat(outputs, 2)
+
+    def convolve(self, layer: int, x: Tensor, convolution: Convolution) -> Tensor:
+        key, parts, histories = (layer, "history"), x.split(self._lengths, 1), []
+        for piece, part in zip(self._pieces, parts, strict=True):
+            before = self._state_before(key, piece)
+            histories.append(convolution.no_history(x) if before is None else before)
+            self._cache.put_state(key, piece.prompt, convolution.history(histories[-1], part))
+        return convolution.after(histories, parts)
+
+    def recur(self, layer: int, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        key, outputs = (layer, "state"), []
+        for piece, part in zip(self._pieces, split_inputs(inputs, self._lengths), strict=True):
+            output, state = recurrence(part, self._state_before(key, piece))
+            self._cache.put_state(key, piece.prompt, state)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    def _state_before(self, key: tuple[int, str], piece: Piece) -> Tensor | None:
+        return self._cache.states[key][piece.prompt][None].clone() if piece.start else None
 
     def _call(self, device: torch.device) -> FlashCall:
         if device not in self._calls:

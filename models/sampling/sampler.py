@@ -14,6 +14,7 @@ from ..kernels.checks import kernels_of
 from ..kernels.lora import adapters_for_decoding
 from ..passes import TokenGroup, forward, shares_prompts, token_logprobs, unwrapped
 from ..private import of_deepspeed
+from ..recurrence import recurrent_layers
 from ..uploads import upload
 from .branch_cache import BranchCache, PromptCache
 from .decoding import DecodingRow
@@ -150,7 +151,8 @@ class Sampler:
     def _prefill(self, cache: PromptCache) -> Tensor:
         """Run the prompts, and return the logits [prompts, vocabulary] that follow each."""
         earlier, self._recent = self._recent, None
-        rows = list(prefill_rows(cache, earlier, PREFILL_TOKENS))
+        is_recurrent = bool(recurrent_layers(self._hf_model.config))
+        rows = list(prefill_rows(cache, earlier, PREFILL_TOKENS, is_recurrent))
         del earlier
         device, logits = self._hf_model.device, []
         for pieces in rows:
@@ -164,7 +166,7 @@ class Sampler:
             keep = keep if _is_spread(self._hf_model) else upload(keep, device)
             row_logits = _logits(self._hf_model, upload(ids, device), upload(positions, device), layout, keep)
             logits.append(row_logits[: len(last)])
-        self._recent = cache
+        self._recent = None if is_recurrent else cache
         return torch.cat(logits)
 
 
@@ -175,6 +177,7 @@ class _Batch:
         self._hf_model, self._cache, self._device = hf_model, cache, hf_model.device
         sharded = any(map(of_deepspeed.is_sharded, hf_model.parameters()))  # Each call then gathers weights.
         self._graphs = graphs and self._device.type == "cuda" and not sharded and not _is_spread(hf_model)
+        self._graphs &= not cache.states  # A graph's check runs a step twice, which would move a recurrent state on.
         self.branches = torch.arange(len(limits), device=self._device)
         self.limits = upload(limits, self._device)
         self._lay_out(step=0)

@@ -66,6 +66,8 @@ def test_two_ranks_train_as_one_process_does(
             ("gemma2", {}, ("lora=default",)),
             ("gpt2", {}, ("lora=default",)),
             ("gpt_neox", {}, ()),  # Checked when it loads.
+            ("qwen3_5_text", {}, ()),
+            ("qwen3_next", {}, ("lora=default",)),
             ("lfm2", {}, ()),  # The plain path.
             ("llama", {}, ("lora.target_modules=[up_proj,lm_head]", "trainer.activation_checkpointing=false")),
         ],

@@ -67,6 +67,15 @@ def scorer(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("scorer"), dtype=torch.bfloat16, scorer=True)
 
 
+def test_a_hybrid_shares_its_prompt_in_dpo_and_in_the_monitors_samples(gpu, run, preferences):
+    start = tiny.save(Path("hybrid").absolute(), "qwen3_5_text", dtype=torch.bfloat16)
+    keys = ["dpo", *TWO_STEPS, f"model={start}", f"data={preferences}", "lora=default"]
+    there = gpu.call(run_there, *keys, "out=gpu", f"monitor.data={preferences}", f"monitor.{LONG_ENOUGH_FOR_A_GRAPH}")
+    assert_same_training(there, run(*keys, out="cpu"), start)
+    assert "own copy of the prompt" not in there.log and "Install flash-linear-attention" in there.log
+    assert there.summary["monitor"]["prompts"] == 8
+
+
 @pytest.mark.parametrize(("job", "lora"), [("sft", "none"), ("rm", "none"), ("dpo", "default")])
 def test_training_on_given_rows_equals_the_cpus(gpu, run, policy, scorer, preferences, job, lora):
     start = scorer if job == "rm" else policy

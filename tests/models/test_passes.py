@@ -25,12 +25,13 @@ from prefloop.models.passes import (
 from prefloop.models.verification import SHARING_ARCHITECTURES
 
 SHARING = sorted(SHARING_ARCHITECTURES)
-WITH_SCORE_HEAD = [name for name in SHARING if name != "granite"]
+WITH_SCORE_HEAD = [name for name in SHARING if name not in ("granite", "qwen3_5_moe_text")]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "QUERY_BLOCK", 5)
+    monkeypatch.setattr(attention, "RECURRED_TOKENS", 10)
     monkeypatch.setattr(logits, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
 
 
@@ -79,7 +80,7 @@ def test_states_are_those_that_predict_each_token(architecture):
     torch.testing.assert_close(logprobs_and_states(ours, groups)[1], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("architecture", "masked"), [("lfm2", False), ("qwen3_5_text", False), ("bert", True)])
+@pytest.mark.parametrize(("architecture", "masked"), [("lfm2", False), ("bert", True)])
 def test_on_the_plain_path_only_a_model_that_would_see_its_padding_gets_a_mask(architecture, masked):
     encoder, masks = architecture == "bert", []
     plain, ours = twins(tiny.model(architecture, scorer=encoder), shares=False)

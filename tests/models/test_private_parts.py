@@ -160,6 +160,14 @@ def test_transformers_attention_is_read_and_switched():
         model(torch.tensor([[1, 2]]))
 
 
+def test_transformers_gated_delta_rules_wrap_functions_that_take_a_state():
+    for rule in of_transformers.gated_delta_rules():
+        plain = of_transformers.in_plain_torch(rule)
+        assert plain.__code__.co_filename.endswith("modeling_qwen3_next.py")
+        names = {"g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"}
+        assert names <= inspect.signature(plain).parameters.keys()
+
+
 def test_transformers_forgets_the_renamings_of_a_load(policy):
     model = AutoModelForCausalLM.from_pretrained(policy)
     model._weight_conversions.append(WeightRenaming("old_head", "lm_head"))

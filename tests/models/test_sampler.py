@@ -143,9 +143,8 @@ def test_requests_keep_their_own_temperature_and_length_in_one_call():
     assert [list(map(len, group)) for group in together] == [[9, 9], [4, 4, 4], [2]]
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "qwen3_5_text"])
-def test_a_hybrid_prefills_its_prompt_once_for_the_samples_that_generate_draws(architecture):
-    model, ids = tiny.model(architecture), prompt(30)
+def test_the_plain_path_prefills_its_prompt_once_for_the_samples_that_generate_draws():
+    model, ids = tiny.model("lfm2"), prompt(30)
     with tiny.embedded_tokens() as passes:
         (responses,) = Sampler(model, ()).sample([SampleRequest(ids, 5, 6, seed=3)])
     assert passes == [29, *[5] * 6]

@@ -32,6 +32,9 @@ SIZES = {
 }
 MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2}
+GATED_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+GATED_DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
+SHARED_EXPERT = {"num_experts": 3, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16} | EXPERTS
 SPECIFIC = {
     "mistral": {"sliding_window": 7},
     "mixtral": {"sliding_window": 7, "num_local_experts": 3} | EXPERTS,
@@ -46,8 +49,9 @@ SPECIFIC = {
     "granite": {"attention_multiplier": 0.5, "logits_scaling": 2.0},
     "smollm3": {"no_rope_layer_interval": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16}
-    | {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
+    "qwen3_5_text": GATED_DELTA,
+    "qwen3_5_moe_text": GATED_DELTA | SHARED_EXPERT,
+    "qwen3_next": GATED_DELTA | SHARED_EXPERT,
 }
 
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ...models.attention import RECURRED_TOKENS
 from ...models.logits import CHUNK_LOGITS
+from ...models.recurrence import convolved_width, recurrent_layers
 
 # DeepSpeed's defaults, in elements.
 BUCKET = 5 * 10**8  # Gradients that are reduced at once.
@@ -98,6 +100,7 @@ def activations(model: ModelSize, setting: Setting, tokens: int, answers: int) -
     norms = 4 * (4 * H + queries + keys) if config.model_type.startswith("gemma") else 0
     # What a layer keeps outside its MLP, and one of the MLP's wide tensors, of which it keeps four.
     narrow = tokens * (4 * residual * H + 3 * w * (queries + keys) + copies + norms)
+    narrow += _recurrent_bytes(config, tokens, w)
     wide = w * _mlp_width(config) * min(tokens, setting.tile or tokens)
     # The backward pass is at one of these at a time.
     attention, head = tokens * 5 * w * queries, _head_bytes(model, answers, residual)
@@ -108,6 +111,15 @@ def activations(model: ModelSize, setting: Setting, tokens: int, answers: int) -
         return L * narrow + working, 0
     inputs = tokens * L * H * residual
     return (narrow + working, inputs) if setting.offloads_activations else (inputs + narrow + working, 0)
+
+
+def _recurrent_bytes(config: Any, tokens: int, width: int) -> int:
+    """What a hybrid's recurrent layer keeps beyond an attention layer, when it runs without fused kernels."""
+    if not recurrent_layers(config):
+        return 0
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    # Four copies around the convolution, the gated norm in fp32, and the recurrence of one stretch in fp32.
+    return tokens * (4 * width * convolved_width(config) + 22 * values) + min(tokens, RECURRED_TOKENS) * 100 * values
 
 
 def _mlp_width(config: Any) -> int:

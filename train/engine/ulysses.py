@@ -1,5 +1,6 @@
 """Sequence parallelism: a group of ranks splits each shared row by its tokens, and for attention by its heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from math import lcm
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...core.errors import UserError
-from ...models.attention import Rule, SharedRow
+from ...models.attention import Convolution, Recurrence, Rule, SharedRow
 from ...models.passes import row_states, shares_prompts, unwrapped
+from ...models.recurrence import recurrent_layers
 
 
 def check_sequence_parallel(size: int, ranks: int, config: Any) -> None:
+    if size > 1 and recurrent_layers(config):
+        raise UserError("cannot split the recurrent layers of a hybrid model", key="deepspeed.sequence_parallel")
     if ranks % size or config.num_attention_heads % size:
         raise UserError(
             f"must divide the {ranks} processes and the model's {config.num_attention_heads} attention heads",
@@ -61,6 +65,12 @@ class _SplitRow:
 
     whole: SharedRow
     sp_group: Any
+
+    def convolve(self, layer: int, x: Tensor, convolution: Convolution) -> Tensor:
+        raise NotImplementedError("`check_sequence_parallel` refuses recurrent layers")
+
+    def recur(self, layer: int, inputs: Sequence[Tensor], recurrence: Recurrence) -> Tensor:
+        raise NotImplementedError("`check_sequence_parallel` refuses recurrent layers")
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         from deepspeed.sequence.layer import DistributedAttention
