@@ -34,7 +34,9 @@ def differences(actual, recorded, place, tolerance):
     """Where JSON values disagree. `actual` may have more keys than were recorded."""
     if isinstance(recorded, dict) and isinstance(actual, dict):
         for key, value in recorded.items():
-            yield from differences(actual.get(key, "missing"), value, f"{place}.{key}", tolerance)
+            # On another kind of CPU, the release itself gives these two up to 1.5e-5 from its recording.
+            allowed = max(tolerance, 5e-5) if key in ("grad_norm", "scores") else tolerance
+            yield from differences(actual.get(key, "missing"), value, f"{place}.{key}", allowed)
     elif isinstance(recorded, list) and isinstance(actual, list) and len(actual) == len(recorded):
         for index, (ours, theirs) in enumerate(zip(actual, recorded, strict=True)):
             yield from differences(ours, theirs, f"{place}[{index}]", tolerance)
