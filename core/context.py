@@ -3,12 +3,13 @@
 They are scoped to a `with` block and to its thread. Coroutines inherit them, as do the threads of `thread_pool`.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Protocol
 
 
@@ -19,6 +20,26 @@ class ShardedModels(Protocol):
     def register(self, model: Any) -> None: ...
     def weights_on_demand(self) -> AbstractContextManager[None]: ...
     def bytes_still_to_gather(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Engines:
+    """The vLLM servers that a job uses. `llm/vllm/` starts them."""
+
+    folder: Path = Path("vllm")
+    """For their logs, and for weights on their way to them."""
+    training_gpus: int = 0
+    """How many of each node's GPUs, from the first on, a trainer has."""
+    judges: dict[str, Any] = field(default_factory=dict)
+    """Those that judge, so that two uses of one model share one."""
+    ends: list[Callable[[], None]] = field(default_factory=list)
+    """What ends each, or leaves one that is not ours as it was found."""
+
+    def end(self) -> None:
+        """End them all. A judge's starts again when it is asked."""
+        with ExitStack() as stack:
+            for end in self.ends:
+                stack.callback(end)
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class JobContext:
     """Set under ZeRO-3."""
     deepspeed_cleanup: ExitStack | None = None
     """Under DeepSpeed: what to undo when the job ends, so that the same ranks can run another."""
+    engines: Engines = field(default_factory=Engines)
 
 
 _context = ContextVar("job context", default=JobContext())  # noqa: B039 (it is frozen)

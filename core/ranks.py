@@ -49,6 +49,13 @@ def is_first() -> bool:
     return index() == 0
 
 
+def place_on_node() -> tuple[int, int]:
+    """This rank's index among those of its node, and how many they are. A node's ranks are consecutive."""
+    if not connected():
+        return 0, 1
+    return int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", count()))
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if count() == 1:
@@ -83,6 +90,11 @@ def share_out(costs: Sequence[int], work: Callable[[list[int]], list[T]]) -> lis
             raise rank_outcome
         results.update(zip(share, rank_outcome, strict=True))
     return [results[item] for item in range(len(costs))]
+
+
+def share_by(costs: Sequence[int]) -> list[int]:
+    """The indices that `share_out` gives this rank."""
+    return deal(costs, count())[index()]
 
 
 def least(number: int) -> int:

@@ -21,14 +21,20 @@ PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
 BAD_ROWS_FILE = "bad_rows.jsonl"
-SLURM_FOLDER = "slurm"
+SLURM_FOLDER, VLLM_FOLDER = "slurm", "vllm"
 VALIDATIONS_FILE = "validations.jsonl"
 BENCHMARKS_FILE = "benchmarks.jsonl"
 MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE, MONITOR_FILE, MONITOR_SAMPLES_FILE)
 # What a run leaves behind before it has any result worth protecting.
-BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", *STEP_LOGS}
-BOOKKEEPING |= {BAD_ROWS_FILE, LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last guards itself.
+BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", VLLM_FOLDER, *STEP_LOGS}
+BOOKKEEPING |= {
+    BAD_ROWS_FILE,
+    LEFT_OUT_FILE,
+    VLLM_FOLDER,
+    WARM_START_FILE,
+    WARM_START_FOLDER,
+}  # The last guards itself.
 
 Item = TypeVar("Item")
 

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, NamedTuple, cast
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig, QuantizationConfig
+from ..core.context import current_context
 from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
@@ -24,6 +25,7 @@ from ..llm.judges import Judge, JudgeConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import tokens_of
 from ..llm.verdicts import answer_all, last_verdict
+from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig
 from ..models.sampling.generation import SamplingConfig
 from ..rewards.interface import Score, Scorer
@@ -51,9 +53,14 @@ class Match(NamedTuple):
     policies: list[str]
 
 
-class GreedySampling(SamplingConfig):
+class GreedySampling(EngineChoice, SamplingConfig):
     temperature: float = Field(default=0, ge=0)
     """0 is greedy."""
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        self.check_engine()
+        return self
 
 
 class CompareConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
@@ -184,6 +191,7 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     responses = {name: policy.respond(plan.prompts, run, f"sampling {name}") for name, policy in plan.policies.items()}
     everything, judge = range(len(plan.prompts)), partial(_stream, config, plan, responses, run)
     judged = config.judge and run.resumable("judging", everything, judge, lambda row: tokens_of(plan.prompts[row]))
+    current_context().engines.end()  # The reward may need the judge's GPUs.
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
     answers = list(_measured(plan, responses, judged, rewards))
     if judged and all(answer.get("rating") is None for answer in answers):

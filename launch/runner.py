@@ -16,11 +16,11 @@ from ..core import bad_rows, ranks
 from ..core.best_checkpoint import without_candidate_keys
 from ..core.caching import disk_cache
 from ..core.config import JobConfig, PaidJobConfig, QuantizationConfig
-from ..core.context import changed_context
+from ..core.context import Engines, changed_context
 from ..core.errors import BudgetError, RunError, UserError, first_line, under_key
 from ..core.files import digest, write_json, write_text
 from ..core.job import Job, Summary, job_of
-from ..core.run_folder import BAD_ROWS_FILE, RunFolder
+from ..core.run_folder import BAD_ROWS_FILE, VLLM_FOLDER, RunFolder
 from ..eval.benchmarks.items import Benchmark
 from ..eval.pages.page import page
 from ..models.kernels.checks import sdpa_without_cudnn
@@ -57,7 +57,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     Under torchrun or another launcher, every rank calls this.
     """
     job = job_of(config)
-    gpu_memory.use_expandable_segments(job.stages(config) if job.stages else [config])
+    gpu_memory.use_expandable_segments()
     if ranks.is_launched():
         config = _as_launched(config)
         membership.join(config)
@@ -176,7 +176,7 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
         gpu_memory.release()
     function = _with_evaluations(job.function, config) if is_training(config) else job.function
     training = config.in_force(run) if is_training(config) else nullcontext()
-    with changed_context(started=run.started()), training:
+    with changed_context(started=run.started()), training, _ending_engines(config, run):
         if not ranks.is_first():
             function(config, run)
             return
@@ -201,6 +201,17 @@ def _with_evaluations(
         with under_key(f"benchmarks.{name}"):
             evaluations[name] = Benchmark(benchmark)
     return partial(function, evaluations=evaluations)
+
+
+@contextmanager
+def _ending_engines(config: JobConfig, run: RunFolder) -> Generator[None]:
+    """End any vLLM that the job starts. If this process is killed, each has a guard that does."""
+    engines = Engines(run.path / VLLM_FOLDER, training_gpus=ranks.place_on_node()[1] if config.trains else 0)
+    try:
+        with changed_context(engines=engines):
+            yield
+    finally:
+        engines.end()
 
 
 @contextmanager

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..core.caching.cache import ReplyCache, cache_key
 from ..core.run_folder import RunFolder
@@ -14,11 +14,12 @@ from ..models.loading.locations import local_or_served
 from .endpoint import Completion, EndpointConfig
 from .server import unless_failing
 from .spending import Meter
+from .vllm.config import EngineChoice
 
 VERDICT = re.compile(r"\[\[([^\[\]]*)\]\]")
 
 
-class JudgeSettings(EndpointConfig):
+class JudgeSettings(EndpointConfig, EngineChoice):  # In this order, `extra` is validated after `engine`.
     model: str
     """Its name at `url`, or else a folder or hub id."""
     max_new_tokens: int = Field(default=1024, ge=1)
@@ -28,8 +29,18 @@ class JudgeSettings(EndpointConfig):
     guided: bool = True
     """In process only: read verdicts from the judge's probabilities, so that a small model cannot miss the format."""
 
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        self.check_engine(self.url)
+        return self
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.url) or self.starts_vllm
+
     def identity(self) -> dict[str, Any]:
-        return super().identity() | local_or_served(self.model, self.url)
+        engine = {"engine": self.engine} if self.starts_vllm else {}  # Its verdicts are not guided.
+        return super().identity() | local_or_served(self.model, self.url) | engine
 
     def token_limit(self, question: "Question") -> int:
         return self.max_new_tokens * question.room + self.reasoning_tokens
@@ -37,7 +48,7 @@ class JudgeSettings(EndpointConfig):
     @property
     def window(self) -> int:
         """How many responses to have at work so that the judge never waits."""
-        return 2 * self.concurrency if self.url else 1
+        return 2 * self.concurrency if self.is_served else 1
 
 
 @dataclass(frozen=True)

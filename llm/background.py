@@ -38,6 +38,11 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def in_background(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+    """Start a coroutine, and do not wait for it."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+
+
 def result_of(coroutine: Coroutine[Any, Any, Result]) -> Result:
     """Run a coroutine, and wait for its result."""
     (result,) = in_order(lambda _: coroutine, [None], 1)
@@ -84,7 +89,7 @@ def in_order(
     gc.freeze()
     try:
         for place, item in enumerate(items):
-            started.append(asyncio.run_coroutine_threadsafe(placed(place, item), _loop()))
+            started.append(in_background(placed(place, item)))
             running[started[-1]] = max(1, size(item))
             yield from until_below(window)
         yield from until_below(1)
@@ -94,7 +99,7 @@ def in_order(
             for future in running:
                 future.cancel()
             # A model in this process may be in the middle of a batch, and must not be so when Python exits.
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), _loop()).result()
+            in_background(asyncio.sleep(0)).result()
 
 
 class Workers:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Self
@@ -58,8 +58,11 @@ class Completion:
 class Endpoint:
     """One model at a server, with its cache and its meter. `key` is the recipe key of `config`, for messages."""
 
-    def __init__(self, config: EndpointConfig, model: str, key: str) -> None:
-        self._config, self._model, self._key = config, model, key
+    def __init__(
+        self, config: EndpointConfig, model: str, key: str, start: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """`start` brings the server up. It is called for each request that the cache cannot answer."""
+        self._config, self._model, self._key, self._start = config, model, key, start
         self._server = Server(config, model, key)
         self._cache = ReplyCache(config.cache)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -97,6 +100,8 @@ class Endpoint:
             return await self._fetch(key, request)
 
     async def _fetch(self, key: str, request: dict[str, Any]) -> Completion:
+        if self._start:
+            await self._start()
         neutral, prompt_tokens = await self._neutral_sampling(), rough_tokens(request["messages"])
         async with self.meter.reserving(prompt_tokens + request["max_tokens"]):
             try:

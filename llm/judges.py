@@ -9,8 +9,11 @@ from .background import result_of
 from .endpoint import Endpoint
 from .local_judge import LocalJudge
 from .spending import Forecast, Usage, forecast_usage, rough_tokens
+from .vllm.frozen import judges_engine
 
 __all__ = ["VERDICT", "Judge", "JudgeConfig", "Question", "Reply", "filler"]
+
+NO_KEY = "PREFLOOP_NO_KEY"  # A variable that nobody sets. The user's key is for another server.
 
 
 class JudgeConfig(JudgeSettings):
@@ -18,9 +21,11 @@ class JudgeConfig(JudgeSettings):
         """Stop now if the judge's server cannot be used. `key` is this config's place in the recipe, for messages."""
         if self.url:
             Endpoint(self, self.model, key).check()
+        elif self.starts_vllm:
+            judges_engine(self.model, self.vllm, key)
 
     def load(self, key: str = "reward.judge") -> Judge:
-        return ServedJudge(self, key) if self.url else LocalJudge(self, key)
+        return ServedJudge(self, key) if self.is_served else LocalJudge(self, key)
 
     def forecast(self, items: Sequence[Any], work: Callable[[Judge, Any], Any]) -> Forecast:
         """What the coroutine `work(judge, item)` would spend on all the items."""
@@ -41,7 +46,12 @@ def filler(tokens: int) -> str:
 class ServedJudge(Judge):
     def __init__(self, config: JudgeConfig, key: str) -> None:
         super().__init__(config, key)
-        self._endpoint = Endpoint(config, config.model, key)
+        if config.starts_vllm:
+            engine = judges_engine(config.model, config.vllm, key)
+            at_engine = config.model_copy(update={"url": f"{engine.process.url}/v1", "api_key_env": NO_KEY})
+            self._endpoint = Endpoint(at_engine, engine.name, key, engine.start_once)
+        else:
+            self._endpoint = Endpoint(config, config.model, key)
         self.meter = self._endpoint.meter
 
     async def ask(self, questions: Sequence[Question], temperature: float, attempt: int) -> list[Reply]:

@@ -1,4 +1,4 @@
-"""A policy's responses to many prompts: sampled in this process, asked of a server, or read from a file."""
+"""A policy's responses to many prompts: sampled here or by vLLM, asked of a server, or read from a file."""
 
 import logging
 from collections import Counter
@@ -10,6 +10,7 @@ from math import ceil
 from typing import Annotated, Any, Self
 
 from pydantic import model_validator
+from torch import Tensor
 
 from ..core import shorthands
 from ..core.config import Fingerprint, JobConfig
@@ -27,13 +28,17 @@ from ..models.loading.form import Form
 from ..models.loading.locations import OptionalModelName, local_or_served
 from ..models.loading.placement import default_device
 from ..models.loading.weights import load_policy
+from ..models.passes import TokenGroup
 from ..models.sampling.cut_off import warn_if_cut_off
 from ..models.sampling.generation import SamplingConfig, derived_seed, sample_in_batches
-from ..models.sampling.sampler import Sampler
+from ..models.sampling.sampler import Sampler, SampleRequest
 from .background import in_order
 from .endpoint import Completion, Endpoint, EndpointConfig
 from .server import unless_failing
 from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Forecast, Usage, forecast_usage, rough_tokens
+from .vllm.client import EngineError, VllmClient
+from .vllm.config import EngineChoice
+from .vllm.frozen import FrozenEngine
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +86,10 @@ class Policy:
     ) -> None:
         self._key, self._config, self._sampling, self._seed = key, config, sampling, seed
         self._chat_config, self._max_length = chat, max_length
+        has_weights = bool(config.model and not config.url)
+        self._vllm = (
+            sampling.vllm if has_weights and isinstance(sampling, EngineChoice) and sampling.starts_vllm else None
+        )
         self.past_limit = 0
         if config.url and (chat.chat_template or chat.stop_tokens):
             raise UserError("chat_template and stop_tokens must be set at the server", key=f"{key}.url")
@@ -95,6 +104,8 @@ class Policy:
             self._endpoint.check()
         if self._chat:
             self._chat.for_sampling(prompts[0], self._sampling.max_new_tokens)
+            if self._vllm:
+                self._engine  # noqa: B018 (making it checks it)
 
     def respond(self, prompts: Sequence[Group], run: RunFolder, label: str) -> Sequence[list[Sample]]:
         """Each prompt's samples, saved in the run as they come. Call `check` first. If all fail, the run stops."""
@@ -155,6 +166,12 @@ class Policy:
     def _endpoint(self) -> Endpoint:
         return Endpoint(self._config, str(self._config.model), self._key)
 
+    @cached_property
+    def _engine(self) -> FrozenEngine:
+        assert self._chat is not None and self._vllm is not None
+        flags = {"skip-tokenizer-init": True, "max-model-len": self._max_length or "auto"}
+        return FrozenEngine(self._chat, self._vllm, "sampling", flags)
+
     def _watched(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
         """`_stream`, with a warning after the first chunk of prompts if nearly all their samples were cut off."""
         first: list[list[Sample]] = []
@@ -178,6 +195,9 @@ class Policy:
 
     def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
         """The prompts' samples in order, a chunk of prompts at a time."""
+        if self._vllm:
+            yield from ([samples] for samples in self._from_vllm(prompts))
+            return
         if not self._config.url:
             assert self._chat is not None
             model = load_policy(self._chat.name, form=Form(rope_scaling=self._chat.rope_scaling))
@@ -193,16 +213,32 @@ class Policy:
 
     def _sample(self, chat: ChatTemplate, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
         prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]
-        requests = [
-            self._sampling.request(tokens.prompt, derived_seed(self._seed, group.prompt_key()))
-            for group, tokens in zip(groups, prompts, strict=True)
-        ]
-        sampled = sample_in_batches(sampler, requests, self._sampling.cache_tokens)
-        samples = []
-        for group, tokens, responses in zip(groups, prompts, sampled, strict=True):
-            decode = partial(chat.decode, prompt=tokens.prompt, tools=group.tools)
-            samples.append([Sample(*decode(ids), tokens.truncated, ids=ids.tolist()) for ids in responses])
-        return samples
+        sampled = sample_in_batches(sampler, list(map(self._request, groups, prompts)), self._sampling.cache_tokens)
+        return list(map(partial(_as_samples, chat), groups, prompts, sampled))
+
+    def _request(self, group: Group, tokens: TokenGroup) -> SampleRequest:
+        return self._sampling.request(tokens.prompt, derived_seed(self._seed, group.prompt_key()))
+
+    def _from_vllm(self, groups: Sequence[Group]) -> Iterator[list[Sample]]:
+        """Start vLLM, sample the same token ids as this process would, and end it again, which frees its GPUs."""
+        chat, engine, sampling = self._chat, self._engine, self._sampling
+        assert chat is not None
+        client = VllmClient(engine.process.url)
+
+        async def ask(prompt: tuple[Group, TokenGroup]) -> tuple[Group, TokenGroup, list[Tensor]]:
+            drawn = await client.generate(engine.name, self._request(*prompt), chat.stop_ids, logprobs=False)
+            return *prompt, [response.ids for response in drawn]
+
+        prompts = ((group, chat.for_sampling(group, sampling.max_new_tokens)) for group in groups)
+        try:
+            engine.start()
+            for answered in in_order(ask, prompts, GPU_SAMPLES_PER_CHUNK, lambda _: sampling.n):
+                yield _as_samples(chat, *answered)
+        except EngineError as error:
+            advice = f"Its log is {engine.process.log_file}. The same command goes on from what was saved"
+            raise RunError(f"{error}. {advice}.", key="sampling.vllm") from error
+        finally:
+            engine.process.stop()
 
     def _shortened(self, group: Group) -> tuple[Group, bool]:
         if self._chat is None:
@@ -227,6 +263,11 @@ class Policy:
         requests = [fields | {"seed": derived_seed(self._seed, key, index)} for index in range(sampling.n)]
         completions = await self._endpoint.complete(requests)
         return [Sample(_response(reply), reply.finished, truncated, reply.error) for reply in completions]
+
+
+def _as_samples(chat: ChatTemplate, group: Group, tokens: TokenGroup, responses: list[Tensor]) -> list[Sample]:
+    decode = partial(chat.decode, prompt=tokens.prompt, tools=group.tools)
+    return [Sample(*decode(ids), tokens.truncated, ids=ids.tolist()) for ids in responses]
 
 
 def _response(completion: Completion) -> Response:

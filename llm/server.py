@@ -41,8 +41,11 @@ def _check_url(url: str) -> str:
     return url
 
 
+Url = Annotated[str, AfterValidator(_check_url)]
+
+
 class ConnectionConfig(Config):
-    url: Annotated[Annotated[str, AfterValidator(_check_url)] | None, OPERATIONAL] = None
+    url: Annotated[Url | None, OPERATIONAL] = None
     """The base URL of an OpenAI-compatible server. Without one, the model runs in this process."""
     api_key_env: Annotated[str, OPERATIONAL] = Field(default="OPENAI_API_KEY", pattern=VARIABLE_NAME)
     """The environment variable that holds the server's key, if it needs one."""
@@ -60,7 +63,7 @@ class ConnectionConfig(Config):
     def _leaves_the_request_whole(cls, extra: dict[str, Any], info: Any) -> dict[str, Any]:
         if reserved := sorted(extra.keys() & {"model", "messages", "input", "stream", "n"}):
             raise ValueError(f"cannot set `{reserved[0]}`")
-        if extra and not info.data.get("url"):
+        if extra and not info.data.get("url") and info.data.get("engine") != "vllm":
             raise ValueError("is sent to a server, and needs `url`")
         return extra
 
@@ -82,19 +85,29 @@ class OutOfPatience(RunError):
         return f"{super().__str__()}\n{advice}"
 
 
+def secret_in(variable: str, key: str) -> str:
+    """A server's key from the environment, or nothing. `key` is the recipe key of what has `api_key_env`."""
+    secret = os.environ.get(variable, "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise UserError(f"{variable} holds characters that no key has", key=f"{key}.api_key_env")
+    return secret
+
+
+def client_builder(url: str, secret: str) -> ClientBuilder:
+    authorization = {"Authorization": f"Bearer {secret}"} if secret else {}
+    builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
+    builder = builder.connect_timeout(timedelta(seconds=CONNECT_SECONDS)).follow_redirects(False)
+    return builder.no_proxy() if urlsplit(url).hostname == "127.0.0.1" else builder  # Clusters often set a proxy.
+
+
 class Server:
     """An HTTP client for one model at a server. `key` is the recipe key of `config`, for messages."""
 
     def __init__(self, config: ConnectionConfig, model: str, key: str) -> None:
         self._config, self._model, self._key = config, model, key
         self._url = str(config.url).rstrip("/")
-        self._secret = os.environ.get(config.api_key_env, "").strip()
-        if not (self._secret.isascii() and self._secret.isprintable()):
-            raise UserError(f"{config.api_key_env} holds characters that no key has", key=f"{key}.api_key_env")
-        authorization = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
-        builder = ClientBuilder().default_headers({"Content-Type": "application/json"} | authorization)
-        builder = builder.timeout(timedelta(seconds=config.timeout)).connect_timeout(timedelta(seconds=CONNECT_SECONDS))
-        self._client = builder.follow_redirects(False).build()
+        self._secret = secret_in(config.api_key_env, key)
+        self._client = client_builder(self._url, self._secret).timeout(timedelta(seconds=config.timeout)).build()
         self.workers = Workers(ranks.share_of(config.concurrency))
         self._answered = False
         self._given_up = 0

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from math import isfinite
 from statistics import fmean
+from threading import Lock
 from typing import Any, Protocol
 
 import numpy as np
@@ -151,6 +153,11 @@ class RewardKind(Config):
         """Whether a score may depend on the response's place in its group."""
         return False
 
+    @property
+    def is_served(self) -> bool:
+        """Whether a server does its work, so that it can be asked from a thread while this process does other work."""
+        return False
+
     def check(self, groups: Sequence[Group]) -> None:
         """Refuse what can be seen to be wrong, in the settings or the prompts, before any weights load."""
 
@@ -175,6 +182,7 @@ class Scorer:
 
     def __init__(self, kind: RewardKind, run: RunFolder) -> None:
         self.kind, self._run = kind, run
+        self._turn = Lock()  # Or what a judge spends would be recorded by both of two threads.
 
     @cached_property
     def reward(self) -> Reward:
@@ -184,7 +192,8 @@ class Scorer:
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         """Score a training step's groups, without saving the scores. What a judge spends is recorded."""
         reward = self.reward  # Loaded even for no groups, which is how a trainer loads it early.
-        return [scores for chunk in self.kind.stream(reward, groups, self._run) for scores in chunk] if groups else []
+        with self._turn:
+            return list(chain.from_iterable(self.kind.stream(reward, groups, self._run))) if groups else []
 
     def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
         """Score all groups, with progress saved, and stop the run if every response fails.

@@ -40,6 +40,8 @@ from .preference.preferences import (
     value_table,
 )
 from .preference.reference_pass import ReferencePass, keeps_lists_whole
+from .rollouts.needs import Needs
+from .rollouts.source import sample_by_vllm
 from .summary import TrainingSummary, last_steps
 
 
@@ -202,10 +204,12 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> Training
     whole_lists = keeps_lists_whole(run, config.resume_from)
     data = PairData.of(config.selection(run), chat.for_policy, lists=whole_lists)
     monitored = MonitorPrompts.of(config.monitor, chat, run, data.train.groups, SamplingConfig(), config.beta)
+    vllm = monitored and Needs.of(config.monitor.sampling, "monitor.sampling", config, chat, args, [monitored.use()])
     set_seed(config.seed)
     objective = Dpo(config, data, whole_lists)
     model = load_trainable(chat, config.lora, args.bf16, quantization=config.quantization)
     engine = Engine(model, args, config, chat, run, objective)
+    sample_by_vllm(engine, vllm)
     measured = fit_policy(engine, config, monitored, evaluations)
     return summarise(engine, data, objective.measures) | last_steps(run, "loss", "margin") | measured
 

@@ -1,8 +1,10 @@
 """The `genrm` job: a generative reward model, from an optional supervised warm start and then GRPO."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from statistics import fmean
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from numpy.typing import NDArray
@@ -15,14 +17,18 @@ from ..core.config import Config
 from ..core.errors import RunError, UserError
 from ..core.files import read_jsonl, write_jsonl
 from ..core.job import Findings, Job
+from ..core.progress import progress
 from ..core.run_folder import WARM_START_FILE, WARM_START_FOLDER, RunFolder
+from ..core.store import in_chunks
 from ..data.cleaning.selection import select
 from ..models.chat.template import ChatTemplate
 from ..models.loading.locations import ModelMetadata
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup
 from ..models.sampling.cut_off import warn_if_cut_off
-from ..models.sampling.generation import OnPolicySampling, derived_seed
+from ..models.sampling.generation import derived_seed
+from ..models.sampling.rollouts import Order, Rollout, RolloutMaker, logprobs_at
+from ..rewards.interface import GROUPS_PER_CHUNK
 from ..stats.intervals import mean
 from . import losses
 from .dry_run.plan import Workload, plan
@@ -38,11 +44,15 @@ from .preference.preferences import (
     accuracy_findings,
     report_validation,
     summarise,
-    value_table,
 )
 from .preference.ranking_task import RankingTask, request_tokens
 from .rl import rollout_log
 from .rl.reinforce import Advantaged, reinforce
+from .rollouts.config import TrainingSampling
+from .rollouts.importance import importance_metrics, importance_weights
+from .rollouts.lookahead import Lookahead
+from .rollouts.needs import Needs, Use
+from .rollouts.source import sample_by_vllm
 from .sft import SftConfig
 from .summary import Quarter, TrainingSummary, quarters
 
@@ -52,7 +62,7 @@ NEUTRAL_RANKING = 3.5  # Between 1, for the first response, and 6, for the secon
 Graded = list[dict[str, Any]]
 
 
-class GroupSamplingConfig(OnPolicySampling):
+class GroupSamplingConfig(TrainingSampling):
     method: ClassVar[str] = "GRPO"
 
     n: int = Field(default=8, ge=2)
@@ -84,48 +94,73 @@ class GenrmConfig(PreferenceConfig):
     def reads_reasoning(self) -> bool:
         return False
 
+    @property
+    def uses_vllm(self) -> bool:
+        return self.sampling.uses_vllm
+
     @model_validator(mode="after")
     def _before_the_warm_start(self) -> Self:
         if self.trainer.get("eval_strategy", "no") != "no" and not self.validates:
             raise ValueError("trainer.eval_strategy needs `eval_data`")
+        self.sampling.check_at("sampling")
         return self
+
+
+class _Shown(NamedTuple):
+    """A pair as a step shows it."""
+
+    row: Tokenised
+    is_swapped: bool
+    request: Tensor
 
 
 class Genrm(Objective):
     """GRPO on verdicts, with one update a step and no KL penalty. A reply's reward is its format plus its accuracy."""
 
-    def __init__(self, task: RankingTask, data: PairData, sampling: OnPolicySampling, max_length: int) -> None:
+    def __init__(self, task: RankingTask, data: PairData, sampling: TrainingSampling, max_length: int) -> None:
         self.rows = data.train.pairs
         self.metadata = ModelMetadata(
             max_length=max_length, max_new_tokens=sampling.max_new_tokens, helpfulness=task.helpfulness
         )
         self.held_out = data.held_out and HeldOut(data.held_out, self._held_out_firmness)
         self._task, self._groups, self._sampling = task, data.train.groups, sampling
+        self._orders = Lookahead(self._order, sampling.overlap)
         self._steps_without_verdict = 0
 
     def step(self, engine: Engine, indices: list[int]) -> None:
-        seed, step = engine.config.seed, engine.state.global_step
-        slots = range(engine.config.batch_size)  # An epoch's short last step repeats its pairs.
-        pairs = [self.rows[indices[slot % len(indices)]] for slot in slots]
-        orders = [derived_seed(seed, "order", step, slot) % 2 for slot in slots]
-        requests = [request_tokens(pair.tokens, order) for pair, order in zip(pairs, orders, strict=True)]
+        shown, order = self._orders.for_this_step(engine)
+        sampling, requests = self._sampling, [pair.request for pair in shown]
+        make = RolloutMaker(engine.model, None, engine.chat, sampling, engine.config.micro_batch_tokens)
+        forward = logprobs_at(sampling.temperature) if engine.source.is_elsewhere else None
 
-        def sample(rank_slots: list[int]) -> list[list[Tensor]]:
-            seeds = [derived_seed(seed, step, slot) for slot in rank_slots]
-            return engine.source.sample([requests[slot] for slot in rank_slots], seeds, self._sampling)
+        def sample(slots: list[int]) -> list[list[Rollout]]:
+            return make([requests[slot] for slot in slots], [None] * len(slots), order(), forward)
 
         sampled = share_out(engine, list(map(len, requests)), sample)
+        self._orders.check(engine, [reply for replies in sampled for reply in replies])
         groups, graded = [], []
-        for pair, order, request, replies in zip(pairs, orders, requests, sampled, strict=True):
-            label = self._task.label(self._groups[pair.index])
-            about = {"step": step + 1, "id": pair.id, "swapped": bool(order)}
-            rows = [about | self._task.graded(ids, label.swapped() if order else label) for ids in replies]
-            rewards = torch.tensor([row["format"] + row["accuracy"] for row in rows])
-            groups.append(Advantaged(pair.id, TokenGroup(request, replies), losses.group_relative(rewards)))
+        for (pair, is_swapped, request), replies in zip(shown, sampled, strict=True):
+            label, ids = self._task.label(self._groups[pair.index]), [reply.ids for reply in replies]
+            about = {"step": engine.state.global_step + 1, "id": pair.id, "swapped": is_swapped}
+            rows = [about | self._task.graded(reply, label.swapped() if is_swapped else label) for reply in ids]
+            advantages = losses.group_relative(torch.tensor([row["format"] + row["accuracy"] for row in rows]))
+            weights = importance_weights(replies, sampling.importance_cap)
+            groups.append(Advantaged(pair.id, TokenGroup(request, ids), advantages, weights))
             graded.append(rows)
         self._report(engine, graded)
-        engine.record({"tokens": fmean(len(reply) for replies in sampled for reply in replies)})
-        reinforce(engine, groups, self._sampling.temperature, per_token=True)
+        engine.record({"tokens": fmean(len(reply.ids) for replies in sampled for reply in replies)})
+        engine.record(importance_metrics([group.weights for group in groups], sampling.importance_cap))
+        reinforce(engine, groups, sampling.temperature, per_token=True)
+
+    def _order(self, engine: Engine, step: int) -> tuple[list[_Shown], Order]:
+        """A step's requests, and the order for this rank's share of them."""
+        seed, indices, shown = engine.config.seed, engine.schedule.step(step), []
+        for slot in range(engine.config.batch_size):  # An epoch's short last step repeats its pairs.
+            pair, swapped = self.rows[indices[slot % len(indices)]], derived_seed(seed, "order", step, slot) % 2
+            shown.append(_Shown(pair, bool(swapped), request_tokens(pair.tokens, swapped)))
+        slots = ranks.share_by([len(pair.request) for pair in shown])
+        seeds = [derived_seed(seed, step, slot) for slot in slots]
+        return shown, engine.source.order([shown[slot].request for slot in slots], seeds, self._sampling)
 
     def logged_tokens(self, row: Tokenised) -> TokenGroup:
         return TokenGroup(request_tokens(row.tokens, 0), [])
@@ -156,15 +191,21 @@ class Genrm(Objective):
         """[pairs, orders]: how firmly a greedy reply prefers the response shown first. It is 0 without a verdict."""
         greedy = self._sampling.model_copy(update={"n": 1, "temperature": 0})
 
-        def firmness(groups: Sequence[TokenGroup]) -> list[list[float]]:
-            requests = [request_tokens(group, order) for group in groups for order in (0, 1)]
-            verdicts = [
-                self._task.verdict(ids) for (ids,) in engine.source.sample(requests, [0] * len(requests), greedy)
-            ]
+        def firmness(chunk: Sequence[int], places: list[int]) -> list[list[float]]:
+            requests = [request_tokens(pairs[chunk[place]].tokens, order) for place in places for order in (0, 1)]
+            replies = engine.source.order(requests, [0] * len(requests), greedy)()
+            verdicts = [self._task.verdict(reply.ids) for (reply,) in replies]
             values = [NEUTRAL_RANKING - verdict.ranking if verdict else 0.0 for verdict in verdicts]
             return [values[start : start + 2] for start in range(0, len(values), 2)]
 
-        return value_table(engine, "validation verdict", pairs, firmness)
+        engine.source.probe()
+        rows, costs = [], [sum(pair.tokens.lengths()) for pair in pairs]
+        with progress("validation verdict", len(pairs)) as advance:
+            # All ranks order at the same time, so they go through the chunks together.
+            for chunk in in_chunks(range(len(pairs)), GROUPS_PER_CHUNK * ranks.count()):
+                rows += share_out(engine, [costs[place] for place in chunk], partial(firmness, chunk))
+                advance(len(chunk))
+        return torch.tensor(rows)
 
     def margins(self, engine: Engine) -> NDArray:
         """The held-out margins. A pair without a verdict in either order is no win."""
@@ -208,10 +249,15 @@ def genrm(config: GenrmConfig, run: RunFolder) -> TrainingSummary:
     selection = config.selection(run)
     task = RankingTask(chat, selection, config.sampling.max_new_tokens)
     data = PairData.of(selection, task.encode)
+    pairs = chain(data.train.pairs, data.held_out.pairs if data.held_out else ())
+    requests = (request_tokens(pair.tokens, order) for pair in pairs for order in (0, 1))
+    uses = [Use(requests, config.batch_size, config.sampling)]
+    vllm = Needs.of(config.sampling, "sampling", config, chat, args, uses, config.sampling.overlap)
     set_seed(config.seed)
     objective = Genrm(task, data, config.sampling, chat.max_length)
     model = load_trainable(chat, config.lora, args.bf16, quantization=config.quantization)
     engine = Engine(model, args, config, chat, run, objective)
+    sample_by_vllm(engine, vllm)
     engine.fit()
 
     summary = summarise(engine, data, objective.measures)

@@ -12,7 +12,6 @@ from ..core.errors import InvalidKeyError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.passes import TokenGroup, token_logprobs
-from ..models.sampling.generation import OnPolicySampling
 from ..models.sampling.rollouts import logprobs_at
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
@@ -22,7 +21,8 @@ from .engine.trainer import Engine, Terms, sum_by_example
 from .rl import rollout_log
 from .rl.config import OnPolicyConfig
 from .rl.on_policy import OnPolicy, Rewarded, Task, dry_run, mini_batches, share_without_signal
-from .rl.vllm import VLLM_FIELDS
+from .rollouts.config import TRL_FIELDS, TrainingSampling
+from .rollouts.importance import weighted
 from .summary import TrainingSummary
 
 
@@ -45,7 +45,7 @@ VARIANTS = {
 }
 
 
-class GrpoSampling(OnPolicySampling):
+class GrpoSampling(TrainingSampling):
     method: ClassVar[str] = "GRPO"
 
     n: int = Field(default=8, ge=2)
@@ -53,7 +53,7 @@ class GrpoSampling(OnPolicySampling):
 
 
 class GrpoConfig(OnPolicyConfig):
-    trainer_fields: ClassVar[dict[str, Any]] = FIELDS | VLLM_FIELDS
+    trainer_fields: ClassVar[dict[str, Any]] = FIELDS | TRL_FIELDS
 
     sampling: GrpoSampling = GrpoSampling()  # pyright: ignore[reportIncompatibleVariableOverride]
     kl_coef: float = Field(default=0, ge=0)
@@ -91,6 +91,7 @@ class Experience:
     advantages: Tensor
     log_pi_old: Tensor
     log_ref: Tensor
+    weights: Tensor
 
     @classmethod
     def of(cls, group: Rewarded, variant: Variant) -> "Experience":
@@ -99,7 +100,7 @@ class Experience:
         per_token = advantages.repeat_interleave(torch.tensor(group.tokens.lengths()[1:]))
         log_pi = torch.cat([rollout.log_pi for rollout in group.rollouts])
         log_ref = torch.cat([rollout.log_ref for rollout in group.rollouts])
-        return cls(group.prompt.id, group.tokens, per_token, log_pi, log_ref)
+        return cls(group.prompt.id, group.tokens, per_token, log_pi, log_ref, group.weights)
 
 
 class Grpo(OnPolicy):
@@ -115,7 +116,7 @@ class Grpo(OnPolicy):
         config = self._grpo
         # In a step's only update π_old is π, which spares a pass over the rollouts unless their KL is to be logged.
         needs_old = config.epochs * config.mini_batches > 1 or config.needs_reference
-        groups = self.collect(engine, indices, logprobs_at(config.sampling.temperature) if needs_old else None)
+        groups = self.collect(engine, logprobs_at(config.sampling.temperature) if needs_old else None)
         if not groups:
             return
         engine.record(share_without_signal(groups))
@@ -137,6 +138,7 @@ class Grpo(OnPolicy):
         loss = losses.clipped_surrogate(log_rho, advantages, *self._clip_range)
         # A token is clipped where that has raised its loss.
         is_clipped = loss.detach() > -log_rho.detach().exp() * advantages
+        loss = weighted(loss, [item.weights for item in batch])
         if self.reference:
             log_ref = upload(torch.cat([item.log_ref for item in batch]), device)
             loss = loss + kl_coef * losses.kl_penalty(log_pi, log_pi_old, log_ref)

@@ -74,6 +74,11 @@ def policy_gradient(log_pi: Tensor, advantages: Tensor) -> Tensor:
     return -advantages * torch.exp(log_pi - log_pi.detach())
 
 
+def truncated_importance(log_pi: Tensor, log_q: Tensor, cap: float) -> Tensor:
+    """min(π/q, C), the weight of the policy loss at tokens that q has sampled in place of π. All are [tokens]."""
+    return torch.exp(log_pi - log_q).clamp(max=cap)
+
+
 def token_rewards(reward: float, log_pi: Tensor, log_ref: Tensor, kl_coef: float) -> Tensor:
     """r_t = −kl_coef · log π(a_t)/π_ref(a_t), with the response's reward added at its last token. All are [tokens]."""
     r = -kl_coef * (log_pi - log_ref)

@@ -23,6 +23,7 @@ from ..data.turns import as_text
 from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import Forecast
+from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName
 from ..models.sampling.generation import SamplingConfig
@@ -37,7 +38,7 @@ Candidates = Sequence[list[Sample]]
 """Each prompt's samples."""
 
 
-class CandidateSampling(EndpointConfig, SamplingConfig):
+class CandidateSampling(EngineChoice, EndpointConfig, SamplingConfig):
     n: int = Field(default=10, ge=2)
     """Candidates for each prompt."""
     model: str | None = None
@@ -47,6 +48,7 @@ class CandidateSampling(EndpointConfig, SamplingConfig):
     def _both_or_neither(self) -> Self:
         if (self.url is None) != (self.model is None):
             raise ValueError("`url` and `model` go together")
+        self.check_engine(self.url)
         return self
 
 

@@ -14,7 +14,6 @@ from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, logprobs_and_states
-from ..models.sampling.generation import OnPolicySampling
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
 from . import losses
@@ -23,12 +22,14 @@ from .rl import on_policy, rollout_log
 from .rl.config import OnPolicyConfig
 from .rl.critic import Critic, CriticConfig, ValueHead, ValueModel
 from .rl.on_policy import OnPolicy, Rewarded, Task, mini_batches
+from .rollouts.config import TrainingSampling
+from .rollouts.importance import weighted
 from .summary import TrainingSummary
 
 DEEPSPEEDS_OPTIMISER = {"optimizer", "scheduler"}
 
 
-class PpoSampling(OnPolicySampling):
+class PpoSampling(TrainingSampling):
     method: ClassVar[str] = "PPO"
 
     n: int = Field(default=4, ge=1)
@@ -85,6 +86,7 @@ class Experience:
     values: Tensor
     advantages: Tensor
     returns: Tensor
+    weights: Tensor
 
     @classmethod
     def of(cls, group: Rewarded, rollout_values: list[Tensor], gamma: float, lam: float) -> "Experience":
@@ -94,7 +96,7 @@ class Experience:
             by_rollout.append(losses.gae(token_rewards, values, gamma, lam))
         log_pi = torch.cat([rollout.log_pi for rollout in group.rollouts])
         values, advantages = torch.cat(rollout_values), torch.cat(by_rollout)
-        return cls(group.prompt.id, group.tokens, log_pi, values, advantages, advantages + values)
+        return cls(group.prompt.id, group.tokens, log_pi, values, advantages, advantages + values, group.weights)
 
 
 class Ppo(OnPolicy):
@@ -113,7 +115,7 @@ class Ppo(OnPolicy):
 
     def step(self, engine: Engine, indices: list[int]) -> None:
         config, experience = self._ppo, []
-        for group in self.collect(engine, indices, self._logprobs_and_values):
+        for group in self.collect(engine, self._logprobs_and_values):
             values = [self._scaled(rollout.others[0]) for rollout in group.rollouts]
             experience.append(Experience.of(group, values, config.gamma, config.gae_lambda))
         if not experience:
@@ -137,6 +139,7 @@ class Ppo(OnPolicy):
         old = torch.cat([torch.stack([item.log_pi, item.values, item.advantages, item.returns]) for item in batch], 1)
         old_log_pi, old_values, advantages, returns = upload(old, log_pi.device)
         policy = losses.clipped_policy(log_pi, old_log_pi, advantages, config.clip_range)
+        policy = weighted(policy, [item.weights for item in batch])
         value = losses.clipped_value(self._scaled(values), old_values, returns, config.value_clip_range)
         deviation = ((log_pi - old_log_pi).detach().exp() - 1).abs()
         per_token = {

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from ..core.job import Job
 from ..core.run_folder import RunFolder
-from ..models.sampling.generation import OnPolicySampling
 from ..models.sampling.rollouts import logprobs_at
 from ..rewards.interface import Evaluations
 from . import losses
@@ -17,11 +16,11 @@ from .rl import rollout_log
 from .rl.config import OnPolicyConfig
 from .rl.on_policy import OnPolicy, Rewarded, Task, dry_run, share_without_signal
 from .rl.reinforce import Advantaged, reinforce
-from .rl.vllm import VLLM_FIELDS
+from .rollouts.config import TRL_FIELDS, TrainingSampling
 from .summary import TrainingSummary
 
 
-class RlooSampling(OnPolicySampling):
+class RlooSampling(TrainingSampling):
     method: ClassVar[str] = "RLOO"
 
     n: int = Field(default=4, ge=2)
@@ -29,7 +28,7 @@ class RlooSampling(OnPolicySampling):
 
 
 class RlooConfig(OnPolicyConfig):
-    trainer_fields: ClassVar[dict[str, Any]] = FIELDS | VLLM_FIELDS
+    trainer_fields: ClassVar[dict[str, Any]] = FIELDS | TRL_FIELDS
 
     sampling: RlooSampling = RlooSampling()  # pyright: ignore[reportIncompatibleVariableOverride]
 
@@ -37,7 +36,7 @@ class RlooConfig(OnPolicyConfig):
 class Rloo(OnPolicy):
     def step(self, engine: Engine, indices: list[int]) -> None:
         temperature = self._config.sampling.temperature
-        if groups := self.collect(engine, indices, logprobs_at(temperature)):
+        if groups := self.collect(engine, logprobs_at(temperature)):
             engine.record(share_without_signal(groups))
             reinforce(engine, [_with_advantages(group) for group in groups], temperature, per_token=False)
 
@@ -46,7 +45,7 @@ def _with_advantages(group: Rewarded) -> Advantaged:
     """A whole response is one action, so its KL penalty is part of its reward."""
     kl = torch.tensor([rollout.kl for rollout in group.rollouts], dtype=torch.float64)
     rewards = torch.tensor(group.rewards, dtype=torch.float64) - group.kl_coef * kl
-    return Advantaged(group.prompt.id, group.tokens, losses.leave_one_out(rewards).float())
+    return Advantaged(group.prompt.id, group.tokens, losses.leave_one_out(rewards).float(), group.weights)
 
 
 def rloo(config: RlooConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:

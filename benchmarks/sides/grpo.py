@@ -46,17 +46,17 @@ def ours(meter: Meter, model: str, data: str, n: int, tokens: int, file: str) ->
     policy = with_seeded_weights(load_trainable(task.chat, config.lora, bf16=False))
     engine = Engine(policy, task.args, config, task.chat, run, Grpo(config, task))
 
-    class FullLength:
+    class FullLength(OwnSampler):
         """Samples past the end of the turn, and puts a plain token in its place, where TRL would cut the rollout."""
 
         def sample(self, prompts: Sequence[Tensor], seeds: Sequence[int], sampling: SamplingConfig) -> list[Any]:
-            (rollouts,) = OwnSampler(policy, stop_ids=()).sample(prompts, seeds, sampling)
+            (rollouts,) = super().sample(prompts, seeds, sampling)
             ids = torch.stack(rollouts)
             ids[torch.isin(ids, torch.tensor(list(task.chat.stop_ids)))] = PLAIN_TOKEN
             Path(file).write_text(json.dumps(ids.tolist()))
             return [list(ids)]
 
-    engine.source = FullLength()
+    engine.source = FullLength(policy, stop_ids=())
     with meter:
         engine.trainer.train()
     return _figures(engine.trainer)

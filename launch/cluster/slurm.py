@@ -14,6 +14,7 @@ from ...core.errors import RunError, UserError
 from ...core.files import digest, read_json, read_text, write_json, write_text
 from ...core.job import job_of
 from ...core.run_folder import SLURM_FOLDER, RunFolder
+from ...llm.vllm.config import gpus_per_node
 from .. import tracebacks
 from ..jobs import as_recipe, trainer_options
 from ..recipes import to_yaml
@@ -58,12 +59,13 @@ def script(config: JobConfig, run: RunFolder) -> str:
             key="launch.sbatch.time",
         )
     on_gpus = not trainer_options(config).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
+    gpus_for_vllm = max(0, gpus_per_node(config) - launch.processes * launch.devices)
     options: dict[str, Any] = {
         "job-name": f"{job}-{folder.name.removeprefix(f'{job}-')}",
         "nodes": launch.nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": on_gpus and launch.processes * launch.devices,
-        "cpus-per-task": launch.processes * (8 if on_gpus else 1),
+        "gpus-per-node": on_gpus and launch.processes * launch.devices + gpus_for_vllm,
+        "cpus-per-task": (launch.processes + gpus_for_vllm) * (8 if on_gpus else 1),
         "output": str(folder / SLURM_FOLDER).replace("%", "%%") + "/%j.log",
         "open-mode": "append",
         "requeue": True,

@@ -6,8 +6,10 @@ from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from typing import Any
 
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations import deepspeed as integration
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import cached_file
 
 FUSED_RECURRENCES = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
@@ -68,6 +70,11 @@ def classifier_class(body: Any, config_class: type) -> type:
 def forget_weight_conversions(model: Any) -> None:
     """Have `save_pretrained` write the usual names of the architecture, whatever renamings the load has recorded."""
     model._weight_conversions = None
+
+
+def as_saved(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """The tensors that `save_pretrained` would write of this state dict, by their names in the files."""
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(dict(weights), model))
 
 
 def model_file(model: str, file: str, required: bool) -> str | None:

@@ -27,6 +27,10 @@ class JudgedRewardConfig(RewardKind):
     async def score_group(self, judge: Judge, group: Group) -> list[Score]:
         raise NotImplementedError
 
+    @property
+    def is_served(self) -> bool:
+        return self.judge.is_served
+
     def check(self, groups: Sequence[Group]) -> None:
         self.judge.check("reward.judge")
 

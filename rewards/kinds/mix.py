@@ -53,6 +53,10 @@ class MixRewardConfig(RewardKind, Generic[Part]):
     def sees_order(self) -> bool:
         return any(part.sees_order for part in self.used.values())
 
+    @property
+    def is_served(self) -> bool:
+        return all(part.is_served for part in self.used.values())
+
     def check(self, groups: Sequence[Group]) -> None:
         for name, part in self.used.items():
             with reward_at(f"reward.parts.{name}"):

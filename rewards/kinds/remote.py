@@ -42,6 +42,10 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
             raise MissingKeyError("`model` is required with api=vllm, and has no effect without")
         return self
 
+    @property
+    def is_served(self) -> bool:
+        return True
+
     def identity(self) -> dict[str, Any]:
         """Add the served reward's fingerprint, so that another reward behind the same URL makes another run."""
         try:

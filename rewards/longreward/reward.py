@@ -55,6 +55,10 @@ class LongRewardConfig(RewardKind):
     extract_tokens: int = Field(default=4096, ge=8)
     """Tokens in each part of the document from which the judge takes notes for completeness."""
 
+    @property
+    def is_served(self) -> bool:
+        return self.judge.is_served
+
     def check(self, groups: Sequence[Group]) -> None:
         for group in groups:
             _document_and_query(group)
@@ -94,7 +98,7 @@ class LongReward:
         self._prompts = FolderPrompts(config.prompts) if config.prompts else BuiltInPrompts()
         self._weights = {name: weight for name, weight in config.weights if weight}
         # A guided judge gives one verdict a question.
-        pooled = config.mode == "fast" and bool(config.judge.url or not config.judge.guided)
+        pooled = config.mode == "fast" and (config.judge.is_served or not config.judge.guided)
         self._procedures = {
             "helpfulness": partial(rate, "helpfulness"),
             "logicality": partial(rate, "logicality"),

@@ -40,12 +40,9 @@ def test_a_job_runs_with_expandable_segments(run, preferences, function_reward):
 
 @pytest.mark.usefixtures("no_allocator_setting")
 @pytest.mark.parametrize("name", ALLOCATOR_VARIABLES)
-def test_the_allocator_is_left_to_the_user_and_to_vllm(monkeypatch, policy, preferences, function_reward, name):
-    keys = [f"model={policy}", f"data={preferences}", *function_reward("1")]
-    rloo = load_recipe("rloo", *keys)
-    use_expandable_segments([rloo, rloo.model_copy(update={"trainer": {"use_vllm": True}})])
-    monkeypatch.setenv(name, os.environ.get(name, "max_split_size_mb:64"))
-    use_expandable_segments([rloo])
+def test_the_allocator_is_left_to_the_user(monkeypatch, name):
+    monkeypatch.setenv(name, "max_split_size_mb:64")
+    use_expandable_segments()
     assert {key: os.environ[key] for key in ALLOCATOR_VARIABLES if key in os.environ} == {name: "max_split_size_mb:64"}
 
 

@@ -120,9 +120,10 @@ class Monitor(TrainerCallback):
         engine, held_out = self._engine, self._held_out
         costs = [len(prompt.tokens.prompt) for prompt in held_out.prompts]
         log.info("Monitor, step %d: sampling %d held-out prompts.", step, len(costs))
+        checked = engine.source.probe()
         with reference_named(engine, self._reference) as reference:
             budget = engine.config.micro_batch_tokens
-            make = RolloutMaker(engine.source, engine.model, reference, engine.chat, held_out.sampling, budget)
+            make = RolloutMaker(engine.model, reference, engine.chat, held_out.sampling, budget)
             by_prompt = share_out(engine, costs, partial(self._samples, make, step))
         samples = [row for rows in by_prompt for row in rows]
         for name, (key, _) in held_out.scorers.items():
@@ -137,7 +138,7 @@ class Monitor(TrainerCallback):
         if ranks.is_first():
             engine.run.append(MONITOR_SAMPLES_FILE, samples)
             engine.run.append(MONITOR_FILE, [measured])
-            metrics: dict[str, Any] = {"step": step}
+            metrics: dict[str, Any] = {"step": step} | {f"monitor/{name}": gap for name, gap in checked.items()}
             for name, estimate in measured["mean"].items():
                 metrics |= with_interval(f"monitor/{name}", estimate)
             engine.run.log_metrics(metrics)
@@ -148,7 +149,8 @@ class Monitor(TrainerCallback):
         groups = [held_out.groups[place] for place in places]
         seeds = [derived_seed(self._engine.config.seed, "monitor", group.prompt_key()) for group in groups]
         prompts = [held_out.prompts[place].tokens.prompt for place in places]
-        sampled = make(prompts, [group.tools for group in groups], seeds, logprobs_at(held_out.sampling.temperature))
+        drawn = self._engine.source.order(prompts, seeds, held_out.sampling)()
+        sampled = make(prompts, [group.tools for group in groups], drawn, logprobs_at(held_out.sampling.temperature))
         by_prompt = []
         for place, group, rollouts in zip(places, groups, sampled, strict=True):
             by_prompt.append([{"step": step, "row": place} | self._described(group, rollout) for rollout in rollouts])

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from ...core.config import Config
 from ...core.errors import UserError
 from ...core.run_folder import RunFolder
 from ...core.store import subset
@@ -19,6 +18,8 @@ from ...models.sampling.generation import SamplingConfig
 from ...rewards.interface import RewardKind, Scorer, reward_at
 from ...rewards.registry import RewardConfig
 from ..engine.tokenised import Tokenised, tokenise
+from ..rollouts.config import RolloutEngine
+from ..rollouts.needs import Use
 from .drift import DriftLimits
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 FEWEST_PROMPTS = 20  # With fewer, hardly any change is beyond chance.
 
 
-class MonitorSampling(Config):
+class MonitorSampling(RolloutEngine):
     n: int = Field(default=1, ge=1)
     """Answers to each prompt."""
     temperature: float | None = Field(default=None, ge=0)
@@ -109,7 +110,8 @@ class MonitorPrompts:
         for note in notes:
             log.warning(note)
 
-        sampling = sampling.model_copy(update=config.sampling.model_dump(exclude_none=True))
+        changes = config.sampling.model_dump(include=set(SamplingConfig.model_fields), exclude_none=True)
+        sampling = sampling.model_copy(update=changes)
         if sampling.max_new_tokens >= chat.max_length:
             message = f"{sampling.max_new_tokens} leaves no room in `max_length`"
             raise UserError(message, key="monitor.sampling.max_new_tokens")
@@ -126,6 +128,9 @@ class MonitorPrompts:
                 scorer.score([])  # Loads it.
         beta = 0 if isinstance(reward, Scorer) else reward
         return cls(config, groups, prompts, documents, len(leaked), notes, sampling, scorers, beta)
+
+    def use(self) -> Use:
+        return Use((prompt.tokens.prompt for prompt in self.prompts), len(self.prompts), self.sampling)
 
 
 def _notes(leaked: int, kept: int, independent: int) -> list[str]:

@@ -21,12 +21,17 @@ class AlignmentConfig(BenchmarkedConfig, TrainConfig):
     """The model to stay close to; by default the starting model."""
 
     @model_validator(mode="after")
-    def _one_best(self) -> Self:
+    def _monitor_fits(self) -> Self:
         if self.monitor.best and self.trainer.keys() & {"load_best_model_at_end", "metric_for_best_model"}:
             raise InvalidKeyError(
                 "the `trainer` keys choose a best checkpoint too. Use one or the other", key="monitor.best"
             )
+        self.monitor.sampling.check_at("monitor.sampling")
         return self
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.monitor.sampling.uses_vllm
 
     @property
     def reference_model(self) -> str:

@@ -200,7 +200,7 @@ def _frozen(config: TrainConfig, workload: Workload, policy: ModelSize) -> tuple
         else:
             kind = reward.model_dump(include={"kind"})["kind"]
             notes.append(f"Not counted: any model that {key}={kind} loads, and the calls that it makes.")
-    return models, notes + (["Not counted: vLLM."] if config.trainer.get("use_vllm") else [])
+    return models, notes + (["Not counted: vLLM."] if config.uses_vllm else [])
 
 
 def _advice(config: TrainConfig, setting: Setting, parts: dict[str, float], room: float) -> str:

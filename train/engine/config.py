@@ -144,6 +144,10 @@ class TrainConfig(QuantizationConfig, ChatConfig, JobConfig):
         """Whether the job has held-out rows."""
         return False
 
+    @property
+    def uses_vllm(self) -> bool:
+        return False
+
     def idle_warning(self) -> str | None:
         replicas = self.launch.ranks // self.deepspeed.sequence_parallel
         if self.batch_size < replicas:

@@ -18,7 +18,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArg
 from transformers.optimization import GreedyLR
 
 from ...core import ranks
-from ...core.errors import UserError, first_line
+from ...core.errors import RunError, UserError, first_line
 from ...core.progress import progress
 from ...core.signals import on_sigterm
 from ...models.loading import sharding
@@ -29,6 +29,10 @@ from .saving import Saver, trained_parameters, writing
 from .schedule import Schedule
 
 log = logging.getLogger(__name__)
+
+
+class StepNotTaken(RunError):
+    """What all ranks raise together when a step cannot begin its updates. The steps before it are then saved."""
 
 
 class Hooks(Protocol):
@@ -73,7 +77,7 @@ class HfTrainer(Trainer):
         self._optimiser_order: Sequence[str] = ()
         self._while_stepping = ExitStack()
         self._advance_bar: Callable[..., None] | None = None
-        self._got_sigterm = self._has_gradient = False
+        self._got_sigterm = self._has_gradient = self._is_in_step = False
         self.has_loaded_best = False
 
     # Passes and updates, for the engine.
@@ -115,6 +119,24 @@ class HfTrainer(Trainer):
         if sharding.is_active():
             self.model_wrapped.empty_partition_cache()
 
+    def is_told_to_stop(self) -> bool:
+        """Whether any rank has had SIGTERM, at a time when `StepNotTaken` would save. Every rank must ask."""
+        return self._is_in_step and not ranks.least(not self._got_sigterm)
+
+    def _take_step(self) -> float:
+        self._is_in_step = True
+        try:
+            with self._deepspeed_schedule_moving_once():
+                return self._hooks.take_step()
+        except StepNotTaken as error:
+            self._stop_if_terminated()
+            if self.state.global_step:
+                self._save_checkpoint(self.model_wrapped, None)
+                error.message += f"\nStep {self.state.global_step} is saved, and the same command goes on from it."
+            raise
+        finally:
+            self._is_in_step = False
+
     @contextmanager
     def _deepspeed_schedule_moving_once(self) -> Generator[None]:
         """DeepSpeed would move a scheduler of its own JSON at each update, and a step may have several or none."""
@@ -123,8 +145,10 @@ class HfTrainer(Trainer):
             yield
             return
         self.model_wrapped.lr_scheduler = None
-        yield
-        self.model_wrapped.lr_scheduler = scheduler
+        try:
+            yield
+        finally:
+            self.model_wrapped.lr_scheduler = scheduler
         if not self._has_gradient or self.model_wrapped.was_step_applied():
             scheduler.step()
 
@@ -197,8 +221,7 @@ class HfTrainer(Trainer):
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             torch.cuda.empty_cache()
         self._has_gradient = False
-        with self._deepspeed_schedule_moving_once():
-            loss = self._hooks.take_step()
+        loss = self._take_step()
         if self.accelerator.scaler and not self._has_gradient:
             self._skip_scaled_update()
         self.control.should_log |= self.state.global_step + 1 == self.state.max_steps

@@ -62,7 +62,7 @@ class Saver:
         # A run that was begun in an earlier format goes on in it.
         version = current_context().model_format or metadata.format_version
         facts = {"base_fingerprint": base, "format_version": version, **Form.of(model).changes()}
-        self._metadata = metadata.model_copy(update=facts)
+        self.metadata = metadata.model_copy(update=facts)
         self._folder = run.path / "checkpoints"
 
     def checkpoint(self, step: int) -> Path:
@@ -82,26 +82,37 @@ class Saver:
 
     def save_weights(self, folder: Path, has_masters: bool) -> None:
         """Write a folder that transformers or peft loads. DeepSpeed's `masters` are the fp32 weights."""
-        weights = _master_weights(self._model) if has_masters else self._model.state_dict()
+        weights = _copied_weights(self._model, True) if has_masters else self._model.state_dict()
         if ranks.is_first():
             self._write(weights, folder)
         ranks.wait()
+
+    def policy_weights(self, has_masters: bool, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The state dict without any critic, on the first rank, with its matrices in this dtype."""
+        return self._without_critic(_copied_weights(self._model, has_masters, dtype))
+
+    def write_policy(self, weights: dict[str, Tensor], folder: Path, **options: Any) -> None:
+        """Write only these weights and their config. `options` are those of `save_pretrained`."""
+        if self.critic:
+            delattr(self._model, self.critic.name)
+        self._model.save_pretrained(folder, state_dict=weights, **options)
+        if self.critic:
+            self._model.add_module(self.critic.name, self.critic.module)
+
+    def _without_critic(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        critics = (f"{self.critic.name}.",) if self.critic else ()
+        return {key: weight for key, weight in weights.items() if not key.startswith(critics)}
 
     def _write(self, weights: dict[str, Tensor], folder: Path) -> None:
         model, critic = self._model, self.critic
         if generation := getattr(unwrapped(model), "generation_config", None):
             generation.eos_token_id = sorted(self._chat.stop_ids)
+        self.write_policy(self._without_critic(weights), folder)
         if critic:
-            delattr(model, critic.name)
-            policy = {key: weight for key, weight in weights.items() if not key.startswith(f"{critic.name}.")}
-            model.save_pretrained(folder, state_dict=policy)
-            model.add_module(critic.name, critic.module)
             critic.save(weights, folder, is_checkpoint=folder.parent == self._folder)
-        else:
-            model.save_pretrained(folder, state_dict=weights)
         if generation and isinstance(model, PeftModel):  # Its base may not stop where the template ends a turn.
             GenerationConfig(eos_token_id=generation.eos_token_id).save_pretrained(folder)
-        self._chat.save(folder, self._metadata)
+        self._chat.save(folder, self.metadata)
         if (config := folder / "config.json").is_file():  # It names the dtype of DeepSpeed's rounded copies.
             write_json(config, read_json(config) | {"dtype": "float32"})
 
@@ -145,20 +156,28 @@ def trained_parameters(model: nn.Module) -> dict[str, Any]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def _master_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict in fp32, on the first rank. The model's own copies are rounded, and have lost small updates."""
-    from deepspeed.utils import safe_get_full_fp32_param
+def _copied_weights(model: nn.Module, has_masters: bool, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """The state dict in main memory, on the first rank. `dtype` is that of its matrices.
 
+    Under DeepSpeed it comes from the fp32 masters. The model's own copies are rounded, and have lost small updates.
+    """
     whole: dict[Tensor, Tensor] = {}
     wanted = _saved_parameters(model)
     for parameter in model.parameters():
         if parameter in wanted:
-            master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+            master = _master_of(parameter) if has_masters and parameter.requires_grad else None
             with sharding.changing([parameter] if master is None else []):
                 if ranks.is_first():
-                    whole[parameter] = (parameter if master is None else master).detach().to("cpu", copy=True)
+                    weight = (parameter if master is None else master).detach()
+                    whole[parameter] = weight.to("cpu", dtype if weight.ndim > 1 else None, copy=True)
     weights: dict[str, Tensor] = model.state_dict(keep_vars=True)
     return {key: whole.get(weight, weight.detach()) for key, weight in weights.items()}
+
+
+def _master_of(parameter: Tensor) -> Tensor | None:
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return safe_get_full_fp32_param(parameter)
 
 
 def _saved_parameters(model: nn.Module) -> set[Any]:

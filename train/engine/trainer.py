@@ -140,6 +140,11 @@ class Engine:
     def state(self) -> TrainerState:
         return self.trainer.state
 
+    @property
+    def weights_version(self) -> tuple[int, bool]:
+        """What changes whenever the weights do, between steps."""
+        return self.state.global_step, self.trainer.has_loaded_best
+
     def fit(self, *callbacks: TrainerCallback) -> None:
         """Train, from the newest complete checkpoint if there is one, and save model/."""
         checkpoint = self.saver.newest_checkpoint(self.config.resume_from)

@@ -62,7 +62,7 @@ class HeldOut:
         self._latest: tuple[tuple[int, bool], Tensor] | None = None
 
     def rewards(self, engine: Engine) -> Tensor:
-        weights = engine.state.global_step, engine.trainer.has_loaded_best
+        weights = engine.weights_version
         if self._latest is None or self._latest[0] != weights:
             self._latest = weights, self._compute(engine, self.pairs.pairs)
         return self._latest[1]

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from ...core.errors import InvalidKeyError
-from ...models.sampling.generation import OnPolicySampling
 from ...rewards.registry import RewardConfig
 from ..callbacks.policy import AlignmentConfig
+from ..rollouts.config import TrainingSampling
 from .shaping import ShapingConfig
 
 
@@ -16,7 +16,16 @@ class OnPolicyConfig(ShapingConfig, AlignmentConfig):
     short_keys: ClassVar[dict[str, str]] = {"eval_data": "monitor.data"}
 
     reward: RewardConfig
-    sampling: OnPolicySampling
+    sampling: TrainingSampling
+
+    @property
+    def rollouts(self) -> TrainingSampling:
+        """`sampling`, with what trainer.use_vllm means for it."""
+        return self.sampling.with_trls_keys(self.trainer)
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.rollouts.uses_vllm
 
     @property
     def needs_reference(self) -> bool:
@@ -33,6 +42,15 @@ class OnPolicyConfig(ShapingConfig, AlignmentConfig):
             keys = dict(keys)
             keys["monitor"] = monitor | {"data": keys.pop("eval_data")}
         return keys
+
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        self.rollouts.check_at("sampling")
+        if self.monitor.sampling.uses_vllm:
+            raise InvalidKeyError(
+                "the monitor samples as the steps do. Set the same key of `sampling`", "monitor.sampling"
+            )
+        return self
 
     @model_validator(mode="after")
     def _has_something_to_compare(self) -> Self:

@@ -1,7 +1,6 @@
 """What the jobs that align a policy on its own samples share: a step's scored rollouts, and the job's course."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil, isclose
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
 from ...core import ranks
@@ -22,34 +21,33 @@ from ...core.store import subset
 from ...data.records import Group
 from ...data.sources import weighted_prompts
 from ...models.chat.template import ChatTemplate
-from ...models.loading.form import Form
 from ...models.loading.reference import Reference, reference_metadata
 from ...models.loading.weights import load_trainable
 from ...models.passes import TokenGroup
 from ...models.sampling.cut_off import warn_if_cut_off
-from ...models.sampling.generation import derived_seed
-from ...models.sampling.rollouts import Forward, Rollout, RolloutMaker
-from ...rewards.interface import Evaluations, Score, Scorer
+from ...models.sampling.rollouts import NOT_GIVEN, Forward, Rollout, logprobs_at
+from ...rewards.interface import Evaluations, Scorer
 from ..callbacks.monitor_prompts import MonitorPrompts
 from ..callbacks.policy import fit_policy
 from ..dry_run.plan import Workload, plan
 from ..engine.checkpoints import STATE_FILE
-from ..engine.inference import share_out
 from ..engine.tokenised import Tokenised, tokenise
 from ..engine.trainer import Engine, Metrics, Objective
 from ..engine.trial import with_longest_responses
+from ..rollouts.importance import importance_metrics, importance_weights
+from ..rollouts.needs import Needs, Use
+from ..rollouts.source import sample_by_vllm
 from ..summary import TrainingSummary, counted
 from . import rollout_log
+from .collecting import Collector, Scored
 from .config import OnPolicyConfig
 from .shaping import Shaping
-from .vllm import VllmSource, check_vllm
 
 log = logging.getLogger(__name__)
 
 STEPS_WITHOUT_REWARD = 3  # In a row, after which the run stops.
 
 T = TypeVar("T")
-Scored = list[tuple[Rollout, Score]]
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,10 @@ class Task:
     counts: dict[str, int]
     scorer: Scorer
     monitored: MonitorPrompts | None
+    vllm: Needs | None
 
     @classmethod
     def of(cls, config: OnPolicyConfig, run: RunFolder) -> "Task":
-        check_vllm(config.trainer, Form(config.quantization, config.rope_scaling).for_model(config.model))
         args = config.training_arguments(run.path)
         chat = ChatTemplate(config.model, config, config.max_length)
         groups, draws = weighted_prompts(config.data)
@@ -79,9 +77,12 @@ class Task:
         counts = {"rows": len(config.data.read()), "prompts": len(groups), "truncated": truncated}
         scorer = Scorer(config.reward, run)
         monitored = MonitorPrompts.of(config.monitor, chat, run, groups, config.sampling, scorer)
+        sampling, trained = config.rollouts, (prompt.tokens.prompt for prompt in prompts)
+        uses = [Use(trained, config.batch_size, sampling), *([monitored.use()] if monitored else [])]
+        vllm = Needs.of(sampling, "sampling", config, chat, args, uses, sampling.overlap)
         scorer.score([])  # Loads it.
         set_seed(config.seed)
-        return cls(args, chat, run, groups, subset(prompts, draws), counts, scorer, monitored)
+        return cls(args, chat, run, groups, subset(prompts, draws), counts, scorer, monitored, vllm)
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class Rewarded:
     rewards: list[float]
     """Shaped, but without the KL penalty."""
     kl_coef: float
+    weights: Tensor = NOT_GIVEN
+    """[tokens], over all rollouts in order: their `importance_weights`, if vLLM has sampled them."""
 
     @property
     def tokens(self) -> TokenGroup:
@@ -106,6 +109,7 @@ class OnPolicy(Objective):
         self.rows, self.metadata = task.prompts, reference_metadata(config.reference_model)
         self.shaping = Shaping(config)
         self._config, self._task = config, task
+        self._collector = Collector(task.prompts, task.groups, task.scorer, config.rollouts)
         self._steps_without_reward = 0
 
     def align(self, evaluations: Evaluations, model: nn.Module | None = None) -> TrainingSummary:
@@ -113,8 +117,7 @@ class OnPolicy(Objective):
         config, task = self._config, self._task
         model = model or load_trainable(task.chat, config.lora, task.args.bf16, quantization=config.quantization)
         engine = Engine(model, task.args, config, task.chat, task.run, self)
-        if config.trainer.get("use_vllm"):
-            engine.source = VllmSource(engine, config.sampling)
+        sample_by_vllm(engine, task.vllm)
         measured = fit_policy(engine, config, task.monitored, evaluations)
         steps = engine.state.global_step
         return counted(task.counts, steps) | rollout_log.summary(task.run, steps) | measured
@@ -123,13 +126,15 @@ class OnPolicy(Objective):
         if self._config.needs_reference:
             self.reference = Reference(self._config.reference_model, engine.model, engine.chat)
 
-    def collect(self, engine: Engine, indices: list[int], forward: Forward | None) -> list[Rewarded]:
+    def collect(self, engine: Engine, forward: Forward | None) -> list[Rewarded]:
         """Sample, score and log a step's rollouts. Each rank does its share, and gets them all.
 
         `forward` gives their log-probabilities under the policy. Prompts on which every reward failed are left out.
         """
-        prompts, shaping = [self.rows[index] for index in indices], self.shaping
-        results = self._sample_and_score(engine, prompts, forward)
+        sampling, shaping = self._config.sampling, self.shaping
+        if engine.source.is_elsewhere:  # Its log-probabilities are compared with the policy's.
+            forward = forward or logprobs_at(sampling.temperature)
+        prompts, results = self._collector.collect(engine, forward)
         self._report(engine, prompts, results)
         shaping.observe([score.value for scored in results for _, score in scored if score.value is not None])
         rewarded = []
@@ -137,36 +142,14 @@ class OnPolicy(Objective):
             kept = [(rollout, score.value) for rollout, score in scored if score.value is not None]
             if kept:
                 rewards = [shaping.shaped(value, rollout.finished) for rollout, value in kept]
-                rewarded.append(Rewarded(prompt, [rollout for rollout, _ in kept], rewards, shaping.state.kl_coef))
+                rollouts = [rollout for rollout, _ in kept]
+                weights = importance_weights(rollouts, sampling.importance_cap)
+                rewarded.append(Rewarded(prompt, rollouts, rewards, shaping.state.kl_coef, weights))
+        engine.record(importance_metrics([group.weights for group in rewarded], sampling.importance_cap))
         if self.reference:
             divergences = [rollout.kl for scored in results for rollout, _ in scored]
             shaping.adapt(fmean(divergences), len(divergences))
         return rewarded
-
-    def _sample_and_score(self, engine: Engine, prompts: list[Tokenised], forward: Forward | None) -> list[Scored]:
-        config, task = self._config, self._task
-        make = RolloutMaker(
-            engine.source, engine.model, self.reference, engine.chat, config.sampling, config.micro_batch_tokens
-        )
-        seeds, drawn = [], Counter[int]()
-        for prompt in prompts:  # A weight may bring a prompt twice, and it then gets other samples.
-            repeat = [drawn[prompt.index]] if drawn[prompt.index] else []
-            seeds.append(derived_seed(config.seed, engine.state.global_step, prompt.index, *repeat))
-            drawn[prompt.index] += 1
-
-        def work(places: list[int]) -> list[Scored]:
-            groups = [task.groups[prompts[place].index] for place in places]
-            ids = [prompts[place].tokens.prompt for place in places]
-            sampled = make(ids, [group.tools for group in groups], [seeds[place] for place in places], forward)
-            answered = [
-                group.with_responses([rollout.text for rollout in rollouts])
-                for group, rollouts in zip(groups, sampled, strict=True)
-            ]
-            with torch.autocast(engine.args.device.type, enabled=False):
-                scores = task.scorer.score(answered)
-            return [list(zip(*both, strict=True)) for both in zip(sampled, scores, strict=True)]
-
-        return share_out(engine, [len(prompt.tokens.prompt) for prompt in prompts], work)
 
     def _report(self, engine: Engine, prompts: list[Tokenised], results: list[Scored]) -> None:
         step, rows = engine.state.global_step, []

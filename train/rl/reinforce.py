@@ -1,4 +1,4 @@
-"""One policy-gradient update on responses that the present weights have sampled, for `rloo` and `genrm`."""
+"""One policy-gradient update on freshly sampled responses, for `rloo` and `genrm`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from ...models.passes import TokenGroup, token_logprobs
 from ...models.uploads import upload
 from .. import losses
 from ..engine.trainer import Engine, Terms
+from ..rollouts.importance import weighted
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Advantaged:
     id: int | str
     tokens: TokenGroup
     advantages: Tensor
+    weights: Tensor
+    """Their tokens' `importance_weights`."""
 
 
 def reinforce(engine: Engine, groups: Sequence[Advantaged], temperature: float, per_token: bool) -> None:
@@ -30,7 +33,8 @@ def reinforce(engine: Engine, groups: Sequence[Advantaged], temperature: float, 
 
     def terms(batch: list[Advantaged]) -> Terms:
         logprobs = token_logprobs(engine.model, [group.tokens for group in batch], temperature)
-        log_pi = torch.stack([tokens.mean() if per_token else tokens.sum() for tokens in logprobs])
+        corrected = weighted(torch.cat(logprobs), [group.weights for group in batch]).split(list(map(len, logprobs)))
+        log_pi = torch.stack([tokens.mean() if per_token else tokens.sum() for tokens in corrected])
         advantages = upload(torch.cat([group.advantages for group in batch]), log_pi.device)
         by_group = losses.policy_gradient(log_pi, advantages).split([len(group.advantages) for group in batch])
         return {"loss": torch.stack([loss.sum() for loss in by_group]) / responses}
