@@ -1,6 +1,7 @@
 """What every reward is: it takes groups of text, and gives each response a number or an explicit failure."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,8 @@ from ..stats.intervals import Estimate, rate
 log = logging.getLogger(__name__)
 
 GROUPS_PER_CHUNK = 64
+# `serve` calls a reward from two threads. They may tokenise side by side, but passes switch adapters and need memory.
+MODEL_PASS_LOCK = threading.Lock()
 
 
 class NothingScored(RunError):

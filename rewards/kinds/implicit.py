@@ -24,7 +24,7 @@ from ...models.loading.locations import (
 from ...models.loading.reference import Reference
 from ...models.loading.weights import load_policy
 from ...models.passes import token_logprobs
-from ..interface import RewardKind, Score
+from ..interface import MODEL_PASS_LOCK, RewardKind, Score
 
 
 class ImplicitRewardConfig(QuantizationConfig, RewardKind):
@@ -64,7 +64,7 @@ class ImplicitReward:
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         tokens = list(map(self._chat.for_implicit_reward, groups))
-        with _in_tf32() if self._tf32 else nullcontext():
+        with MODEL_PASS_LOCK, _in_tf32() if self._tf32 else nullcontext():
             policy = infer(self._policy, tokens, token_logprobs, self._budget)
             with self._reference.model() as model:
                 reference = infer(model, tokens, token_logprobs, self._budget)

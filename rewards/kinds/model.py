@@ -1,5 +1,6 @@
 """`reward=model`: a scalar reward model, or one label of a classifier."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +19,7 @@ from ...models.chat.template import ChatConfig, ChatTemplate
 from ...models.loading.locations import ModelName
 from ...models.loading.weights import load_scorer
 from ...models.passes import TokenGroup, sequence_logits
-from ..interface import RewardKind, Score
+from ..interface import MODEL_PASS_LOCK, RewardKind, Score
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,14 @@ class ModelReward:
         self._label = None if config.label is None else _label_number(config.label, chat.model_config.id2label)
         self._model = load_scorer(chat, self._label is not None, as_chat, config.quantization, config.token)
         self._segments = not as_chat and 1 in chat.tokenizer("a", "b").get("token_type_ids", ())
+        # `split_special_tokens` changes a tokenizer's state, which another thread may be relying on.
+        self._text_tokenizer = chat.tokenizer if as_chat else copy.deepcopy(chat.tokenizer)
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         tokens = list(map(self._tokens, groups))
         compute = partial(sequence_logits, segments=self._segments and self._config.input == "pair")
-        results = infer(self._model, tokens, compute, self._config.micro_batch_tokens)
+        with MODEL_PASS_LOCK:
+            results = infer(self._model, tokens, compute, self._config.micro_batch_tokens)
         return [
             [Score.of(self._value(logits), group.truncated) for logits in group_logits]
             for group, group_logits in zip(tokens, results, strict=True)
@@ -72,7 +76,7 @@ class ModelReward:
 
     def _without_template(self, group: Group) -> TokenGroup:
         """Tokenise each text, or pair of texts, as the tokenizer joins it. Of a pair, the prompt is the first."""
-        tokenizer, texts = self._chat.tokenizer, [as_text(response, reasoning=True) for response in group.responses]
+        tokenizer, texts = self._text_tokenizer, [as_text(response, reasoning=True) for response in group.responses]
         first = [[as_text(group.prompt)] * len(texts)] if self._config.input == "pair" else []
         encoded = tokenizer(*first, texts, split_special_tokens=True, verbose=False)
         rows = [torch.tensor(ids or [tokenizer.eos_token_id], dtype=torch.int32) for ids in encoded["input_ids"]]
