@@ -13,6 +13,8 @@ from ...data.messages import TextField
 from ...data.records import Group
 from ...data.turns import THINK, Message, Response
 from ...models.chat.template import PROBE, ChatTemplate
+from .dates import DatedText
+from .queries import UnclearQuery, response_in, spellings_of
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +40,15 @@ class Template:
         except UserError:  # Some templates take no system prompt.
             self._system = None
         ends = [*tokenizer.convert_ids_to_tokens(sorted(chat.stop_ids)), tokenizer.pad_token]
-        self._ending = re.compile("|".join(re.escape(token) for token in ends if token) or "(?!)")
+        self.ending = re.compile("|".join(re.escape(token) for token in ends if token) or "(?!)")
+        source = tokenizer.chat_template
+        sources = list(source.values()) if isinstance(source, dict) else [source]
+        self._dated = [DatedText(text, sources) for text in (self._start, *(self._system or ()), self._end)]
 
     def messages(self, prompt: str) -> list[Message] | None:
-        """The messages from which the template writes exactly this prompt, or None if there are none."""
+        """The messages from which the template writes exactly this prompt on some day, or None if there are none."""
+        for text in self._dated:
+            prompt = text.redated(prompt)
         readings = [([], prompt.removeprefix(self._start))]
         if self._system:
             system, _, rest = prompt.removeprefix(self._system[0]).partition(self._system[1])
@@ -55,10 +62,14 @@ class Template:
                 return messages
         return None
 
+    def decoded(self, prompt: str) -> str:
+        """The prompt as the tokenizer gives it back, which may change its Unicode form or its spaces."""
+        return self._chat.tokenizer.decode(self._chat.encode(prompt).tolist(), skip_special_tokens=False)
+
     def response(self, text: str) -> str:
         """The response's text without its end-of-turn token and the padding that follows."""
-        found = self._ending.search(text)
-        return text[: found.start()] if found and not self._ending.sub("", text[found.start() :]).strip() else text
+        found = self.ending.search(text)
+        return text[: found.start()] if found and not self.ending.sub("", text[found.start() :]).strip() else text
 
     def turn(self, prompt: str, text: str) -> Response:
         """A response to a prompt that the template wrote, with its reasoning told apart as when it is sampled here."""
@@ -95,9 +106,12 @@ def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]
     read = cache(template.messages) if template else lambda _: None
     groups = []
     for index, (query, prompt, label) in enumerate(zip(request.query, request.prompts, labels, strict=True)):
-        if not prompt.strip() or prompt not in query:
-            raise UserError(f"does not hold prompts.{index}, followed by a response", key=f"query.{index}")
-        messages, response = read(prompt), query.partition(prompt)[2]
+        try:
+            response = _response(query, prompt, template)
+        except UnclearQuery as error:
+            message = f"does not hold prompts.{index}, followed by a response: {error}"
+            raise UserError(message, key=f"query.{index}") from error
+        messages = read(prompt)
         if messages is None and strict:
             raise UserError("was not written by the chat template of the server's `policy`", key=f"prompts.{index}")
         if messages is None:
@@ -109,6 +123,17 @@ def groups_of(body: Any, template: Template | None, strict: bool) -> list[Group]
         meta = {} if label is None else {"label": label}
         groups.append(Group(index, prompt_messages, [response], meta=meta))
     return groups
+
+
+def _response(query: str, prompt: str, template: Template | None) -> str:
+    """The part of the query that the policy wrote."""
+    if not prompt.strip():
+        raise UnclearQuery("the prompt is empty")
+    if query.startswith(prompt):  # The usual case needs no tokenising.
+        return query[len(prompt) :]
+    if template:
+        return response_in(query, spellings_of(prompt, template.decoded(prompt)), template.ending)
+    return response_in(query, spellings_of(prompt))
 
 
 @cache
