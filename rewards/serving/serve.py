@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
@@ -21,13 +22,17 @@ from ..kinds.implicit import ImplicitRewardConfig
 from ..kinds.model import ModelRewardConfig
 from ..kinds.remote import KEY_VARIABLE
 from ..registry import RewardConfig
+from .admission import Admission
 from .app import Service
-from .batcher import Batcher
+from .metrics import Metrics
 from .openrlhf import Template
+from .scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 SECONDS_TO_FINISH = 30
+CONNECTIONS = 65535  # What the listen backlog and the limit on open files are raised to, where the system allows.
+FEW_OPEN_FILES = 2048
 
 
 class ServeConfig(QuantizationConfig, JobConfig):
@@ -43,7 +48,13 @@ class ServeConfig(QuantizationConfig, JobConfig):
     max_responses: int = Field(default=1024, ge=1)
     """A request with more responses is refused."""
     max_requests: int = Field(default=256, ge=1)
-    """While this many are at work, another is asked to come again."""
+    """While this many are at work, others wait their turn. Requests over 1 MiB are counted apart."""
+    max_held_bytes: int = Field(default=4 * 2**30, ge=2**20)
+    """For the bodies of all requests together. Large uploads are paused to stay within it."""
+    body_timeout: float = Field(default=30, gt=0)
+    """Seconds for a body's first 64 KiB to arrive, and again for the rest."""
+    long_row_characters: int | None = Field(default=2**20, ge=1)
+    """A longer row is scored in a second thread, so that others need not wait. null keeps the reward to one thread."""
     policy: OptionalModelName = None
     """For /get_reward: the model whose chat template wrote the requests; by default the reward's own."""
 
@@ -65,17 +76,29 @@ def serve(config: ServeConfig) -> dict[str, Any]:
     template = _template(config)
     config.reward.check([])
     with _bound(config.host, config.port) as listener:  # Before the weights load, since the port may be taken.
-        limits = config.max_request_bytes, config.max_responses, config.max_requests
-        service = Service(Batcher(config.reward.load()), fingerprint, token, *limits, template, bool(config.policy))
+        scheduler = Scheduler(config.reward.load(), config.max_requests, config.long_row_characters)
+        service = Service(
+            admission=Admission(config.max_request_bytes, config.max_held_bytes, config.body_timeout),
+            scheduler=scheduler,
+            metrics=Metrics(lambda: scheduler.batches),
+            fingerprint=fingerprint,
+            token=token,
+            max_responses=config.max_responses,
+            template=template,
+            strict_template=bool(config.policy),
+        )
+        _allow_open_files()
         host, port = listener.getsockname()[:2]
         if not token and not ip_address(host).is_loopback:
             log.warning("Anyone who can reach this machine can use the reward. Set %s.", config.api_key_env)
-        settings = uvicorn.Config(service.app(), log_level="warning", timeout_graceful_shutdown=SECONDS_TO_FINISH)
+        settings = uvicorn.Config(
+            service.app(), log_level="warning", backlog=CONNECTIONS, timeout_graceful_shutdown=SECONDS_TO_FINISH
+        )
         listener.listen(settings.backlog)
         with suppress(KeyboardInterrupt):
             log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
             uvicorn.Server(settings).run([listener])
-    return {"requests": service.answered, "batches": service.batcher.batches}
+    return {"requests": service.answered, "batches": scheduler.batches}
 
 
 def _template(config: ServeConfig) -> Template | None:
@@ -85,6 +108,17 @@ def _template(config: ServeConfig) -> Template | None:
         if isinstance(config.reward, ModelRewardConfig | ImplicitRewardConfig):
             return Template(ChatTemplate(config.reward.path))
     return None
+
+
+def _allow_open_files() -> None:
+    """Raise the soft limit on open files. It is often 1,024, and each waiting request takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = CONNECTIONS if hard == resource.RLIM_INFINITY else min(CONNECTIONS, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < FEW_OPEN_FILES:
+        log.warning("Only %d files may be open, so fewer requests than that can wait. Raise `ulimit -n`.", limit)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -5,20 +5,27 @@ import logging
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
+from http.client import HTTPResponse
 from pathlib import Path
 from queue import Queue
 from unittest.mock import patch
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import uvicorn
 
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
+
+PATIENCE = 120  # Seconds after which a test that would hang fails.
+SAMPLE = re.compile(r'([a-z_]+)(\{(?:[a-z_]+="[^"\\\n]*",?)+\})? ([-+.e\d]+)')
 
 
 @contextmanager
@@ -69,6 +76,49 @@ def call(url, body=None, **headers):
             return reply.status, json.load(reply)
     except HTTPError as error:
         return error.code, json.load(error)
+
+
+def send(url, body, length=None):
+    """Start a POST on a connection of its own, which is returned. With a `length` beyond the body's, it stalls."""
+    data, address = json.dumps(body).encode() if isinstance(body, dict | list) else body, urlsplit(url)
+    connection = socket.create_connection((address.hostname, address.port), timeout=PATIENCE)
+    head = f"POST {address.path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
+
+
+def reply_on(connection):
+    """The status and the JSON reply to what `send` sent."""
+    with connection, HTTPResponse(connection) as reply:
+        reply.begin()
+        return reply.status, json.load(reply)
+
+
+def metrics(url):
+    """Each sample of /metrics by its name and labels. It is read by the format's grammar, with no Prometheus code."""
+    with urlopen(f"{url}/metrics", timeout=PATIENCE) as reply:
+        assert reply.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+        *lines, after_the_last = reply.read().decode().split("\n")
+    assert after_the_last == ""
+    samples, typed_names = {}, set()
+    for line in lines:
+        if line.startswith("# TYPE "):
+            name, kind = line.split()[2:]
+            endings = {"counter": [""], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}[kind]
+            typed_names = {name + ending for ending in endings}
+        elif not line.startswith("# HELP "):
+            name, labels, value = SAMPLE.fullmatch(line).groups("")
+            assert name in typed_names and name + labels not in samples
+            samples[name + labels] = float(value)
+    return samples
+
+
+def wait_for(url, **gauges):
+    """Return when the server has this many requests `waiting` or `at_work`."""
+    deadline = time.monotonic() + PATIENCE
+    while any((seen := metrics(url))[f"prefloop_requests_{name}"] != count for name, count in gauges.items()):
+        assert time.monotonic() < deadline, seen
+        time.sleep(0.01)
 
 
 def plain_score(folder):
