@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import chain
 from math import isfinite
 from statistics import fmean
-from threading import Lock
 from typing import Any, Protocol
 
 import numpy as np
@@ -185,7 +184,7 @@ class Scorer:
 
     def __init__(self, kind: RewardKind, run: RunFolder) -> None:
         self.kind, self._run = kind, run
-        self._turn = Lock()  # Or what a judge spends would be recorded by both of two threads.
+        self._turn = threading.Lock()  # Or what a judge spends would be recorded by both of two threads.
 
     @cached_property
     def reward(self) -> Reward:

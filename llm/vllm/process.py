@@ -99,6 +99,8 @@ class VllmProcess:
         if re.search(r"No module named '?vllm", cause):
             message = f"{self._python} has no vLLM, or one older than 0.32. For a new environment: {HOW_TO_INSTALL}"
             raise UserError(message, key=f"{self._key}.python")
+        if "does not support LoRA" in cause:
+            cause += f" Set {self._key}.merge=true." if self._serving.takes_weights else " `export` the adapter first."
         raise RunError(f"vLLM has ended as it started. {cause}", key=self._key)
 
     def last_words(self) -> str:
