@@ -28,13 +28,7 @@ MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE, MONITOR_FILE, MONITOR_SAMPLES_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", VLLM_FOLDER, *STEP_LOGS}
-BOOKKEEPING |= {
-    BAD_ROWS_FILE,
-    LEFT_OUT_FILE,
-    VLLM_FOLDER,
-    WARM_START_FILE,
-    WARM_START_FOLDER,
-}  # The last guards itself.
+BOOKKEEPING |= {BAD_ROWS_FILE, LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last guards itself.
 
 Item = TypeVar("Item")
 

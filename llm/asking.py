@@ -39,7 +39,7 @@ class JudgeSettings(EndpointConfig, EngineChoice):  # In this order, `extra` is 
         return bool(self.url) or self.starts_vllm
 
     def identity(self) -> dict[str, Any]:
-        engine = {"engine": self.engine} if self.starts_vllm else {}  # Its verdicts are not guided.
+        engine = {"engine": self.engine, "vllm.args": self.vllm.args} if self.starts_vllm else {}
         return super().identity() | local_or_served(self.model, self.url) | engine
 
     def token_limit(self, question: "Question") -> int:

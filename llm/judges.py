@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core.context import current_context
 from ..data.turns import as_text
 from .asking import VERDICT, Judge, JudgeSettings, Question, Reply
 from .background import result_of
@@ -22,7 +23,9 @@ class JudgeConfig(JudgeSettings):
         if self.url:
             Endpoint(self, self.model, key).check()
         elif self.starts_vllm:
-            judges_engine(self.model, self.vllm, key)
+            engine = judges_engine(self.model, self.vllm, key)
+            if current_context().engines.training_gpus:  # vLLM fails if a GPU's free memory changes as it starts.
+                engine.start()
 
     def load(self, key: str = "reward.judge") -> Judge:
         return ServedJudge(self, key) if self.is_served else LocalJudge(self, key)
@@ -49,7 +52,8 @@ class ServedJudge(Judge):
         if config.starts_vllm:
             engine = judges_engine(config.model, config.vllm, key)
             at_engine = config.model_copy(update={"url": f"{engine.process.url}/v1", "api_key_env": NO_KEY})
-            self._endpoint = Endpoint(at_engine, engine.name, key, engine.start_once)
+            start = None if engine.process.was_started else engine.start_in_background
+            self._endpoint = Endpoint(at_engine, engine.name, key, start)
         else:
             self._endpoint = Endpoint(config, config.model, key)
         self.meter = self._endpoint.meter

@@ -1,2 +1,2 @@
-# Align a policy by RLOO against any reward, with vLLM if you have it.
+# Align a policy by RLOO against any reward.
 job: rloo

@@ -193,9 +193,13 @@ class Scorer:
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         """Score a training step's groups, without saving the scores. What a judge spends is recorded."""
+        return list(self.each(groups))
+
+    def each(self, groups: Sequence[Group]) -> Generator[list[Score]]:
+        """As `score`, one group's scores at a time."""
         reward = self.reward  # Loaded even for no groups, which is how a trainer loads it early.
         with self._turn:
-            return list(chain.from_iterable(self.kind.stream(reward, groups, self._run))) if groups else []
+            yield from chain.from_iterable(self.kind.stream(reward, groups, self._run) if groups else ())
 
     def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
         """Score all groups, with progress saved, and stop the run if every response fails.

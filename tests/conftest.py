@@ -1,8 +1,12 @@
 import gc
 import inspect
 import logging
+import os
+import shutil
+import socket
 from pathlib import Path
 
+import cluster
 import pretend_gpu
 import pytest
 import rank_pool
@@ -82,6 +86,16 @@ def gpu():
         pytest.skip(reason)
     with Server() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
+        pytest.skip("Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.")
+    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+        pytest.skip("Slurm would listen beyond loopback.")
+    with cluster.slurm():
+        yield ["launch=slurm", "launch.sbatch.gpus-per-node=null", "launch.sbatch.cpus-per-task=2"]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -30,9 +30,9 @@ class EngineError(Exception):
 
 
 class VllmClient:
-    def __init__(self, url: str, secret: str = "", timeout: float | None = None) -> None:
+    def __init__(self, url: str, secret: str = "", timeout: float | None = None, seeded: bool = True) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._secret, self._timeout = secret, timeout
+        self._secret, self._timeout, self._seeded = secret, timeout, seeded
         # vLLM closes a connection that has been idle for seconds, and a request that met this would look like a death.
         self._client = client_builder(url, secret).pool_max_idle_per_host(0).build()
 
@@ -83,7 +83,7 @@ class VllmClient:
             "max_tokens": request.max_new_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "seed": request.seed,
+            "seed": request.seed if self._seeded else None,
             "stop_token_ids": sorted(stop_ids),
             "ignore_eos": True,  # Ours are the only stop tokens.
             "logprobs": 0 if logprobs else None,

@@ -16,7 +16,7 @@ from ...models.loading.placement import default_device
 from ...models.loading.weights import uses_bf16
 from .config import VllmConfig
 from .process import VllmProcess
-from .serving import Serving, base_of, highest_rank, model_flags, obstacle_to_loading
+from .serving import Serving, base_of, model_flags, obstacle_to_loading
 
 
 class FrozenEngine:
@@ -26,24 +26,27 @@ class FrozenEngine:
     """
 
     def __init__(self, chat: ChatTemplate, config: VllmConfig, key: str, flags: dict[str, Any]) -> None:
-        # Replies are cached by this name, so it stands for the weights.
-        self.name = f"prefloop-{digest(model_fingerprint(chat.name))}"
+        # Replies are cached by this name, so it stands for the weights and for how they run.
+        self.name = f"prefloop-{digest([model_fingerprint(chat.name), config.args])}"
         base = base_of(chat, current_context().quantization, f"{key}.engine")
         serving = Serving(base, self.name, "bfloat16" if uses_bf16() else "float32", others=model_flags(chat) | flags)
         if adapter := adapter_settings(chat.name):
             if obstacle := obstacle_to_loading(adapter):
                 message = f"vLLM cannot load {chat.name}, an adapter that {obstacle}. `export` it first"
                 raise UserError(message, key=f"{key}.engine")
-            loaded = {"lora-modules": {"name": self.name, "path": locate(chat.name)}}
-            serving = replace(serving, name="base", lora_rank=highest_rank(adapter), others=serving.others | loaded)
+            serving = serving.with_adapter(adapter)
+            loaded = {"name": self.name, "path": locate(chat.name), "is_3d_lora_weight": serving.adapts_experts}
+            serving = replace(serving, name="base", others=serving.others | {"lora-modules": loaded})
         self.process = VllmProcess(serving, config, _gpus_of_this_rank(config, f"{key}.vllm"), f"{key}.vllm")
         self._starting = asyncio.Lock()
 
     def start(self) -> None:
-        self.process.start()
-        self.process.wait_until_up()
+        """Start it, unless that has been done."""
+        if not self.process.was_started:
+            self.process.start()
+            self.process.wait_until_up()
 
-    async def start_once(self) -> None:
+    async def start_in_background(self) -> None:
         async with self._starting:
             if not self.process.was_started:
                 await asyncio.to_thread(self.start)

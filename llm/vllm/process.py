@@ -39,7 +39,8 @@ CPU_DEFAULTS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception|error): .*|No module named .*")
+CPU_FLAGS = {"enforce-eager": True, "no-enable-chunked-prefill": True}  # It dies of a seeded prompt in several chunks.
+ERROR_LINE = re.compile(r"ValidationError: .*\n.*|\b\w*(?:Error|Exception|error): .*|No module named .*")
 
 
 class VllmProcess:
@@ -99,7 +100,7 @@ class VllmProcess:
         if re.search(r"No module named '?vllm", cause):
             message = f"{self._python} has no vLLM, or one older than 0.32. For a new environment: {HOW_TO_INSTALL}"
             raise UserError(message, key=f"{self._key}.python")
-        if "does not support LoRA" in cause:
+        if re.search("does not support LoRA|LoRA is not supported", cause):
             cause += f" Set {self._key}.merge=true." if self._serving.takes_weights else " `export` the adapter first."
         raise RunError(f"vLLM has ended as it started. {cause}", key=self._key)
 
@@ -107,9 +108,10 @@ class VllmProcess:
         """The first error in the log of its latest start, since the later ones only say that a worker has failed."""
         with self.log_file.open("rb") as stream:
             stream.seek(self._log_start)
-            lines = stream.read().decode(errors="replace").splitlines()
-        errors = (found[0] for line in lines if "WARNING" not in line and (found := ERROR_LINE.search(line)))
-        return f"{next(errors, ''.join(lines[-1:])):.600}\nIts log is {self.log_file}."
+            lines = [line for line in stream.read().decode(errors="replace").splitlines() if "WARNING" not in line]
+        found = ERROR_LINE.search("\n".join(lines))
+        said = " ".join((found[0] if found else "".join(lines[-1:])).split())
+        return f"{said:.600}\nIts log is {self.log_file}."
 
     def stop(self) -> None:
         if (process := self._guard) is None:
@@ -130,7 +132,7 @@ class VllmProcess:
             memory = self._config.memory or (MEMORY_BESIDE_TRAINER if is_shared else MEMORY_ALONE)
             flags |= {"tensor-parallel-size": len(self._gpus), "gpu-memory-utilization": memory}
         else:
-            flags |= {"enforce-eager": True}
+            flags |= CPU_FLAGS
         return [str(self._python), "-m", ENTRY, *as_arguments(flags | self._config.args)]
 
     def environment(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...core.errors import UserError
@@ -29,16 +29,25 @@ class Serving:
     sequences: int | None = None
     """How many are decoded at once."""
     lora_rank: int | None = None
+    adapts_experts: bool = False
+    """Whether its adapter has one tensor for all of a layer's experts."""
     takes_weights: bool = False
     """Whether a trainer sends it weights, and compares its log-probabilities."""
     others: dict[str, Any] = field(default_factory=dict)
+    """Further flags."""
+    nccl_library: str | None = None
+
+    def with_adapter(self, adapter: dict[str, Any]) -> "Serving":
+        """Able to load an adapter with these settings, or none."""
+        ranks = [adapter["r"], *(adapter.get("rank_pattern") or {}).values()] if adapter else []
+        return replace(self, lora_rank=max(ranks, default=None), adapts_experts=bool(adapter.get("target_parameters")))
 
     def flags(self) -> dict[str, Any]:
         flags = {"served-model-name": self.name, "dtype": self.dtype, "max-model-len": self.window or "auto"}
         flags |= {"max-num-seqs": self.sequences}
         if self.lora_rank:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
-            flags |= {"enable-lora": True, "max-lora-rank": rank}
+            flags |= {"enable-lora": True, "max-lora-rank": rank, "enable-mixed-moe-lora-format": self.adapts_experts}
         if self.takes_weights:  # Its log-probabilities are otherwise those before the temperature.
             flags |= {"logprobs-mode": "processed_logprobs"}
         return flags | self.others
@@ -46,7 +55,8 @@ class Serving:
     def variables(self) -> dict[str, str]:
         """Those that open the routes for weights and for sleep."""
         adapters = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora_rank else {}
-        return {"VLLM_SERVER_DEV_MODE": "1"} | adapters if self.takes_weights else {}
+        nccl = {"VLLM_NCCL_SO_PATH": self.nccl_library} if self.nccl_library else {}
+        return {"VLLM_SERVER_DEV_MODE": "1"} | adapters | nccl if self.takes_weights else {}
 
     def command(self) -> str:
         """The shell command with which a user would start it."""
@@ -83,10 +93,6 @@ def model_flags(chat: ChatTemplate) -> dict[str, Any]:
         scaled = {name: getattr(chat.model_config, name) for name in ("rope_parameters", "max_position_embeddings")}
         flags["hf-overrides"] = {"text_config": scaled} if has_other_parts else scaled
     return flags
-
-
-def highest_rank(adapter: dict[str, Any]) -> int:
-    return max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
 
 
 def obstacle_to_loading(adapter: dict[str, Any]) -> str | None:

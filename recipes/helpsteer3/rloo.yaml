@@ -1,7 +1,7 @@
 # @package _global_
 # HelpSteer3's alignment: RLOO on its prompts against a reward model, with the monitor on. The settings are our choice.
 #
-# Needs reward.path. For a policy of this size, sample with vLLM: trainer.use_vllm=true.
+# Needs reward.path. For a policy of this size, sample with vLLM: sampling.engine=vllm.
 defaults: [/rloo, _self_]
 
 model: meta-llama/Llama-3.1-8B-Instruct

@@ -1,6 +1,3 @@
-import os
-import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -85,16 +82,6 @@ def test_a_queued_run_is_not_submitted_again_nor_changed_in_silence(run, keys, m
     with pytest.raises(UserError, match=r"other settings.*scancel 42"):
         run("dpo", *keys, "launch.nodes=2")
     assert Path("submissions").read_text() == "\n"
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
-        pytest.skip("Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.")
-    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        pytest.skip("Slurm would listen beyond loopback.")
-    with cluster.slurm():
-        yield ["launch=slurm", "launch.sbatch.gpus-per-node=null", "launch.sbatch.cpus-per-task=2"]
 
 
 def state(job):

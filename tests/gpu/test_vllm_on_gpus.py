@@ -40,16 +40,28 @@ def on_four_gpus(*arguments, fails_at=None):
     os.environ.update({GPUS_VARIABLE: "4", "CUDA_VISIBLE_DEVICES": "4,5,6,7"})
     calls = []
 
-    def init_rank(size, unique_id, rank):
-        if size == fails_at:
-            raise RuntimeError("NCCL Error 2: unhandled system error")
-        return size, unique_id, rank
+    class Nccl:
+        def __init__(self, library):
+            self.group = None
 
-    def note(name):
-        return lambda tensors, comms, **_: calls.append((name, comms[0], tensors[0].is_cuda, tensors[0].cpu()))
+        def unique_id(self):
+            return UNIQUE_ID
 
-    fakes = {"all_reduce": note("all_reduce"), "broadcast": note("broadcast"), "unique_id": lambda: UNIQUE_ID}
-    with patch.multiple(torch.cuda.nccl, init_rank=init_rank, **fakes):
+        def join(self, *group):
+            if group[0] == fails_at:
+                raise RuntimeError("ncclCommInitRank: unhandled system error")
+            self.group = group
+
+        def sum(self, tensor):
+            calls.append(("sum", self.group, tensor.is_cuda, tensor.cpu()))
+
+        def broadcast(self, tensor):
+            calls.append(("broadcast", self.group, tensor.is_cuda, tensor.cpu()))
+
+        def leave(self):
+            self.group = None
+
+    with patch("prefloop.train.rollouts.nccl.Nccl", Nccl):
         try:
             return run_there(*arguments), calls
         except UserError as error:
@@ -69,9 +81,10 @@ def test_on_the_trainers_gpus_each_engine_sleeps_while_a_step_trains(gpu, keys):
         }
         assert engine["flags"].items() >= expected.items()
         assert not {"RANK", "MASTER_PORT", "PYTHONPATH", "PYTORCH_CUDA_ALLOC_CONF"} & engine["variables"].keys()
-        step = ["/v1/load_lora_adapter", "/v1/completions", "/sleep?level=1"]
-        assert routes(engine) == ["/sleep?level=1", "/wake_up", *step, "/wake_up", "/v1/unload_lora_adapter", *step]
-        assert sum(route == "/v1/completions" for route, _ in engine["posts"]) == 4
+        trial = ["/v1/load_lora_adapter", "/v1/completions"]
+        step = ["/v1/unload_lora_adapter", "/v1/load_lora_adapter", "/v1/completions", "/sleep?level=1"]
+        assert routes(engine) == ["/sleep?level=1", "/wake_up", *trial, *step, "/wake_up", *step]
+        assert sum(route == "/v1/completions" for route, _ in engine["posts"]) == 2 + 4
 
 
 def test_on_gpus_of_its_own_it_gets_whole_weights_by_nccl(gpu, keys):
@@ -87,18 +100,18 @@ def test_on_gpus_of_its_own_it_gets_whole_weights_by_nccl(gpu, keys):
         "/v1/completions",
     ]
     for offset, engine in zip((1, 3), engines, strict=True):  # Each says that it has two workers.
-        assert routes(engine) == ["/init_weight_transfer_engine", *step, *step]
+        assert routes(engine) == ["/collective_rpc", "/init_weight_transfer_engine", *step, *step]
         assert engine["flags"]["gpu-memory-utilization"] == "0.85" and "enable-sleep-mode" not in engine["flags"]
-        group = engine["posts"][0][1]["init_info"]
+        group = engine["posts"][1][1]["init_info"]
         assert (group["rank_offset"], group["world_size"], b64decode(group["nccl_unique_id_b64"])) == (
             offset,
             5,
             UNIQUE_ID,
         )
 
-    first, *broadcasts = [call for call in calls if call[1] == (5, UNIQUE_ID, 0)]
-    assert (first[0], first[3].numel()) == ("all_reduce", 1) and all(call[2] for call in calls)
-    described = engines[0]["posts"][2][1]["update_info"]
+    first, *broadcasts = [call for call in calls if call[1] == (5, UNIQUE_ID)]
+    assert (first[0], first[3].numel()) == ("sum", 1) and all(call[2] for call in calls)
+    described = engines[0]["posts"][3][1]["update_info"]
     sent = dict(zip(described["names"], [call[3] for call in broadcasts], strict=False))
     assert described["shapes"] == [list(tensor.shape) for tensor in sent.values()] and len(broadcasts) == 2 * len(sent)
     assert [f"torch.{name}" for name in described["dtype_names"]] == [str(tensor.dtype) for tensor in sent.values()]

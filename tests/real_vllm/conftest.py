@@ -13,7 +13,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(model, tmp_path_factory):
     """One for many jobs, each of which has to leave it as it was."""
-    flags = ["--enable-lora", "--logprobs-mode=processed_logprobs"]
+    flags = ["--enable-lora", "--logprobs-mode=processed_logprobs", "--no-enable-chunked-prefill"]
     log = tmp_path_factory.mktemp("server") / "log"
     with real_vllm.serving(model, *flags, variables=real_vllm.FOR_TRAINING, log=log) as url:
         yield url

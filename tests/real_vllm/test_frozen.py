@@ -57,8 +57,11 @@ def test_an_exported_reward_model_scores_there_as_it_does_here(run, model, prefe
         "rm", "lora=default", "trainer.max_steps=4", "trainer.learning_rate=1e-2", model=model, data=preferences
     )
     exported = run("export", "dtype=float32", model=trained.folder).folder / "model"
-    rows = [*tiny.preference_rows(), {"prompt": "Wie geht’s? 你好", "responses": ["Gut.\n\n", " 很好"]}]
-    data, too_long = tiny.write_rows(Path("rows.jsonl"), rows), [rows[0], {"prompt": "Q", "response": "x " * 3000}]
+    rows = [*tiny.preference_rows(), {"prompt": "Wie geht’s? 你好", "chosen": "Gut.\n\n", "rejected": " 很好"}]
+    data, too_long = (
+        tiny.write_rows(Path("rows.jsonl"), rows),
+        [{"prompt": "Q", "response": "x " * n} for n in (1, 3000)],
+    )
     here = run("score", "reward=model", f"reward.path={trained.folder}", data=data)
     with real_vllm.serving(exported, log="server.log") as url:
         keys = ["reward=http", "reward.api=vllm", f"reward.url={url}", "reward.model=served"]

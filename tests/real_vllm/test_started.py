@@ -4,7 +4,9 @@ import os
 import subprocess
 from pathlib import Path
 
+import cluster
 import killing
+import psutil
 import pytest
 import real_vllm
 import tiny
@@ -69,3 +71,17 @@ def test_after_sigkill_of_the_engine_it_is_started_again_and_the_job_finishes(co
     assert second and not set(first) & set(second)
     killing.assert_gone(second, 0)
     assert_finished()
+
+
+def test_under_slurm_each_node_has_its_engine_and_a_longer_window_reaches_them(run, command, slurm):
+    keys = [
+        "launch.nodes=2",
+        f"launch.rendezvous=127.0.0.1:{cluster.free_port()}",
+        "deepspeed=zero2",
+        "launch.wait=true",
+    ]
+    run(*command, *slurm, *keys, "rope_scaling={rope_type: yarn, factor: 4}")
+    assert_finished()
+    assert len(list(Path("run/vllm").iterdir())) == 2
+    names = [" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])]
+    assert not [name for name in names if "--served-model-name policy-" in name and "yarn" in name]

@@ -47,13 +47,13 @@ def test_a_reward_rises_on_rollouts_that_are_one_step_old(run, on_two_ranks, sma
     assert max(gaps(result, "monitor/logprob_gap")) < 1e-3
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_without_the_transfer_the_run_stops_and_says_why(run, small, server, overlap):
-    message = r"After 1 steps, vLLM at \S+ does not sample the policy in training.*its weights are old"
-    with real_vllm.swallowing(server, "/collective_rpc") as url, pytest.raises(RunError, match=message) as error:
-        run("rloo", *small, f"sampling.url={url}", f"sampling.overlap={overlap}", out="run")
+@pytest.mark.parametrize(("steps", "overlap"), [(0, False), (2, False), (2, True)])
+def test_without_the_transfer_the_run_stops_and_says_why(run, small, server, steps, overlap):
+    message = rf"After {steps} steps, vLLM at \S+ does not sample the policy in training.*its weights are old"
+    with real_vllm.without_transfer(server, after=steps) as url, pytest.raises(RunError, match=message) as error:
+        run("rloo", *small, f"sampling.url={url}", f"sampling.overlap={overlap}", "trainer.max_steps=4", out="run")
     print(error.value)
-    assert len(tiny.read_rows(Path("run/metrics.jsonl"))) == 1
+    assert len(tiny.read_rows(Path("run/metrics.jsonl")) if steps else list(Path("run").glob("metrics.*"))) == steps
 
 
 def test_a_server_with_another_base_is_noticed_before_the_first_update(run, small, server):
@@ -115,3 +115,19 @@ def test_genrm_trains_and_validates_through_it(run, on_two_ranks, model, server,
     assert len(gaps(result)) == 4 and max(gaps(result)) < 1e-3
     assert min(gaps(result, "format_reward")) > 0
     assert result.summary["validation"]["no_verdict"].items() >= {"value": 0, "n": 15}.items()
+
+
+def test_a_server_with_vllms_defaults_serves_long_prompts_at_temperature_1_in_half_precision(run, small, model):
+    """It reads these prompts in chunks, and gives the log-probabilities before any temperature."""
+    rows = [{"prompt": f"Is item {index} " + "really " * 150 + "ready?"} for index in range(4)]
+    with real_vllm.serving(model, "--dtype=bfloat16", variables=real_vllm.FOR_TRAINING, log="server.log") as url:
+        keys = [
+            *small,
+            f"sampling.url={url}",
+            f"data={tiny.write_rows(Path('long.jsonl'), rows)}",
+            "trainer.max_steps=2",
+        ]
+        with pytest.raises(UserError, match="--logprobs-mode processed_logprobs"):
+            run("grpo", *keys)
+        result = run("grpo", *keys, "sampling.temperature=1")
+    assert 1e-3 < max(gaps(result)) < 0.1 and gaps(result, "importance_weight") == pytest.approx([1, 1], abs=0.02)

@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -63,13 +64,15 @@ def engines_of(process):
 
 
 @contextmanager
-def swallowing(url, *routes):
-    """Yields the URL of a proxy that says yes to posts to these routes, and does not pass them on."""
+def without_transfer(url, after):
+    """Yields the URL of a proxy that passes weights on `after` times, and from then on only says that it has."""
+    transfers = count()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-            self.answer(200, b"{}") if self.path in routes else self.pass_on(body)
+            is_lost = b"reload_weights" in body and b"/vllm/prefloop-" in body and next(transfers) >= after
+            self.answer(200, b"{}") if is_lost else self.pass_on(body)
 
         def do_GET(self):
             self.pass_on(None)

@@ -27,11 +27,19 @@ def full_length(request):
 
 
 @contextmanager
-def running(sample=full_length, note=None, port=0, name="policy", lacking=(), settings=None):
+def running(sample=full_length, note=None, port=0, name="policy", lacking=(), settings=None, applies_adapters=True):
     """Yields the URL, and a list of each POST's (route, body). `sample(request)` gives responses, or a status."""
     posts, models = [], {name: {"id": name, "owned_by": "vllm", "root": "origin", "max_model_len": 4096}}
 
     note = note or posts.append
+
+    def greedy(request):
+        return [
+            (
+                [70 + (applies_adapters and request["model"] != name)] * request["max_tokens"],
+                [-1.0] * request["max_tokens"],
+            )
+        ]
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -52,7 +60,7 @@ def running(sample=full_length, note=None, port=0, name="policy", lacking=(), se
                 del models[body["lora_name"]]
             if self.path != "/v1/completions":
                 self.send(200, {"success": True})
-            elif isinstance(responses := sample(body), int):
+            elif isinstance(responses := (sample if body["temperature"] else greedy)(body), int):
                 self.send(responses, {"error": f"refused {self.headers['Authorization']}"})
             else:
                 choices = [{"token_ids": ids, "logprobs": {"token_logprobs": values}} for ids, values in responses]

@@ -29,7 +29,7 @@ def metrics(folder, name):
 
 
 def completions(posts):
-    return [body for route, body in posts if route == "/v1/completions"]
+    return [body for route, body in posts if route == "/v1/completions" and body["temperature"]]
 
 
 def is_probe(request):
@@ -180,6 +180,33 @@ def test_a_server_that_cannot_do_the_job_is_refused_before_weights_load(rloo, se
     assert cause in str(error.value) and advice in str(error.value) and not passes
 
 
+def test_an_engine_that_loads_adapters_and_ignores_them_is_noticed_before_the_first_step(rloo):
+    with (
+        waiting_engine.running(applies_adapters=False) as (url, posts),
+        pytest.raises(RunError, match="does not apply"),
+    ):
+        rloo(f"sampling.url={url}", UNCHECKED, "lora=default")
+    assert not completions(posts)
+
+
+def test_a_job_that_stops_asks_its_judge_no_further(rloo):
+    """The gap stops this one, at the first step, while the second step's rollouts are with the judge."""
+    stopped = threading.Event()
+
+    def judge(request):
+        assert len(asked) <= 16 or stopped.wait(60)
+        return "[[5]]"
+
+    with waiting_engine.running() as (url, _), chat_server(judge) as (judge_url, asked):
+        keys = ["reward=judge", "reward.judge.model=m", f"reward.judge.url={judge_url}", "reward.judge.concurrency=1"]
+        with pytest.raises(RunError, match="does not sample the policy"):
+            rloo(*keys, f"sampling.url={url}", "sampling.overlap=true", reward=None)
+        stopped.set()
+        for thread in [thread for thread in threading.enumerate() if thread.name == "prefloop rewards"]:
+            thread.join(60)
+    assert 16 <= len(asked) < 32
+
+
 def test_another_kind_of_server_or_none_is_refused(rloo):
     with (
         chat_server(str, {"policy": "llamacpp"}) as (url, _),
@@ -240,7 +267,7 @@ def test_trls_keys_for_a_server_send_it_merged_weights(align):
         port = url.split(":")[2].removesuffix("/v1")
         trl = weights.trainer_keys(use_vllm=True, vllm_mode="server", vllm_server_port=port, vllm_group_port=1)
         align("grpo", *trl, "lora=default", "trainer.max_steps=1", UNCHECKED)
-    assert [route for route, _ in posts[:3]] == ["/collective_rpc", "/reset_prefix_cache", "/v1/completions"]
+    assert [route for route, _ in posts[1:4]] == ["/collective_rpc", "/reset_prefix_cache", "/v1/completions"]
 
 
 def test_sigterm_that_ends_the_engine_too_saves_without_starting_it_again(rloo, monkeypatch, caplog):

@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache
 from queue import SimpleQueue
+from threading import Thread
 
 import torch
 from torch import Tensor
 
 from ...core import ranks
-from ...core.context import current_context, thread_pool
+from ...core.context import current_context
 from ...core.store import Lazy
 from ...data.records import Group
 from ...models.chat.template import ChatTemplate
@@ -34,15 +37,16 @@ class _EarlyScores:
         self._chat, self._groups, self._prompts = chat, groups, prompts
         self._arrivals: SimpleQueue[tuple[int, list[Drawn]] | None] = SimpleQueue()
         self._places: list[int] = []
-        pool = thread_pool(1, "prefloop rewards")
-        # A reward goes through its groups in order, and the parts of a mix each do.
-        self._scores: Future[list[list[Score]]] = pool.submit(scorer.score, Lazy(cache(self._next), range(len(groups))))
-        pool.shutdown(wait=False)
+        self._scores: Future[list[list[Score]]] = Future()
+        self._is_cancelled = False
+        # A job that stops does not wait for this thread.
+        Thread(target=copy_context().run, args=(self._work, scorer), name="prefloop rewards", daemon=True).start()
 
     def arrive(self, place: int, drawn: list[Drawn]) -> None:
         self._arrivals.put((place, drawn))
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         self._arrivals.put(None)
 
     def result(self) -> list[list[Score]]:
@@ -50,8 +54,21 @@ class _EarlyScores:
         by_place = dict(zip(self._places, scores, strict=True))
         return [by_place[place] for place in range(len(self._groups))]
 
+    def _work(self, scorer: Scorer) -> None:
+        # A reward goes through its groups in order, and the parts of a mix each do.
+        arriving, results = Lazy(cache(self._next), range(len(self._groups))), []
+        try:
+            with closing(scorer.each(arriving)) as stream:
+                for scores in stream:
+                    if self._is_cancelled:
+                        raise CancelledError
+                    results.append(scores)
+            self._scores.set_result(results)
+        except BaseException as error:
+            self._scores.set_exception(error)
+
     def _next(self, _: int) -> Group:
-        if (arrival := self._arrivals.get()) is None:
+        if (arrival := self._arrivals.get()) is None or self._is_cancelled:
             raise CancelledError
         place, drawn = arrival
         self._places.append(place)
@@ -113,7 +130,7 @@ class Collector:
             return self._scorer.score(answered)
 
     def _cancel(self) -> None:
-        """Let the threads end that wait for responses which will not come."""
+        """Stop asking for the scores of rollouts that will not be trained on."""
         for early in self._latest:
             early.cancel()
 

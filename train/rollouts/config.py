@@ -42,7 +42,7 @@ class RolloutVllm(VllmConfig):
     timeout: float = Field(default=3600, gt=0)
     """Seconds for one request, after which the engine counts as dead."""
     restarts: int = Field(default=2, ge=0)
-    """Further tries when the engine fails, after which the run saves and stops."""
+    """Further tries when the engine fails, after which the run stops and can be resumed."""
 
 
 class RolloutEngine(EngineChoice):

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ...core import ranks
 from ...core.context import changed_context, current_context
-from ...core.errors import first_line
+from ...core.errors import RunError, first_line
 from ...core.files import digest
 from ...llm.background import in_background
 from ...llm.vllm.client import SECONDS_FOR_A_LOOK, EngineError, VllmClient
 from ...models.chat.template import ChatTemplate
 from ...models.loading.weights import load_merged
 from ...models.private import of_transformers
+from ...models.sampling.sampler import SampleRequest
 from ..engine.saving import writing
 from ..engine.trainer import Engine
 from .fleet import Fleet, on_all_ranks
@@ -27,6 +28,9 @@ from .nccl import NcclTransfer
 from .needs import Needs
 
 log = logging.getLogger(__name__)
+
+UNCHANGED = 0.1  # Two log-probabilities that differ by less may do so by rounding.
+SECONDS_TO_RESTORE = 600
 
 
 def may_use_nccl(needs: Needs, engine: Engine) -> bool:
@@ -49,7 +53,7 @@ class Delivery:
         self._root = Path(needs.keys.vllm.folder or current_context().engines.folder).expanduser().resolve()
         self._nccl: NcclTransfer | None = None
         self.by_nccl = may_use_nccl(needs, engine) and ranks.from_first(ranks.is_first() and self._prepare_nccl())
-        self._has_replaced_weights = False
+        self._has_replaced_weights = self._has_tried_adapter = False
 
     def send(self) -> None:
         # vLLM keeps a prompt's keys and values by its adapter's name, so no name comes twice.
@@ -60,11 +64,35 @@ class Delivery:
         self._engine.trainer.release_weights()
         weights = saver.policy_weights(self._engine.trainer.is_deepspeed_enabled, dtype)
         if self._needs.serving.lora_rank:
+            if not self._has_tried_adapter:
+                self._try_adapter(weights, folder.with_name(f"{name}-trial"))
             self._send_adapter(weights, folder)
         else:
             self._send_whole(weights, folder)
         if ranks.is_first():
             self._remove_files(kept=name if self._needs.serving.lora_rank else None)
+
+    def _try_adapter(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Check with a random adapter that vLLM applies one. A new adapter changes nothing, so it cannot show that."""
+        generator = torch.Generator().manual_seed(0)
+        noise = {
+            key: torch.randn(weight.shape, generator=generator) for key, weight in weights.items() if "lora_B" in key
+        }
+        self._send_adapter(weights | noise if ranks.is_first() else {}, folder)
+        request = SampleRequest(self._needs.probe[0], 1, self._needs.probe[1].max_new_tokens, temperature=0)
+
+        def compare() -> None:
+            for client in self._fleet.clients if self._fleet.leads else ():
+                asked = [
+                    in_background(client.generate(name, request, ())) for name in (self._fleet.model_name, folder.name)
+                ]
+                (plain,), (adapted,) = (future.result() for future in asked)
+                if plain.ids.equal(adapted.ids) and (plain.log_q - adapted.log_q).abs().max() < UNCHANGED:
+                    advice = f"Set {self._needs.key}.vllm.merge=true"
+                    raise RunError(f"vLLM at {client.url} loads the adapter, and does not apply it. {advice}.")
+
+        on_all_ranks(compare)
+        self._has_tried_adapter = True
 
     def _send_adapter(self, weights: dict[str, Tensor], folder: Path) -> None:
         if ranks.is_first():
@@ -74,13 +102,19 @@ class Delivery:
 
         def load() -> None:
             self._unload_adapters()
-            self._fleet.tell("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            adapter = {"lora_name": folder.name, "lora_path": str(folder)}
+            self._fleet.tell(
+                "/v1/load_lora_adapter", adapter | {"is_3d_lora_weight": self._needs.serving.adapts_experts}
+            )
 
         on_all_ranks(load)
         self.model_name = folder.name
 
     def _send_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
-        self._has_replaced_weights = True
+        if not self._has_replaced_weights:
+            # With its weights at zero, the first check fails if any does not arrive, however little it is trained.
+            self._has_replaced_weights = True
+            on_all_ranks(lambda: self._fleet.tell("/collective_rpc", {"method": "reset_weights"}))
         merged = None
         if ranks.is_first() and isinstance(self._engine.model, PeftModel):
             merged = self._merged(weights, folder.with_name(f"{folder.name}-adapter"))
@@ -136,11 +170,18 @@ class Delivery:
         if self.by_nccl:
             log.warning("Weights go to vLLM through a folder from here on.")
             self.by_nccl = False
+            self._leave_nccl()
+
+    def _leave_nccl(self) -> None:
+        nccl, self._nccl = self._nccl, None
+        if nccl:
+            with suppress(RuntimeError):
+                nccl.leave()
 
     def _unload_adapters(self) -> None:
         for client in self._fleet.clients if self._fleet.leads else ():
             for name in [name for name in client.models() if name.startswith(self._prefix)]:
-                _post_briefly(client, "/v1/unload_lora_adapter", {"lora_name": name})
+                _post(client, "/v1/unload_lora_adapter", {"lora_name": name}, SECONDS_FOR_A_LOOK)
 
     def _remove_files(self, kept: str | None) -> None:
         for folder in self._root.glob(f"{self._prefix}*"):
@@ -151,19 +192,25 @@ class Delivery:
         """Remove what was written, and leave a server at `url` with the weights that it began with. No rank waits."""
         if not ranks.is_first():
             return
-        if self._needs.keys.url:
-            with suppress(EngineError):
-                self._unload_adapters()
-                if self._has_replaced_weights:
-                    origin = self._fleet.clients[0].models()[self._fleet.model_name]["root"]
-                    self._fleet.tell("/collective_rpc", _reloading(origin))
-                    self._forget_prompts()
-        self._remove_files(kept=None)
+        self._leave_nccl()
+        try:
+            if self._needs.keys.url:
+                self._restore(self._fleet.clients[0])
+        except EngineError as error:
+            log.warning("%s. It may still have this job's weights, so start it again before other use.", error)
+        finally:
+            self._remove_files(kept=None)
+
+    def _restore(self, client: VllmClient) -> None:
+        self._unload_adapters()
+        if self._has_replaced_weights and (served := client.models().get(self._fleet.model_name)):
+            _post(client, "/collective_rpc", _reloading(served["root"]), SECONDS_TO_RESTORE)
+            self._forget_prompts()
 
 
 def _reloading(model: str) -> dict[str, Any]:
     return {"method": "reload_weights", "kwargs": {"weights_path": model}}
 
 
-def _post_briefly(client: VllmClient, route: str, body: Any) -> None:
-    in_background(client.call("POST", route, body, SECONDS_FOR_A_LOOK)).result()
+def _post(client: VllmClient, route: str, body: Any, seconds: float) -> None:
+    in_background(client.call("POST", route, body, seconds)).result()

@@ -14,6 +14,7 @@ from ...core.errors import RunError
 from ...llm.background import in_background
 from ...llm.vllm.client import EngineError, VllmClient
 from ...llm.vllm.process import VllmProcess
+from .libnccl import loaded_library
 from .needs import Needs
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Fleet:
                 "weight-transfer-config": {"backend": "nccl"} if takes_nccl else None,
             }
             serving = replace(needs.serving, name=self.model_name, others=needs.serving.others | flags)
+            serving = replace(serving, nccl_library=loaded_library() if takes_nccl else None)
             for gpus in needs.gpus if self.leads else ():
                 self._processes.append(VllmProcess(serving, needs.keys.vllm, gpus, f"{needs.key}.vllm"))
             urls = ranks.gather([process.url for process in self._processes])[ranks.index() - place]

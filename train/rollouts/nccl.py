@@ -12,26 +12,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.cuda import nccl
 
 from ...llm.background import in_background
 from ...llm.vllm.client import VllmClient
+from .libnccl import Nccl, loaded_library
 
 SECONDS_TO_JOIN = 120
 
 
 class NcclTransfer:
     def __init__(self, clients: Sequence[VllmClient], device: torch.device, timeout: float) -> None:
-        """Joins no group yet. It fails if this torch cannot make one, before any worker is left waiting for it."""
+        """Joins no group yet. It fails if NCCL cannot make one, before any worker is left waiting for it."""
         self._clients, self._device, self._timeout = clients, device, timeout
-        self._group: Any = None
-        self._join(1, nccl.unique_id())
-        self._group = None
+        self._nccl, self._is_connected = Nccl(loaded_library()), False
+        self._join(1, self._nccl.unique_id())
+        torch.cuda.synchronize()
+        self.leave()
+
+    def leave(self) -> None:
+        self._nccl.leave()
 
     def send(self, weights: Mapping[str, Tensor]) -> None:
         """`weights` have the names and shapes of a saved model's."""
-        if self._group is None:
+        if not self._is_connected:
             self._connect()
+            self._is_connected = True
         described = {
             "names": list(weights),
             "dtype_names": [str(weight.dtype).removeprefix("torch.") for weight in weights.values()],
@@ -40,7 +45,7 @@ class NcclTransfer:
 
         def broadcast() -> None:
             for weight in weights.values():
-                nccl.broadcast([weight.to(self._device).contiguous()], root=0, comms=[self._group])
+                self._nccl.broadcast(weight.to(self._device).contiguous())
 
         everyone = len(self._clients)
         self._during("/start_weight_update", [{}] * everyone, self._timeout)
@@ -49,14 +54,14 @@ class NcclTransfer:
 
     def _connect(self) -> None:
         workers = [client.get("/get_world_size")["world_size"] for client in self._clients]
-        size, unique_id = 1 + sum(workers), nccl.unique_id()
+        size, unique_id = 1 + sum(workers), self._nccl.unique_id()
         shared = {"nccl_unique_id_b64": b64encode(unique_id).decode(), "world_size": size, "packed": False}
         bodies = [{"init_info": shared | {"rank_offset": 1 + sum(workers[:place])}} for place in range(len(workers))]
         self._during("/init_weight_transfer_engine", bodies, SECONDS_TO_JOIN, lambda: self._join(size, unique_id))
 
     def _join(self, size: int, unique_id: bytes) -> None:
-        self._group = nccl.init_rank(size, unique_id, 0)
-        nccl.all_reduce([torch.zeros(1, device=self._device)], comms=[self._group])
+        self._nccl.join(size, unique_id)
+        self._nccl.sum(torch.zeros(1, device=self._device))
 
     def _during(
         self, route: str, bodies: Sequence[Any], seconds: float, our_part: Callable[[], None] = lambda: None

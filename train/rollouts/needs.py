@@ -14,7 +14,7 @@ from ...core import ranks
 from ...core.errors import UserError
 from ...llm.server import secret_in
 from ...llm.vllm.client import EngineError, VllmClient
-from ...llm.vllm.serving import Serving, base_of, highest_rank, model_flags, obstacle_to_loading
+from ...llm.vllm.serving import Serving, base_of, model_flags, obstacle_to_loading
 from ...models.chat.template import ChatTemplate
 from ...models.loading.classes import read_config
 from ...models.loading.locations import adapter_settings
@@ -52,6 +52,7 @@ class Needs:
     """A short prompt, and how to sample it, for a check of the engines."""
     max_gap: float
     is_quantised_on_disk: bool
+    takes_seeds: bool = True
 
     @classmethod
     def of(
@@ -76,7 +77,9 @@ class Needs:
         sequences = max(ceil(use.at_once / max(1, len(gpus))) * use.sampling.n for use in uses)
         dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
         sequences = min(max(sequences, PROBE_SAMPLES), MOST_BRANCHES)
-        serving = Serving(base, keys.model or "policy", dtype, window, sequences, None, True, model_flags(chat))
+        serving = Serving(
+            base, keys.model or "policy", dtype, window, sequences, takes_weights=True, others=model_flags(chat)
+        )
         first = uses[0].sampling
         tokens = min(PROBE_TOKENS, first.max_new_tokens)
         probe = probe_prompt, SamplingConfig(n=PROBE_SAMPLES, temperature=first.temperature or 1, max_new_tokens=tokens)
@@ -87,8 +90,8 @@ class Needs:
 
     def with_adapter(self, adapter: dict[str, Any]) -> "Needs":
         """For a policy with these adapter settings, or none. A server at `url` is checked, and may raise the limit."""
-        loads = adapter and not (self.keys.vllm.merge or obstacle_to_loading(adapter))
-        needs = replace(self, serving=replace(self.serving, lora_rank=highest_rank(adapter) if loads else None))
+        loads = adapter and not (self.keys.vllm.merge or self.obstacle_to_loading(adapter))
+        needs = replace(self, serving=self.serving.with_adapter(adapter if loads else {}))
         if self.is_quantised_on_disk and not loads:
             advice = "Train plain adapters, or `export` the model first"
             raise UserError(
@@ -96,9 +99,16 @@ class Needs:
             )
         return needs._at_server() if self.keys.url else needs
 
+    def obstacle_to_loading(self, adapter: dict[str, Any]) -> str | None:
+        return (
+            "runs in fp32 on a GPU"
+            if any(self.gpus) and self.serving.dtype == "float32"
+            else obstacle_to_loading(adapter)
+        )
+
     def client(self, url: str) -> VllmClient:
         secret = secret_in(self.keys.api_key_env, self.key) if self.keys.url else ""
-        return VllmClient(url, secret, self.keys.vllm.timeout)
+        return VllmClient(url, secret, self.keys.vllm.timeout, self.takes_seeds)
 
     def wait_for_server(self, client: VllmClient) -> dict[str, dict[str, Any]]:
         """The models of the server at `url`, once it answers."""
@@ -135,7 +145,10 @@ class Needs:
             self._check_settings(settings)
         is_exact = settings and settings["model_config"]["dtype"] == "torch.float32"
         limit = self.max_gap if is_exact or self.keys.vllm.max_gap else max(GAP_LIMITS.values())
-        return replace(self, serving=replace(serving, name=name), max_gap=limit)
+        # On a CPU, vLLM dies of a request with a seed whose prompt it reads in several chunks.
+        is_on_cpu = settings.get("device_config", {}).get("device") == "cpu"
+        takes_seeds = not (is_on_cpu and settings["scheduler_config"]["enable_chunked_prefill"])
+        return replace(self, serving=replace(serving, name=name), max_gap=limit, takes_seeds=takes_seeds)
 
     def _check_settings(self, settings: dict[str, Any]) -> None:
         rank, highest = self.serving.lora_rank, (settings["lora_config"] or {}).get("max_lora_rank", 0)
@@ -178,5 +191,5 @@ def _expected_adapter(config: TrainConfig) -> dict[str, Any]:
     """The settings of the adapter that the job will train, as far as they are known before it loads."""
     if not (lora := config.lora):
         return {}
-    new = {"r": lora.rank, "trainable_token_indices": lora.tokens}
+    new = {"r": lora.rank, "trainable_token_indices": lora.tokens, "target_parameters": lora.experts}
     return adapter_settings(config.model) or new | lora.model_dump(include={"target_modules", "modules_to_save"})

@@ -1,5 +1,6 @@
 """The `RolloutSource` that is vLLM: it keeps the engines alive and up to date, and holds them to the trainer."""
 
+import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +16,6 @@ from ...core.context import current_context
 from ...core.errors import RunError
 from ...llm.background import in_background
 from ...llm.vllm.client import EngineError, VllmClient
-from ...llm.vllm.serving import obstacle_to_loading
 from ...models.sampling.generation import SamplingConfig, derived_seed
 from ...models.sampling.rollouts import Arrival, Drawn, Order, Rollout, RolloutMaker, logprobs_at
 from ...models.sampling.sampler import SampleRequest
@@ -27,6 +27,7 @@ from .needs import Needs
 
 log = logging.getLogger(__name__)
 
+REQUESTS_AT_ONCE = 384  # For each order. Two orders stay under the usual limit of 1,024 open files.
 FEWEST_TOKENS = 64  # In half precision a single token can be far off, so fewer count as this many.
 
 
@@ -36,7 +37,7 @@ def sample_by_vllm(engine: Engine, needs: Needs | None) -> None:
         return
     if settings := getattr(engine.model, "active_peft_config", None):
         needs = needs.with_adapter(settings.to_dict())
-        if obstacle := obstacle_to_loading(settings.to_dict()):
+        if obstacle := needs.obstacle_to_loading(settings.to_dict()):
             log.warning("vLLM cannot load an adapter that %s. It is merged for each step, which is slow.", obstacle)
     engine.source = VllmSource(needs, engine)
 
@@ -49,6 +50,7 @@ class _Order:
         self.size = len(requests)
         self.drawn: dict[int, list[Drawn]] = {}
         self._asked: dict[int, Future[None]] = {}
+        self._room = asyncio.Semaphore(REQUESTS_AT_ONCE)
 
     def ask(self, clients: Sequence[VllmClient], model: str, first_client: int) -> None:
         """Deal the prompts that are neither sampled nor asked for to the clients, from the `first_client` on."""
@@ -58,7 +60,8 @@ class _Order:
                 self._asked[place] = in_background(self._sample(client, model, place))
 
     async def _sample(self, client: VllmClient, model: str, place: int) -> None:
-        self.drawn[place] = await client.generate(model, self._requests[place], self._stop_ids)
+        async with self._room:
+            self.drawn[place] = await client.generate(model, self._requests[place], self._stop_ids)
         if self._arrival:
             self._arrival(place, self.drawn[place])
 
