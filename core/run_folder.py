@@ -165,6 +165,10 @@ class RunFolder:
         """
         return SavedWork(self.path / "progress", label).results(items, work, cost)
 
+    def has_saved(self, label: str) -> bool:
+        """Whether `resumable` has saved any result under this label."""
+        return SavedWork(self.path / "progress", label).has_any()
+
     def forget(self, label: str) -> None:
         """Discard what `resumable` saved, so that a rerun tries it again. Every rank calls it."""
         SavedWork(self.path / "progress", label).forget()

@@ -57,6 +57,9 @@ class SavedWork:
 
         return Lazy(result, [places[index] for index in range(len(items))])
 
+    def has_any(self) -> bool:
+        return bool(self._files())
+
     def forget(self) -> None:
         ranks.wait()
         for file in self._files():
