@@ -160,6 +160,11 @@ class RewardKind(Config):
         """Whether a server does its work, so that it can be asked from a thread while this process does other work."""
         return False
 
+    @property
+    def is_paid(self) -> bool:
+        """Whether an LLM judge or a server gives its scores, so that one which nobody needs is worth avoiding."""
+        return self.is_served
+
     def check(self, groups: Sequence[Group]) -> None:
         """Refuse what can be seen to be wrong, in the settings or the prompts, before any weights load."""
 

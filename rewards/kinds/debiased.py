@@ -53,6 +53,10 @@ class DebiasedRewardConfig(RewardKind, Generic[Base]):
     def sees_order(self) -> bool:
         return self.base.sees_order
 
+    @property
+    def is_paid(self) -> bool:
+        return self.base.is_paid
+
     def check(self, groups: Sequence[Group]) -> None:
         with reward_at("reward.base"):
             self.base.check(groups)

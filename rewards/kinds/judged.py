@@ -28,6 +28,10 @@ class JudgedRewardConfig(RewardKind):
         raise NotImplementedError
 
     @property
+    def is_paid(self) -> bool:
+        return True
+
+    @property
     def is_served(self) -> bool:
         return self.judge.is_served
 

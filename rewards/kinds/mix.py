@@ -54,6 +54,10 @@ class MixRewardConfig(RewardKind, Generic[Part]):
         return any(part.sees_order for part in self.used.values())
 
     @property
+    def is_paid(self) -> bool:
+        return any(part.is_paid for part in self.used.values())
+
+    @property
     def is_served(self) -> bool:
         return all(part.is_served for part in self.used.values())
 

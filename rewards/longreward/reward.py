@@ -56,6 +56,10 @@ class LongRewardConfig(RewardKind):
     """Tokens in each part of the document from which the judge takes notes for completeness."""
 
     @property
+    def is_paid(self) -> bool:
+        return True
+
+    @property
     def is_served(self) -> bool:
         return self.judge.is_served
 
