@@ -1,24 +1,23 @@
 """The `pairs` job: sample candidates, score them, and pair the best with the worst."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Annotated, Any, ClassVar, NamedTuple, Never, NotRequired, Self, TypedDict, get_args
+from typing import Annotated, Any, ClassVar, Never, Self, get_args
 
 from pydantic import Field, model_validator
 
 from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig, QuantizationConfig
 from ..core.errors import InvalidKeyError, MissingKeyError, RunError
-from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
+from ..data.readers.samples import SCORED_FILE, samples_file, samples_fingerprint, with_data_of_run
 from ..data.records import Group, Sample, distinct_prompts
 from ..data.sources import DataConfig
-from ..data.text.segmentation import words
 from ..data.turns import as_text
 from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
@@ -27,15 +26,14 @@ from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.locations import OptionalModelName
 from ..models.sampling.generation import SamplingConfig
-from ..rewards.interface import RewardKind, Score, Scorer
+from ..rewards.longreward.reward import Weights
 from ..rewards.registry import RewardConfig
-from ..stats.intervals import Estimate, mean
-from .pairing import PairingRules, Reason, check_longreward_format, choose, write_pairs
-
-log = logging.getLogger(__name__)
-
-Candidates = Sequence[list[Sample]]
-"""Each prompt's samples."""
+from ..rewards.saved_scores import SavedScores, read_saved_scores
+from ..stats.intervals import mean
+from .pairing.by_score import Candidates, pair_by_score, score_candidates, worth_scoring
+from .pairing.files import check_longreward_format, write_pairs
+from .pairing.rules import Outcome, Pair, PairingRules, Reason, against_winner, length
+from .pairing.summary import PairsSummary, count_samples
 
 
 class CandidateSampling(EngineChoice, EndpointConfig, SamplingConfig):
@@ -56,12 +54,16 @@ class PairsConfig(QuantizationConfig, PairingRules, ChatConfig, PaidJobConfig):
     has_ranks: ClassVar[bool] = True
 
     data: DataConfig
-    """The prompts."""
+    """The prompts. With `samples` from a run's folder, by default that run's."""
     reward: RewardConfig | None = None
     model: OptionalModelName = None
     """The policy that writes the candidates, unless `samples` or sampling.url gives them."""
-    samples: Annotated[str | None, Fingerprint(file_fingerprint)] = None
-    """A file of candidates: LongReward's sampled_responses.jsonl, or rows of `id` and `response`."""
+    samples: Annotated[str | None, Fingerprint(samples_fingerprint)] = None
+    """Candidates: an earlier run, LongReward's sampled_responses.jsonl, or rows of `id` and `response`."""
+    weights: Weights | None = None
+    """Without `reward`, the scores saved in `samples` make the pairs. This weighs their dimensions anew."""
+    judge_all: bool = False
+    """Also pay a judge for the prompts that cannot give a pair, so that looser rules can use their scores later."""
     sampling: CandidateSampling = CandidateSampling()
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default the model's window."""
@@ -72,10 +74,21 @@ class PairsConfig(QuantizationConfig, PairingRules, ChatConfig, PaidJobConfig):
     longreward_format: bool = False
     """Also write pairs.longreward.jsonl, in the format of LongReward's authors."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_data(cls, keys: Any) -> Any:
+        return with_data_of_run(keys)
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.reward or self.winner):
-            raise MissingKeyError("is required, unless `winner` is set", key="reward")
+        if not (self.reward or self.winner or self.samples):
+            raise MissingKeyError("is required, unless `winner` is set or `samples` has scores", key="reward")
+        if self.weights and not self.uses_saved_scores:
+            raise InvalidKeyError(
+                "weighs saved scores, so unset reward and winner. A judge takes reward.weights", key="weights"
+            )
+        if self.hide_document and self.uses_saved_scores:
+            raise InvalidKeyError("needs `reward`, since saved scores stay as they are", key="hide_document")
         if self.winner and (self.reward or self.hide_document or self.min_gap or self.max_length_ratio):
             raise InvalidKeyError(
                 "nothing is scored, so unset reward, hide_document, min_gap and max_length_ratio", key="winner"
@@ -92,56 +105,18 @@ class PairsConfig(QuantizationConfig, PairingRules, ChatConfig, PaidJobConfig):
             )
         return self
 
+    @property
+    def uses_saved_scores(self) -> bool:
+        return not (self.reward or self.winner)
+
+    @property
+    def rules_before_scoring(self) -> PairingRules | None:
+        """The rules by which a prompt must be able to give a pair to be scored, or None if every prompt is scored."""
+        return self if self.reward and self.reward.is_paid and not self.judge_all else None
+
     def identity(self) -> dict[str, Any]:
         """Leave out the key `reward` itself, since its sub-keys already say that it is set."""
         return {key: value for key, value in super().identity().items() if key != "reward"}
-
-
-class SampleCounts(TypedDict):
-    responses: int
-    sampling_failures: int
-    cut_off: int
-    truncated: int
-    """Prompts that were shortened."""
-
-
-class ScoringSummary(TypedDict, total=False):
-    """What a run with a reward adds to its summary."""
-
-    failures: int
-    scored_truncated: int
-    no_statements: int
-    score: Estimate
-    dimensions: dict[str, Estimate]
-
-
-class PairsSummary(SampleCounts, ScoringSummary):
-    rows: int
-    prompts: int
-    samples_past_limit: NotRequired[int]
-    winner: NotRequired[SampleCounts]
-    pairs: int
-    # The prompts that gave no pair, by their `Reason`.
-    too_few_finished: int
-    too_few_scores: int
-    identical: int
-    ties: int
-    no_length_match: int
-    small_gap: int
-    score_gap: NotRequired[Estimate]
-    length_gap: Estimate
-    """In words."""
-
-
-class _Pair(NamedTuple):
-    chosen: Sample
-    rejected: Sample
-    scores: dict[str, float]
-    """`chosen_score` and `rejected_score`, for the row's `meta`. A winner's answer is not scored."""
-
-
-Outcome = _Pair | Reason
-"""A prompt's pair, or why it has none."""
 
 
 class _Plan:
@@ -177,7 +152,7 @@ class _Plan:
 
 def _candidate_source(config: PairsConfig) -> PolicyConfig:
     if config.samples:
-        return PolicyConfig(samples=config.samples)
+        return PolicyConfig(samples=samples_file(config.samples))
     if not config.sampling.url:
         return PolicyConfig(model=config.model)
     server = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
@@ -186,6 +161,8 @@ def _candidate_source(config: PairsConfig) -> PolicyConfig:
 
 def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never]:
     """All ranks sample and score. The first pairs, and it alone returns a summary."""
+    if config.uses_saved_scores:
+        return _from_saved_scores(config, run)
     plan = _Plan(config)
     prompts = plan.prompts
     if config.reward:
@@ -195,25 +172,55 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
 
     sampled = plan.policy.respond(prompts, run, "sampling")
     candidates = Lazy(_without_failures, sampled)
-    counts = _count(sampled)
+    counts: dict[str, Any] = {"rows": plan.rows, "prompts": len(prompts), **count_samples(sampled)}
+    if config.samples:
+        counts["samples_past_limit"] = plan.policy.past_limit
     if counts["responses"] and not any(map(config.may_pair, chain.from_iterable(candidates))):
         run.forget("sampling")
         raise RunError("Every candidate was cut off. Raise sampling.max_new_tokens, or set allow_cut_off=true.")
 
     if plan.winner:
         winners = plan.winner.respond(prompts, run, "the winner's answers")
-        outcomes = [_against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
-        judging = {"winner": _count(winners)}
-    else:
-        assert config.reward is not None
-        outcomes, judging = _by_score(plan, candidates, config.reward, config, run)
+        outcomes = [against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
+        counts["winner"] = count_samples(winners)
+        return _write(prompts, outcomes, counts, config, run) if ranks.is_first() else {}
+    assert config.reward is not None
+    groups_at = partial(plan.for_reward, candidates)
+    scores = score_candidates(candidates, groups_at, config.reward, config.rules_before_scoring, run)
     if not ranks.is_first():
         return {}
+    outcomes, scoring = pair_by_score(prompts, candidates, scores, config, run)
+    return _write(prompts, outcomes, {**counts, **scoring}, config, run)
 
+
+def _from_saved_scores(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never]:
+    """Pair by the scores in `samples`. No model loads, and no server is asked."""
+    rows, saved = _read_saved(config)
+    if not ranks.is_first():
+        return {}
+    counts = {"rows": rows, "prompts": len(saved.prompts), **count_samples(saved.samples)}
+    outcomes, scoring = pair_by_score(saved.prompts, saved.samples, saved.scores, config, run)
+    return _write(saved.prompts, outcomes, {**counts, "samples_past_limit": saved.past_limit, **scoring}, config, run)
+
+
+def _read_saved(config: PairsConfig) -> tuple[int, SavedScores]:
+    """The number of rows in `data`, and the scores that `samples` holds for them."""
+    assert config.samples is not None
+    config.data.refuse_repeats("data")
+    rows = config.data.read()
+    if config.longreward_format:
+        check_longreward_format(rows)
+    return len(rows), read_saved_scores(rows, samples_file(config.samples), config.data.is_partial, config.weights)
+
+
+def _write(
+    prompts: Sequence[Group], outcomes: list[Outcome], counts: dict[str, Any], config: PairsConfig, run: RunFolder
+) -> PairsSummary:
+    """Write the pairs, and return the summary that begins with `counts`."""
     unpaired = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
-    made = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, _Pair)}
+    made = {index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, Pair)}
     if not made:
-        raise _no_pairs(unpaired, config, run)
+        raise _no_pairs(unpaired, counts, config, run)
 
     def as_group(index: int) -> Group:
         prompt, (chosen, rejected, scores) = prompts[index], made[index]
@@ -223,26 +230,28 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
 
     field = _reasoning_field(config, made.values())
     write_pairs(run.path, Lazy(as_group, list(made)), config.longreward_format, field)
-    summary: dict[str, Any] = {"rows": plan.rows, "prompts": len(prompts), **counts}
-    if config.samples:
-        summary["samples_past_limit"] = plan.policy.past_limit
-    summary |= {**judging, "pairs": len(made)} | {reason: unpaired[reason] for reason in get_args(Reason)}
-    if config.reward:
+    summary: dict[str, Any] = counts | {"pairs": len(made)} | {reason: unpaired[reason] for reason in get_args(Reason)}
+    if not config.winner:
         summary["score_gap"] = mean([scores["chosen_score"] - scores["rejected_score"] for *_, scores in made.values()])
-    summary["length_gap"] = mean([_length(pair.chosen) - _length(pair.rejected) for pair in made.values()])
+    summary["length_gap"] = mean([length(pair.chosen) - length(pair.rejected) for pair in made.values()])
     return PairsSummary(**summary)
 
 
 def forecast(config: PairsConfig) -> dict[str, Forecast]:
+    if config.uses_saved_scores:
+        _read_saved(config)  # Nothing is spent, but a wrong file is refused.
+        return {}
     plan = _Plan(config)
     candidates, spent = plan.policy.rehearse(plan.prompts, plan.limited)
     if plan.winner:
         return spent | plan.winner.rehearse(plan.prompts, plan.limited)[1]
     assert config.reward is not None
-    return spent | config.reward.forecast(plan.for_reward(candidates, _answered(candidates)))
+    # Stand-ins do not show which prompts will give no pair.
+    scored = worth_scoring(candidates, config.rules_before_scoring if config.samples else None)
+    return spent | (config.reward.forecast(plan.for_reward(candidates, scored)) if scored else {})
 
 
-def _reasoning_field(config: PairsConfig, pairs: Iterable[_Pair]) -> str | None:
+def _reasoning_field(config: PairsConfig, pairs: Iterable[Pair]) -> str | None:
     """Where the template of `model` takes the pairs' reasoning, also if a file or a server gave the candidates."""
     responses = (sample.text for pair in pairs for sample in (pair.chosen, pair.rejected))
     if config.model and any(as_text(response) != as_text(response, reasoning=True) for response in responses):
@@ -254,124 +263,15 @@ def _without_failures(samples: list[Sample]) -> list[Sample]:
     return [sample for sample in samples if not sample.error]
 
 
-def _answered(candidates: Candidates) -> list[int]:
-    """The indices of the prompts that have a candidate."""
-    return [index for index, samples in enumerate(candidates) if samples]
-
-
-def _length(sample: Sample) -> int:
-    return len(words(as_text(sample.text)))
-
-
-def _no_pairs(unpaired: Counter[str], config: PairsConfig, run: RunFolder) -> RunError:
+def _no_pairs(unpaired: Counter[str], counts: dict[str, Any], config: PairsConfig, run: RunFolder) -> RunError:
     message = f"No prompt gave a pair: {dict(unpaired)}."
     if unpaired["too_few_finished"]:
         message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
-    if config.reward:
-        message += f" To try other rules, set samples={run.path / 'scored.jsonl'} and a new `out`."
+    if "note" in counts:
+        message += f" But {counts['note']}."
+    if not config.winner:
+        message += f" To try other rules, set samples={run.path / SCORED_FILE} and a new `out`."
     return RunError(message)
-
-
-def _against_winner(winners: list[Sample], candidates: list[Sample], rules: PairingRules) -> Outcome:
-    """Pair the winner's first usable answer with the policy's first."""
-    chosen = next(filter(rules.may_pair, winners), None)
-    rejected = next(filter(rules.may_pair, candidates), None)
-    if chosen is None or rejected is None:
-        return "too_few_finished"
-    if as_text(chosen.text, reasoning=True).strip() == as_text(rejected.text, reasoning=True).strip():
-        return "identical"
-    return _Pair(chosen, rejected, {})
-
-
-def _by_score(
-    plan: _Plan, candidates: Candidates, reward: RewardKind, rules: PairingRules, run: RunFolder
-) -> tuple[list[Outcome], ScoringSummary]:
-    """Score the candidates, pair each prompt's, and write scored.jsonl.
-
-    The scores may not fit in memory, so all of this takes one pass over them.
-    """
-    answered = _answered(candidates)
-    results = Scorer(reward, run).score_all(plan.for_reward(candidates, answered))
-    if not ranks.is_first():
-        return [], {}
-    outcomes: list[Outcome] = ["too_few_scores"] * len(candidates)
-    tally = _ScoreTally()
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for index, scores in zip(answered, results, strict=True):
-            samples, row_id = candidates[index], plan.prompts[index].id
-            outcomes[index] = _best_pair(samples, scores, rules)
-            for sample, score in zip(samples, scores, strict=True):
-                tally.add(score, index)
-                yield _scored_row(row_id, sample, score)
-
-    write_jsonl(run.path / "scored.jsonl", rows())
-    return outcomes, tally.summary()
-
-
-def _best_pair(samples: list[Sample], scores: Sequence[Score], rules: PairingRules) -> Outcome:
-    values: list[Any] = [score.value for score in scores]  # `choose` takes none that is None.
-    if isinstance(choice := choose(samples, values, rules), str):
-        return choice
-    chosen, rejected = choice
-    return _Pair(
-        samples[chosen], samples[rejected], {"chosen_score": values[chosen], "rejected_score": values[rejected]}
-    )
-
-
-def _scored_row(row_id: int | str, sample: Sample, score: Score) -> dict[str, Any]:
-    row = {"id": row_id, "response": sample.text, "score": score.value, "error": score.error}
-    if sample.finished is not None:
-        row |= {"finished": sample.finished, "prompt_truncated": sample.truncated}
-    row |= {"scored_truncated": score.truncated} | score.detail
-    return row | {"sampled_ids": sample.ids} if sample.ids else row
-
-
-class _ScoreTally:
-    """Collects the counts and means of a `ScoringSummary`, one score at a time."""
-
-    def __init__(self) -> None:
-        self._failures = self._truncated = self._no_statements = 0
-        # By "score" or a dimension's name: the values, and the prompt of each, which is its cluster.
-        self._figures: dict[str, tuple[list[float], list[int]]] = {"score": ([], [])}
-
-    def add(self, score: Score, prompt_index: int) -> None:
-        self._truncated += score.truncated
-        if score.value is None:
-            self._failures += 1
-            return
-        self._no_statements += bool(score.detail.get("no_statements"))
-        for name, value in ({"score": score.value} | score.detail.get("dimensions", {})).items():
-            values, clusters = self._figures.setdefault(name, ([], []))
-            if value is not None:
-                values.append(value)
-                clusters.append(prompt_index)
-
-    def summary(self) -> ScoringSummary:
-        means = {name: mean(values, clusters) for name, (values, clusters) in self._figures.items()}
-        summary = ScoringSummary(failures=self._failures, scored_truncated=self._truncated)
-        if self._no_statements:
-            summary["no_statements"] = self._no_statements
-        summary["score"] = means.pop("score")
-        if means:
-            summary["dimensions"] = means
-        return summary
-
-
-def _count(sampled: Candidates) -> SampleCounts:
-    """Count the samples, with a warning if any was cut off."""
-    counts = SampleCounts(responses=0, sampling_failures=0, cut_off=0, truncated=0)
-    for samples in sampled:
-        written = _without_failures(samples)
-        counts["responses"] += len(written)
-        counts["sampling_failures"] += len(samples) - len(written)
-        counts["cut_off"] += sum(sample.finished is False for sample in written)
-        counts["truncated"] += any(sample.truncated for sample in samples)
-    if counts["cut_off"]:
-        log.warning(
-            "%d of %d responses were cut off at sampling.max_new_tokens.", counts["cut_off"], counts["responses"]
-        )
-    return counts
 
 
 def findings(summary: PairsSummary) -> Findings:
@@ -382,6 +282,7 @@ def findings(summary: PairsSummary) -> Findings:
 
 def caveats(summary: PairsSummary) -> Iterator[tuple[int, str]]:
     yield summary["ties"] + summary.get("identical", 0), "prompts unpaired for equal scores or responses"
+    yield summary.get("unjudged", 0), "responses not judged, since their prompt could give no pair"
 
 
 INTRODUCTION = "Candidates for each prompt are scored, and the best is paired with the worst."

@@ -8,7 +8,7 @@ from server import chat_server
 
 from prefloop.core.errors import RunError, UserError
 from prefloop.data.records import Sample
-from prefloop.train.pairing import PairingRules, choose
+from prefloop.train.pairing.rules import PairingRules, choose
 
 
 @pytest.fixture
