@@ -3,60 +3,45 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, count
-from pathlib import PurePath
-from typing import Any, NamedTuple, NotRequired, TypedDict, final
+from pathlib import Path, PurePath
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import Field
-from tokenizers import Tokenizer
 
 from ..core.config import PaidJobConfig, QuantizationConfig
 from ..core.errors import RunError, UserError
-from ..core.files import digest, write_jsonl
+from ..core.files import digest, read_jsonl, write_jsonl
 from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
+from ..data.readers.conversion import WORD_AND_HTML
 from ..data.readers.documents import Document, Documents, DocumentsConfig, Unreadable
-from ..data.text.segmentation import chunks
 from ..llm.background import in_order
-from ..llm.judges import Judge, JudgeConfig, Question, filler
-from ..llm.spending import TYPICAL_ANSWER_TOKENS, Forecast
-from ..llm.verdicts import Answer, answer_all, tagged, whole_text
-from ..models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
+from ..llm.judges import Judge, JudgeConfig
+from ..llm.spending import Forecast
+from ..models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer
 from ..models.loading.locations import ModelName
+from .questioning.splitting import SplitDocument, Splitter
+from .questioning.window import Window, writers_window
+from .questioning.writing import Part, Row, WritingConfig, room_for_part, write_questions
 
 log = logging.getLogger(__name__)
 
-TASKS = {
-    "detail": "asks for specific facts that one place in the document gives",
-    "summary": "asks for a summary of the document, or of one of its main themes",
-    "reasoning": "can only be answered by combining facts from places that are far apart in the document",
-    "list": "asks for all the cases of something that the document mentions in several places",
-    "comparison": "asks how two things in the document are alike and how they differ",
-    "explanation": "asks why or how something in the document came about",
-}
-ASK = (
-    "Write one question about this document that {task}. A reader must be able to answer it from the document, and "
-    "not without it. Write it in the document's language, and reply with the question alone."
-)
-ASKED_BEFORE = "\n\nIt must differ from these:\n{questions}"
-ANSWER = "Answer this question from the document, accurately, completely and in the question's language."
-QUESTION_TEMPERATURES, ANSWER_TEMPERATURES = (1.0, 1.0, 1.0), (0.3, 0.95, 0.95)
-TYPICAL_QUESTION_TOKENS = 40
-IF_TOO_LONG = "If documents are too long for the writer, a lower max_document_tokens splits them"
+IF_TOO_LONG = "If documents are too long for the writer, writer_window or a lower max_document_tokens splits them"
+IF_SET_ASIDE = "A stronger writer helps, and screen=none keeps all"
 
 
-class QuestionsConfig(QuantizationConfig, PaidJobConfig):
+class QuestionsConfig(QuantizationConfig, WritingConfig, PaidJobConfig):
     data: DocumentsConfig
     """The documents."""
     writer: JudgeConfig
-    """The LLM that writes the questions and answers. Its window must hold `max_document_tokens` and a reply."""
-    per_document: int = Field(default=1, ge=1)
-    """Questions for each document, or for each part of one that is split."""
-    tasks: dict[str, str] = Field(default=TASKS, min_length=1)
-    """The kinds of question, which take turns. Each ends the sentence "Write one question about this document that"."""
+    """The LLM that writes the questions and answers."""
+    writer_window: int | None = Field(default=None, ge=16)
+    """The writer's window in tokens, which every part is made to fit; by default what its server or model says."""
     max_document_tokens: int = Field(default=64_000, ge=16)
     """A longer document is split into parts of about equal length."""
     min_document_tokens: int = Field(default=1, ge=1)
@@ -64,10 +49,39 @@ class QuestionsConfig(QuantizationConfig, PaidJobConfig):
     tokenizer: ModelName = MULTILINGUAL_MODEL
     """The model whose tokens measure the documents."""
 
+    def identity(self) -> dict[str, Any]:
+        return super(QuestionsConfig, self.as_begun()).identity()
+
+    def as_begun(self) -> "QuestionsConfig":
+        """This config, or the one without Word and HTML files if its run exists and began without them.
+
+        Earlier releases left those files out. Their runs are thus still recognised, and go on with the same documents.
+        """
+        is_new = [name.lower().endswith(WORD_AND_HTML) for name in self.data.names()]
+        if all(is_new) or not any(is_new):
+            return self
+        former = self.model_copy(update={"data": self.data.model_copy(update={"word_and_html": False})})
+        identity = former.identity()
+        folders = [Path(self.out)] if self.out else Path("runs").glob("*")
+        return former if any(_left_out_word_and_html(RunFolder(folder), identity) for folder in folders) else self
+
+
+def _left_out_word_and_html(run: RunFolder, identity: dict[str, Any]) -> bool:
+    """Whether this is the run with that identity, unless it finished before the documents had such a file."""
+    with suppress(UserError):  # The folder may be another program's.
+        if run.holds(JOB.name, identity, finished=True):
+            skipped = read_jsonl(run.path / "skipped.jsonl")
+            return any(row["document"].lower().endswith(WORD_AND_HTML) for row in skipped)
+        return run.holds(JOB.name, identity) and run.has_saved("reading")
+    return False
+
 
 class QuestionsSummary(TypedDict):
     documents: int
     parts: int
+    writer_window: NotRequired[int]
+    split_for_window: NotRequired[int]
+    """The documents that were split further than `max_document_tokens` asks, to fit that window."""
     prompts: int
     tasks: dict[str, int]
     """The number of prompts of each task."""
@@ -76,32 +90,13 @@ class QuestionsSummary(TypedDict):
     note: NotRequired[str]
 
 
-@final
-class SplitDocument(TypedDict):
-    name: str
-    parts: list[str]
-    """Empty for a document that is too short."""
-
-
-class Part(NamedTuple):
-    """A piece of a document, which the writer is shown whole."""
-
-    document: str
-    number: int
-    text: str
-    turn: int  # Of its first question, among the tasks.
-
-
-Row = dict[str, Any]
-"""A line of prompts.jsonl or skipped.jsonl."""
-
-
 def questions(config: QuestionsConfig, run: RunFolder) -> QuestionsSummary:
     config.writer.check("writer")
-    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
+    documents, window = Documents(config.as_begun().data), writers_window(config.writer, config.writer_window)
+    splitter = _splitter(config, window)
 
     def split_all(remaining: Sequence[Document | Unreadable]) -> Iterator[list[SplitDocument | Unreadable]]:
-        return ([_split(document, config, tokenizer)] for document in remaining)
+        return ([splitter.split(document)] for document in remaining)
 
     read = run.resumable("reading", documents.texts, split_all)
     if refusal := _refusal(read, config):
@@ -120,10 +115,10 @@ def questions(config: QuestionsConfig, run: RunFolder) -> QuestionsSummary:
     parts = Lazy(part_at, range(len(places)))
     written = run.resumable("writing", parts, partial(_write_all, config, run))
     if all("error" in row for row in chain.from_iterable(written)):
-        cause = written[0][0]["error"]
+        failure = _nothing_written(chain.from_iterable(written))
         run.forget("reading")
         run.forget("writing")
-        raise RunError(f"no question could be written: {cause}\n{IF_TOO_LONG}", key="writer")
+        raise failure
 
     tasks: Counter[str] = Counter()
     numbers = count()
@@ -133,7 +128,8 @@ def questions(config: QuestionsConfig, run: RunFolder) -> QuestionsSummary:
             origin = {"document": part.document, "part": part.number}
             for row in rows:
                 if "error" in row:
-                    skipped.append(origin | {"reason": "unwritten", "cause": row["error"]})
+                    texts = {key: row[key] for key in ("query", "answer") if key in row}
+                    skipped.append(origin | {"reason": row.get("reason", "unwritten"), "cause": row["error"]} | texts)
                 else:
                     tasks[row["task"]] += 1
                     yield {"idx": next(numbers), "context": part.text} | row | origin
@@ -144,17 +140,21 @@ def questions(config: QuestionsConfig, run: RunFolder) -> QuestionsSummary:
     summary = QuestionsSummary(
         documents=len(read), parts=len(parts), prompts=tasks.total(), tasks=dict(tasks), skipped=dict(reasons)
     )
+    if window:
+        summary["writer_window"] = window.tokens
+        summary["split_for_window"] = sum("split_for_window" in document for document in read)
     if reasons:
         summary["note"] = _note(reasons, documents)
     return summary
 
 
 def forecast(config: QuestionsConfig) -> dict[str, Forecast]:
-    documents, tokenizer = Documents(config.data), load_tokenizer(config.tokenizer)
+    documents = Documents(config.as_begun().data)
+    splitter = _splitter(config, writers_window(config.writer, config.writer_window, ask_server=False))
 
     async def rehearse(judge: Judge, document: Document | Unreadable) -> None:
-        for text in _split(document, config, tokenizer).get("parts", ()):
-            await _write(judge, config, Part("", 0, text, 0))
+        for text in splitter.split(document).get("parts", ()):
+            await write_questions(judge, config, config.seed, Part("", 0, text, 0))
 
     def read_with_progress() -> Iterator[Document | Unreadable]:
         with progress("reading", len(documents.texts)) as advance:
@@ -170,6 +170,26 @@ def forecast(config: QuestionsConfig) -> dict[str, Forecast]:
     if not spent["calls"]["value"]:
         raise UserError("every document that was looked at is unreadable or too short", key="data")
     return {"writer": spent}
+
+
+def _splitter(config: QuestionsConfig, window: Window | None) -> Splitter:
+    room = room_for_part(window, config.writer, config) if window else None
+    return Splitter(load_tokenizer(config.tokenizer), config.min_document_tokens, config.max_document_tokens, room)
+
+
+def _nothing_written(rows: Iterable[Row]) -> RunError:
+    """The error for a run in which every row failed or was set aside, with an example of the commonest reason."""
+    by_reason: dict[str, list[Row]] = {}
+    for row in rows:
+        by_reason.setdefault(row.get("reason", "unwritten"), []).append(row)
+    example = max(by_reason.values(), key=len)[0]
+    if "reason" not in example:
+        return RunError(f"no question could be written: {example['error']}\n{IF_TOO_LONG}", key="writer")
+    counts = {reason: len(listed) for reason, listed in by_reason.items()}
+    reply = example["query" if example["reason"] == "no_question" else "answer"]
+    return RunError(
+        f"no question is left: {counts}. Of {reply!r:.200}, {example['error']}\n{IF_SET_ASIDE}", key="writer"
+    )
 
 
 def _refusal(read: Iterable[Document | SplitDocument | Unreadable], config: QuestionsConfig) -> UserError | None:
@@ -195,25 +215,10 @@ def _note(reasons: Counter[str], documents: Documents) -> str:
 def _other_types(documents: Documents) -> str:
     """Advice on the files that are of no readable type, or "" if there are none."""
     kinds = sorted({PurePath(name).suffix.lower() or "no ending" for name in documents.other_files})
-    return f"Files with {', '.join(kinds[:10])} are not read: convert reports to text, Markdown or PDF" if kinds else ""
-
-
-def _split(
-    document: Document | Unreadable, config: QuestionsConfig, tokenizer: Tokenizer
-) -> SplitDocument | Unreadable:
-    """Split a document into as few parts as `max_document_tokens` allows, of about equal length."""
-    if "error" in document:
-        return document
-    starts, most = token_starts(tokenizer, document["text"]), config.max_document_tokens
-    if len(starts) < config.min_document_tokens:
-        return {"name": document["name"], "parts": []}
-    # Parts end early, with a sentence. The margin keeps what they leave over from becoming a tiny part of its own.
-    planned = -(-len(starts) // most)
-    while True:
-        even = len(starts) // planned
-        if len(parts := chunks(document["text"], starts, min(most, even + even // 16 + 8))) <= planned:
-            return {"name": document["name"], "parts": parts}
-        planned += 1
+    advice = "convert reports to text, Markdown, PDF, .docx or HTML"
+    if set(kinds) & set(WORD_AND_HTML):
+        advice = "a run in a new `out` reads Word and HTML, unless data.word_and_html=false"
+    return f"Files with {', '.join(kinds[:10])} are not read: {advice}" if kinds else ""
 
 
 def _select(
@@ -239,36 +244,13 @@ def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -
     """Each part's rows in order, one part at a time, for `run.resumable` to save."""
     # Unguided, a reply that was cut off is no answer.
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
-    written = in_order(partial(_write, writer, config), parts, config.writer.window)
-    return ([rows] for rows in writer.while_answering(written, lambda rows: [row.get("error") for row in rows], run))
+    written = in_order(partial(write_questions, writer, config, config.seed), parts, config.writer.window)
+    return ([rows] for rows in writer.while_answering(written, _failures, run))
 
 
-async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[Row]:
-    """Write a part's questions. Each row has a `query`, its `answer` and its `task`, or an `error`.
-
-    Every request starts with the document, so a server's prefix cache computes it once.
-    """
-    document, names = tagged([("document", part.text)]), list(config.tasks)
-
-    async def ask(request: str, temperatures: Sequence[float], typical: str) -> Answer:
-        question = Question([{"role": "user", "content": f"{document}\n\n{request}"}], typical_reply=lambda: typical)
-        return (await answer_all(writer, [question], whole_text, temperatures))[0]
-
-    rows: list[Row] = []
-    for turn in range(part.turn, part.turn + config.per_document):
-        task = names[(config.seed + turn) % len(names)]
-        before = [row["query"] for row in rows if "query" in row]
-        request = ASK.format(task=config.tasks[task])
-        request += ASKED_BEFORE.format(questions=tagged(("query", query) for query in before)) if before else ""
-        query = await ask(request, QUESTION_TEMPERATURES, f"{turn} {filler(TYPICAL_QUESTION_TOKENS)}")
-        if query.error or query.value in before:
-            rows.append({"error": f"question: {query.error or 'it repeats an earlier one'}"})
-            continue
-        request = f"{ANSWER}\n{tagged([('query', query.value)])}"
-        answer = await ask(request, ANSWER_TEMPERATURES, filler(TYPICAL_ANSWER_TOKENS))
-        row = {"query": query.value, "answer": answer.value, "task": task}
-        rows.append({"error": f"answer: {answer.error}"} if answer.error else row)
-    return rows
+def _failures(rows: list[Row]) -> list[str | None]:
+    """The errors that count against the writer's `patience`. A reply that was set aside is no failure."""
+    return [None if "reason" in row else row.get("error") for row in rows]
 
 
 INTRODUCTION = "Questions and answers that an LLM wrote on each document."

@@ -1,25 +1,27 @@
-"""The `data` key of `questions`: text, Markdown and PDF files as plain text."""
+"""The `data` key of `questions`: text, Markdown, PDF, Word and HTML files as text."""
 
-import logging
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypedDict, final
+from typing import Annotated, Any, TypedDict, final
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from ...core import bad_rows
-from ...core.config import Config
+from ...core.config import OPERATIONAL, Config
 from ...core.errors import UserError, explain, first_line, under_key
 from ...core.files import digest, file_fingerprint
 from ...core.store import Lazy, stored
 from ..messages import TextField
 from ..records import label_key
+from .conversion import CONVERTERS, WORD_AND_HTML
 from .rows import SUFFIXES, Row, read_rows
 
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf")
+HIDDEN = re.compile(r"(^|/)(\.|~\$[^/]*\.docx$)", re.IGNORECASE)  # Word keeps ~$NAME beside a file that is open.
 _TEXT = TypeAdapter(TextField)
 LARGEST_FILE = 200 * 2**20
 NOT_UTF8 = "is not UTF-8 text. Save it as UTF-8"
@@ -27,13 +29,20 @@ NOT_UTF8 = "is not UTF-8 text. Save it as UTF-8"
 
 class DocumentsConfig(Config):
     path: str = Field(min_length=1)
-    """A folder of text, Markdown or PDF files, one such file, or a data file whose rows have `context` or `text`."""
+    """A folder of text, Markdown, PDF, Word or HTML files, one such file, or a data file with `context` or `text`."""
     columns: dict[str, str] = {}
     """A data file's own name for the text, as in data.columns.text=Body."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many documents, from the start."""
     skip_unreadable: bool = False
     """Go on without files that cannot be read, such as scans. They are listed in skipped.jsonl."""
+    word_and_html: Annotated[bool, OPERATIONAL] = True  # The files that are read are in the identity, under `path`.
+    """Read .docx and .html files too. false lists them in skipped.jsonl."""
+
+    def names(self) -> list[str]:
+        """The names of the files that are read."""
+        with under_key("data.path"):
+            return list(Documents(self).files)
 
     def identity(self) -> dict[str, Any]:
         with under_key("path"):
@@ -62,9 +71,10 @@ class Documents:
             raise UserError(f"{root}: no such file or folder")
         self._is_table = root.is_file() and root.name.lower().endswith(SUFFIXES)
         found = _files_by_name(root)
-        readable = [name for name in found if self._is_table or name.lower().endswith(DOCUMENT_SUFFIXES)]
+        suffixes = DOCUMENT_SUFFIXES + (WORD_AND_HTML if config.word_and_html else ())
+        readable = [name for name in found if self._is_table or name.lower().endswith(suffixes)]
         if not readable:
-            raise UserError(f"{root}: has no {', '.join(DOCUMENT_SUFFIXES)} file")
+            raise UserError(f"{root}: has no {', '.join(suffixes)} file")
         self.files = {name: found[name] for name in readable[: config.limit]}
         self.other_files = sorted(found.keys() - readable)
 
@@ -84,7 +94,7 @@ def _files_by_name(root: Path) -> dict[str, Path]:
         files = {root.name: root}
     else:
         below = {file.relative_to(root).as_posix(): file for file in sorted(root.rglob("*")) if file.is_file()}
-        files = {name: file for name, file in below.items() if "/." not in f"/{name}"}
+        files = {name: file for name, file in below.items() if not HIDDEN.search(name)}
     return {os.fsencode(name).decode(errors="backslashreplace"): file for name, file in files.items()}
 
 
@@ -104,22 +114,10 @@ def _read(name: str, file: Path) -> Document | Unreadable:
     try:
         if file.stat().st_size > LARGEST_FILE:
             return Unreadable(name=name, error=f"is larger than {LARGEST_FILE // 2**20} MiB. Split it")
-        text = _pdf_text(file) if file.suffix.lower() == ".pdf" else file.read_text(encoding="utf-8-sig")
+        convert = CONVERTERS.get(file.suffix.lower())
+        text = convert(file) if convert else file.read_text(encoding="utf-8-sig")
     except UnicodeError:
         return Unreadable(name=name, error=NOT_UTF8)
     except (OSError, ValueError) as error:
         return Unreadable(name=name, error=first_line(error))
     return Unreadable(name=name, error=NOT_UTF8) if "\0" in text else Document(name=name, text=text.strip())
-
-
-def _pdf_text(file: Path) -> str:
-    from pypdf import PdfReader
-
-    logging.getLogger("pypdf").setLevel(logging.ERROR)  # It reports every flaw that it has worked around.
-    try:
-        text = "\n\n".join(page.extract_text() for page in PdfReader(file).pages)
-    except Exception as error:  # A damaged file can fail in any way.
-        raise ValueError(f"cannot be read as a PDF: {first_line(error)}") from error
-    if not text.strip():
-        raise ValueError("is a PDF without text, such as a scan. Run OCR on it first")
-    return text.replace("\0", "").encode(errors="replace").decode()

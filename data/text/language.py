@@ -22,11 +22,12 @@ def in_prompts_language(group: Group, response: Response) -> bool | None:
     """
     asked = next((message["content"] for message in reversed(group.prompt) if message["role"] == "user"), "")
     parts = group.document_and_query()
-    of_prompt, of_response = _plausible(parts[1] if parts else asked), _plausible(as_text(response))
+    of_prompt = plausible_languages(parts[1] if parts else asked)
+    of_response = plausible_languages(as_text(response))
     return bool(of_prompt & of_response) if of_prompt and of_response else None
 
 
-def _plausible(text: str) -> set[str]:
+def plausible_languages(text: str) -> set[str]:
     """The languages that a text's prose may be in, leaving out its code.
 
     Of a long text the end is read, where a pasted document's question usually is.

@@ -9,7 +9,7 @@ from server import chat_server
 
 from prefloop.core.errors import UserError
 from prefloop.core.files import digest
-from prefloop.train.questions import TASKS
+from prefloop.train.questioning.writing import TASKS
 
 LONG = " ".join(f"Sentence number {n} is here." for n in range(60))
 
