@@ -1,5 +1,6 @@
-"""The `report` job: several finished runs side by side, with paired differences between their benchmarks."""
+"""The `report` job: several finished runs side by side, with the differences between their benchmarks and pairs."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -8,10 +9,11 @@ from pydantic import Field, field_validator
 
 from ..core.config import Fingerprint, JobConfig
 from ..core.errors import UserError
-from ..core.files import file_fingerprint, read_jsonl
+from ..core.files import file_fingerprint, read_jsonl, write_jsonl
 from ..core.job import MODULES, Findings, Job, Summary
 from ..core.run_folder import RunFolder
 from ..data.sources import Names
+from ..stats.intervals import rate
 from ..stats.significance import LEVEL
 from .benchmarks.accuracy import beyond_chance, by_columns, check_columns
 from .benchmarks.differences import paired_differences
@@ -20,17 +22,20 @@ from .benchmarks.results import Results
 from .benchmarks.rules import load_rule
 from .findings import findings as findings_of
 from .findings import stages_of
+from .pages.changed_pairs import CHANGED_PAIRS_FILE, WORDING, Match, PairAt, index_pairs, match_pairs
 from .summaries import (
     BenchSummary,
     DifferencesFromRun,
     Estimates,
+    PairDifferences,
     ReportSummary,
     SideBySide,
     is_bench,
     is_loop,
+    is_pairs,
     is_report,
 )
-from .wording import points
+from .wording import counted, listed, points
 
 
 def _finished(path: str) -> dict[str, Any]:
@@ -110,12 +115,18 @@ def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
             sentences += _sentences(bench, other, differences[bench.name])
         elif earlier:
             sentences.append(f"{bench.name} has no difference, since no earlier run has its rows or their `id`s.")
-    return {**side_by_side, "differences": differences, "findings": sentences}
+    summary: ReportSummary = {**side_by_side, "differences": differences, "findings": sentences}
+    if len(paired := [shown for shown in runs if is_pairs(shown.summary)]) > 1:
+        summary["pair_differences"] = _pair_differences(paired, run)
+        sentences += [_on_pairs(shown.name, summary["pair_differences"].get(shown.name)) for shown in paired[1:]]
+    return summary
 
 
 def findings(summary: ReportSummary) -> Findings:
     for name, found in summary["differences"].items():
         yield f"accuracy, {name} less {found['against']}", found["overall"]["difference"]
+    for name, pairs in summary.get("pair_differences", {}).items():
+        yield f"pairs that differ, {name} from {pairs['against']}", pairs["differing"]
 
 
 def _runs_in(name: str, folder: Path) -> Iterator[_Run]:
@@ -200,6 +211,51 @@ def _sentences(bench: _BenchRun, other: _BenchRun, found: DifferencesFromRun) ->
             f"{bench.name} and {other.name} read different rows, which were matched by language, category and id. "
             "That suits two translations or two parts of one benchmark, and nothing else."
         )
+
+
+def _pair_differences(runs: list[_Run], report_folder: RunFolder) -> dict[str, PairDifferences]:
+    """Compare each run's pairs with those of an earlier one, and write changed_pairs.jsonl."""
+    pairs = {run.name: index_pairs(run.folder) for run in runs}
+    matched: dict[tuple[str, str], list[Match]] = {}
+    for place, run in enumerate(runs):
+        if other := _with_shared_prompts(run, runs[:place], pairs):
+            matched[run.name, other.name] = match_pairs(pairs[other.name], pairs[run.name])
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for (name, against), matches in matched.items():
+            changed = (match for match in matches if match.change != "same")
+            yield from ({"run": name, "against": against} | match.to_row() for match in changed)
+
+    write_jsonl(report_folder.path / CHANGED_PAIRS_FILE, rows())
+    differences: dict[str, PairDifferences] = {}
+    for (name, against), matches in matched.items():
+        counts = Counter(match.change for match in matches)
+        prompts = [next(filter(None, match)).prompt for match in matches]
+        differences[name] = {
+            "against": against,
+            "prompts": len(matches),
+            "changes": {change: counts[change] for change in WORDING},
+            "differing": rate([match.change != "same" for match in matches], prompts),
+        }
+    return differences
+
+
+def _with_shared_prompts(run: _Run, earlier: list[_Run], pairs: dict[str, list[PairAt]]) -> _Run | None:
+    """The first earlier run that has a pair for one of this run's prompts, if possible of the same stage."""
+    prompts = {pair.prompt for pair in pairs[run.name]}
+    nearest_first = sorted(earlier, key=lambda other: other.stage != run.stage)
+    return next((other for other in nearest_first if any(pair.prompt in prompts for pair in pairs[other.name])), None)
+
+
+def _on_pairs(name: str, found: PairDifferences | None) -> str:
+    if not found:
+        return f"The pairs of {name} are not compared, since no earlier run has a pair for any of their prompts."
+    changes, against = found["changes"], found["against"]
+    kinds = [f"{changes[kind]:,} with {words}" for kind, words in WORDING.items() if changes[kind] and kind != "same"]
+    if not kinds:
+        return f"{name} has the same {counted(found['prompts'], 'pairs')} as {against}."
+    differing = f"{found['prompts'] - changes['same']:,} of {counted(found['prompts'], 'prompts')}"
+    return f"From {against} to {name}, the pair differs for {differing}: {listed(kinds)}."
 
 
 INTRODUCTION = "The runs beside one another. Holm's correction is across languages, and again across categories."

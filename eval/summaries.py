@@ -330,8 +330,19 @@ class SideBySide(TypedDict):
     """By run, by column, and then by its value."""
 
 
+class PairDifferences(TypedDict):
+    against: str
+    prompts: int
+    """Those for which either run has a pair."""
+    changes: dict[str, int]
+    """The number of prompts for each kind of change, of which `same` is one."""
+    differing: Estimate
+    """The share of the prompts whose pair is not the same."""
+
+
 class ReportSummary(SideBySide):
     differences: dict[str, DifferencesFromRun]
+    pair_differences: NotRequired[dict[str, PairDifferences]]
     findings: list[str]
 
 
@@ -356,6 +367,10 @@ def is_judge_check(summary: Mapping[str, Any]) -> TypeGuard[JudgeCheckSummary]:
 
 def is_inspect(summary: Mapping[str, Any]) -> TypeGuard[InspectSummary]:
     return "longer_wins" in summary
+
+
+def is_pairs(summary: Mapping[str, Any]) -> bool:
+    return "length_gap" in summary
 
 
 def is_report(summary: Mapping[str, Any]) -> TypeGuard[ReportSummary]:

@@ -28,6 +28,7 @@ from ..summaries import (
     is_report,
     is_style,
 )
+from .changed_pairs import WORDING
 
 PUBLISHED = Path(__file__).parents[1] / "benchmarks" / "published.yaml"
 Cell = Estimate | float | str | None
@@ -102,7 +103,7 @@ def _layout(summary: Summary) -> _Layout:
     if is_judge_check(summary):
         return _Layout(_faults, ["faults.*.drop"])
     if is_report(summary):
-        return _Layout(_side_by_side, ["measures", "languages", "by", "differences"])
+        return _Layout(_side_by_side, ["measures", "languages", "by", "differences", "pair_differences"])
     return _Layout(_training, ["validation.longer", "monitor.start", "monitor.mean", "monitor.change", "benchmarks"])
 
 
@@ -234,6 +235,10 @@ def _side_by_side(summary: ReportSummary) -> Iterator[Grid]:
             for label, test in tests.items()
         }
         yield Grid(f"{name} less {found['against']}, on the same items", rows, 0)
+    columns = {}
+    for name, pairs in summary.get("pair_differences", {}).items():
+        columns[f"{pairs['against']} to {name}"] = {words: pairs["changes"][kind] for kind, words in WORDING.items()}
+    yield Grid("prompts, by what became of their pair", _transposed(columns))
 
 
 def known(estimates: Estimates) -> Estimates:

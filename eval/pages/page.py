@@ -17,6 +17,7 @@ from ..benchmarks.records import Mistake
 from ..findings import caveats, findings, interval, is_estimate, number, sentences, stages_of
 from ..summaries import SHOWN_ROWS_FILE, ReportedRun, ShownRow, is_loop, is_report
 from . import plots
+from .changed_pairs import ChangedPairs, sample_changes
 from .grids import Grid, grids, rounds_side_by_side
 from .pairs_view import EXAMPLES, read_pairs
 from .responses_view import SampledResponses, sample_responses
@@ -36,6 +37,7 @@ class Section:
     figures: dict[str, Figure]
     worst: list[Mistake]
     pairs: list[dict[str, Any]]
+    changed_pairs: list[ChangedPairs]
     questions: list[dict[str, Any]]
     responses: list[SampledResponses]
     shown_rows: list[ShownRow]
@@ -63,6 +65,7 @@ class Section:
             figures={title: figure for title, figure in figures.items() if figure},
             worst=read_jsonl(folder / "worst.jsonl"),
             pairs=pairs.examples,
+            changed_pairs=sample_changes(folder, summary) if is_report(summary) else [],
             questions=read_jsonl(folder / "prompts.jsonl", EXAMPLES),
             responses=sample_responses(folder, summary) if record.aligns_policy else [],
             shown_rows=read_jsonl(folder / SHOWN_ROWS_FILE),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.job import Summary
+from ..summaries import is_pairs
 
 EXAMPLES = 5
 
@@ -23,7 +24,7 @@ class PairsView:
 def read_pairs(folder: Path, summary: Summary) -> PairsView:
     """Read the pairs that a run made, if it made any. This goes line by line, since the files may not fit in memory."""
     view, pairs, scored = PairsView(), folder / "pairs.jsonl", folder / "scored.jsonl"
-    if "length_gap" not in summary:
+    if not is_pairs(summary):
         return view
     with pairs.open("rb") as lines:
         spaced_evenly = islice(lines, 0, None, ceil(summary["pairs"] / EXAMPLES))
