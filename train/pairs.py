@@ -181,7 +181,7 @@ def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never
 
     if plan.winner:
         winners = plan.winner.respond(prompts, run, "the winner's answers")
-        outcomes = [against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
+        outcomes: list[Outcome] = [against_winner(*both, config) for both in zip(winners, candidates, strict=True)]
         counts["winner"] = count_samples(winners)
         return _write(prompts, outcomes, counts, config, run) if ranks.is_first() else {}
     assert config.reward is not None

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ...core.errors import first_line
 
+log = logging.getLogger(__name__)
+
 # What a page marks as no part of its text. Guessing at the main article instead could drop text in silence.
 NOT_CONTENT = (
     "head, script, style, noscript, template, img, svg, iframe, annotation, rt, rp, colgroup, "
@@ -36,11 +38,13 @@ def _word_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             no_image = mammoth.images.img_element(lambda image: {})
-            html = mammoth.convert_to_html(stream, style_map=WORD_STYLES, convert_image=no_image).value
+            converted = mammoth.convert_to_html(stream, style_map=WORD_STYLES, convert_image=no_image)
     except Exception as error:  # A damaged file can fail in any way.
         advice = "If it has a password or is an old .doc, save it as a plain .docx"
         raise ValueError(f"cannot be read as a Word file: {first_line(error)}. {advice}") from error
-    return _markdown(html, if_empty="is a Word file without text. If it holds scans, run OCR on them first")
+    if any("oMath" in warning.message for warning in converted.messages):
+        log.warning("%s: its equations cannot be read, and are left out.", file)
+    return _markdown(converted.value, if_empty="is a Word file without text. If it holds scans, run OCR on them first")
 
 
 def _html_text(file: Path) -> str:

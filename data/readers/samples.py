@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, FiniteFloat, ValidationError
 
 from ...core import bad_rows
 from ...core.errors import UserError, explain
 from ...core.files import file_fingerprint
 from ..messages import IdsField, ResponseField, from_cell
-from ..records import Group, Sample
+from ..records import Group, Sample, column_key
 from .rows import read_rows
 from .tables import with_decimal_points
 
@@ -49,7 +49,7 @@ def read_samples(prompts: Sequence[Group], path: str, limited: bool = False) -> 
     if len(samples) < len(prompts):
         raise UserError(f"{path}: {SAME_IDS}")
     unused = 0
-    for columns, where, _ in read_rows(path):
+    for columns, where in _rows(path):
         try:
             prompt_id, sample = _sample(columns)
             if prompt_id not in samples and not limited:
@@ -82,7 +82,7 @@ def read_scored(prompts: Sequence[Group], path: str, limited: bool) -> Iterator[
     indices: dict[str, dict[str, int]] = {}  # By id, and then by the prompt's hash.
     for index, group in enumerate(prompts):
         indices.setdefault(str(group.id), {}).setdefault(group.prompt_key(), index)
-    for columns, where, _ in read_rows(path):
+    for columns, where in _rows(path):
         try:
             prompt_id, sample = _sample(columns)
             row = _scored_row(columns, sample)
@@ -110,7 +110,7 @@ class _ScoreColumns(BaseModel):
     error: str | None = None
     prompt_truncated: bool | None = None
     scored_truncated: bool | None = None
-    dimensions: Annotated[dict[str, float | None] | None, BeforeValidator(from_cell)] = None
+    dimensions: Annotated[dict[str, FiniteFloat | None] | None, BeforeValidator(from_cell)] = None
     no_statements: bool | None = None
     unjudged: bool | None = None
 
@@ -133,6 +133,14 @@ class _SampleRow(BaseModel):
     response: ResponseField
     finished: bool | None
     sampled_ids: IdsField
+
+
+def _rows(path: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each row and its place. A heading such as `Score` stands for our column, unless the row has that too."""
+    known = _SampleRow.model_fields.keys() | _ScoreColumns.model_fields.keys()
+    for columns, where, _ in read_rows(path):
+        ours = {name: key for name in columns if (key := column_key(name)) in known and key not in columns}
+        yield {ours.get(name, name): value for name, value in columns.items()}, where
 
 
 def _sample(columns: dict[str, Any]) -> tuple[str, Sample]:

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from ...core.errors import UserError
 from ...core.files import digest
+from ...core.job import Summary
 from ...data.readers.samples import SCORED_FILE
 from ...data.turns import Response
-from ..summaries import ReportSummary
 
 CHANGED_PAIRS_FILE = "changed_pairs.jsonl"
 SHOWN = 12
@@ -85,9 +85,8 @@ def index_pairs(folder: Path) -> list[PairAt]:
     with file.open("rb") as lines:
         for line in lines:
             row = json.loads(line)
-            pairs.append(
-                PairAt(str(row["id"]), _prompt_hash(row), *(digest(row[side]) for side in SIDES), file, offset)
-            )
+            chosen, rejected = (digest(row[side]) for side in SIDES)
+            pairs.append(PairAt(str(row["id"]), _prompt_hash(row), chosen, rejected, file, offset))
             offset += len(line)
     return pairs
 
@@ -150,7 +149,7 @@ class ChangedPairs(NamedTuple):
     shown: list[ShownChange]
 
 
-def sample_changes(folder: Path, summary: ReportSummary) -> list[ChangedPairs]:
+def sample_changes(folder: Path, summary: Summary) -> list[ChangedPairs]:
     """For each run whose pairs differ, its first changes of each kind, with both runs' scores for their responses."""
     found = []
     for name, counts in summary.get("pair_differences", {}).items():

@@ -65,7 +65,7 @@ class Section:
             figures={title: figure for title, figure in figures.items() if figure},
             worst=read_jsonl(folder / "worst.jsonl"),
             pairs=pairs.examples,
-            changed_pairs=sample_changes(folder, summary) if is_report(summary) else [],
+            changed_pairs=sample_changes(folder, summary),
             questions=read_jsonl(folder / "prompts.jsonl", EXAMPLES),
             responses=sample_responses(folder, summary) if record.aligns_policy else [],
             shown_rows=read_jsonl(folder / SHOWN_ROWS_FILE),

@@ -66,3 +66,9 @@ def test_files_without_text_say_why_and_words_lock_file_is_no_document():
         "empty.docx": "is a Word file without text.",
         "old.docx": "cannot be read as a Word",
     }
+
+
+def test_an_equation_is_not_left_out_in_silence(caplog):
+    equation = '<w:p><oMath xmlns="http://schemas.openxmlformats.org/officeDocument/2006/math"/></w:p>'
+    word.save("a.docx", word.paragraph("It holds that"), equation)
+    assert read("a.docx") == {"a.docx": "It holds that"} and "a.docx: its equations" in caplog.text

@@ -122,13 +122,13 @@ def test_parts_are_cut_to_the_servers_window_in_its_own_tokens(questions):
 def test_each_server_tells_its_window_in_its_own_way(pages, text_field, expected):
     with windowed_server(pages, text_field) as url:
         window = writers_window(JudgeConfig(url=url, model="w"), None)
-        assert (window and (window.tokens, window.count("a" * 400))) == expected
+        assert (window and (window.tokens, window.tokens_in("a" * 400))) == expected
 
 
 def test_a_writer_in_this_process_has_its_models_window(policy):
     window = writers_window(JudgeConfig(model=str(policy)), None)
     assert window.tokens == json.loads(Path(policy, "config.json").read_text())["max_position_embeddings"]
-    assert window.count(LONG) == len(tiny.tokenizer().encode(LONG, add_special_tokens=False))
+    assert window.tokens_in(LONG) == len(tiny.tokenizer().encode(LONG, add_special_tokens=False))
 
 
 def test_a_given_window_holds_for_a_silent_server_and_for_a_dry_run(questions):

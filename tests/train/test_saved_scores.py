@@ -99,7 +99,7 @@ def test_a_table_of_ones_own_scores_is_paired(run):
     data = documents.write(2)["data"]
     with Path("mine.csv").open("w", newline="") as file:
         rows = [(0, "a", "1,5"), (0, "b", "10"), (0, "c", ""), (0, "d", "nan"), (1, "e", "2"), (1, "f", "3")]
-        csv.writer(file, delimiter=";").writerows([("id", "response", "score"), *rows])
+        csv.writer(file, delimiter=";").writerows([("ID", "Response", "Score"), *rows])
     result = run("pairs", "data.limit=1", data=data, samples="mine.csv")
     (pair,) = tiny.read_rows(result.folder / "pairs.jsonl")
     assert (pair["chosen"], pair["rejected"], pair["meta"]["rejected_score"]) == ("b", "a", 1.5)

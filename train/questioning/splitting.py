@@ -48,7 +48,7 @@ class Splitter:
         # No token is shorter than a byte, so a short text need not be counted.
         if not self.room or len(text.encode()) <= self.room.tokens:
             return [text]
-        if (needed := self.room.count(text)) <= self.room.tokens:
+        if (needed := self.room.tokens_in(text)) <= self.room.tokens:
             return [text]
         starts = token_starts(self.tokenizer, text)
         most = max(1, int(AIM * len(starts) * self.room.tokens / needed))

@@ -21,7 +21,7 @@ Count = Callable[[str], int]
 
 class Window(NamedTuple):
     tokens: int
-    count: Count
+    tokens_in: Count
     """The writer's tokens in a text."""
 
 

@@ -63,7 +63,7 @@ class Part(NamedTuple):
 def room_for_part(window: Window, writer: JudgeConfig, config: WritingConfig) -> Window:
     """What the longest request and its reply leave of the window."""
     requests = [ASK.format(task=task) + ASKED_BEFORE for task in config.tasks.values()]
-    reserved = window.count(max([*requests, VERIFY], key=len)) + TEMPLATE_TOKENS
+    reserved = window.tokens_in(max([*requests, VERIFY], key=len)) + TEMPLATE_TOKENS
     reserved += config.per_document * QUOTED_QUESTION_TOKENS + writer.max_new_tokens + writer.reasoning_tokens
     reserved += writer.max_new_tokens if config.screen == "writer" else 0  # That request quotes the answer.
     if window.tokens - reserved < SMALLEST_ROOM:
