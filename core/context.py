@@ -63,6 +63,8 @@ class JobContext:
     deepspeed_cleanup: ExitStack | None = None
     """Under DeepSpeed: what to undo when the job ends, so that the same ranks can run another."""
     engines: Engines = field(default_factory=Engines)
+    before_sampling: list[Callable[[bool], None]] | None = None
+    """The checks of servers that wait until a policy is about to sample. See `llm.endpoint.before_sampling`."""
 
 
 _context = ContextVar("job context", default=JobContext())  # noqa: B039 (it is frozen)
