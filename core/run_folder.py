@@ -1,8 +1,9 @@
 """A run's folder: who may write it, what it records, and work that survives an interruption."""
 
+import logging
 import shutil
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -11,10 +12,13 @@ from typing import Any, TypeVar
 import yaml
 from filelock import FileLock, Timeout
 
+from . import ranks
 from .best_checkpoint import CHOOSES_BEST, candidate_keys
 from .errors import UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
-from .saved_work import SavedWork
+from .saved_work import Chunks, SavedWork, has_results, has_retries, holds_only_samples
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
@@ -35,13 +39,15 @@ BOOKKEEPING |= {
     WARM_START_FILE,
     WARM_START_FOLDER,
 }  # The last guards itself.
+# The keys of what scores a job's samples, on which the samples do not depend.
+JUDGING_KEYS = ("reward", "judge", "retriever")
 
 Item = TypeVar("Item")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._progress = path, path / "progress"
         self.metric_listeners: list[Callable[[dict[str, Any]], None]] = []
 
     def record(self) -> dict[str, Any] | None:
@@ -88,6 +94,7 @@ class RunFolder:
         """Whether this very run has finished here. Refuses a folder that holds anything else.
 
         A job that `has_stages` may change its settings: its results are in its stages, and it keeps the earlier ones.
+        A run that has sampled and scored nothing may change its judge.
         """
         record = self.record()
         contents = {
@@ -101,10 +108,15 @@ class RunFolder:
             if contents:
                 raise UserError(f"{self.path} is not empty, and is not a run folder", key="out")
             return False
+        if not has_results(self._progress):
+            contents.discard(self._progress.name)
         finished = record["status"] == "finished"
         if self.holds(job, identity):
             return finished
         if (has_stages and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
+            return False
+        has_only_sampled = contents - BOOKKEEPING == {self._progress.name} and holds_only_samples(self._progress)
+        if has_only_sampled and self._samples_alike(job, identity):
             return False
         before, now = self._identity(record) | {"job": record["job"]}, identity | {"job": job}
         differences = [
@@ -113,6 +125,27 @@ class RunFolder:
             if before.get(key) != now.get(key)
         ]
         raise UserError("\n".join([f"{self.path} holds another run. Choose a new folder.", *differences]), key="out")
+
+    def _samples_alike(self, job: str, identity: dict[str, Any]) -> bool:
+        """Whether the folder's run differs from this one in nothing but how its samples are scored."""
+        record = self.record() or {}
+        return record.get("job") == job and _without_judging(record["identity"]) == _without_judging(identity)
+
+    def reopen_for_retries(self, job: str, identity: dict[str, Any]) -> None:
+        """If this run has finished with failures that may have passed since, let it be resumed to try them again."""
+        if has_retries(self._progress) and self.holds(job, identity, finished=True):
+            self._update(status="interrupted", has_finished=True)
+
+    def served_weights(self, model: str, weights: str) -> str:
+        """The weights with which this run first used a served model. If it has not yet, these become them."""
+        record = self.record() or {}
+        served = record.get("served", {})
+        if record and model not in served and ranks.is_first():
+            self._update(served=served | {model: weights})
+        return served.get(model, weights)
+
+    def _update(self, **fields: Any) -> None:
+        write_json(self.path / "run.json", read_json(self.path / "run.json") | fields)
 
     def start(self, job: str, identity: dict[str, Any]) -> None:
         """Record that the run is running. A resumed run keeps its first start and the seconds that it has used."""
@@ -127,6 +160,8 @@ class RunFolder:
             "started": before.get("started", datetime.now().astimezone().isoformat(timespec="seconds")),
             "seconds": before.get("seconds", 0),
         }
+        if self.holds(job, identity) or has_results(self._progress):
+            record |= {name: before[name] for name in ("served", "has_finished") if name in before}
         write_json(self.path / "run.json", record)
 
     def started(self) -> datetime:
@@ -134,12 +169,12 @@ class RunFolder:
         return datetime.fromisoformat(read_json(self.path / "run.json")["started"])
 
     def end(self, status: str, seconds: float) -> None:
+        """Record how the run has ended. One that had finished before still has its results, and stays finished."""
         record = read_json(self.path / "run.json")
-        write_json(
-            self.path / "run.json", record | {"status": status, "seconds": round(record["seconds"] + seconds, 1)}
-        )
-        if status == "finished":
-            shutil.rmtree(self.path / "progress", ignore_errors=True)
+        lasting = "finished" if record.get("has_finished") else status
+        self._update(status=lasting, seconds=round(record["seconds"] + seconds, 1))
+        if status == "finished" and not has_retries(self._progress):
+            shutil.rmtree(self._progress, ignore_errors=True)
 
     def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
         """Add rows to a log. In one of STEP_LOGS, each has its `step`."""
@@ -161,16 +196,45 @@ class RunFolder:
         self,
         label: str,
         items: Sequence[Item],
-        work: Callable[[Sequence[Item]], Iterable[list[Any]]],
+        work: Callable[[Sequence[Item]], Chunks[Any]],
         cost: Callable[[Item], int] = lambda _: 1,
+        retry: Callable[[Any], bool] = lambda _: False,
     ) -> Sequence[Any]:
         """One JSON result for each item, on every rank, read from disk when it is asked for.
 
-        `work` gets this rank's share, by `cost`, of the items that an earlier start did not finish. It yields their
-        results in chunks, in order.
+        `work` gets this rank's share, by `cost`, of the items that an earlier start did not finish, and yields their
+        results in chunks. A result for which `retry` holds is computed again by the next start, even of a finished run.
         """
-        return SavedWork(self.path / "progress", label).results(items, work, cost)
+        return SavedWork(self._progress, label, retry).results(items, work, cost)
+
+    def keep_across_judges(self, label: str, from_other_runs: bool) -> None:
+        """Declare that `resumable` saves samples under this label, which a change of judge or reward leaves valid.
+
+        `from_other_runs` starts it with those of an unfinished run beside this one that differs in nothing else.
+        """
+        samples = SavedWork(self._progress, label)
+        samples.mark_as_samples()
+        if not from_other_runs or not ranks.is_first() or samples.files():
+            return
+        for other in self._others_that_sample_alike():
+            if (theirs := SavedWork(other._progress, label)).files():
+                with suppress(FileNotFoundError):  # It has finished meanwhile.
+                    samples.copy_from(theirs)
+                    log.info("%s: taking what %s has saved.", label, other.path)
+                return
+
+    def _others_that_sample_alike(self) -> Iterator["RunFolder"]:
+        record = self.record()
+        for folder in sorted(self.path.absolute().parent.glob("*")) if record else ():
+            with suppress(UserError, OSError, ValueError, KeyError):  # Anything may lie beside a run.
+                other = RunFolder(folder)
+                if record and has_results(other._progress) and other._samples_alike(record["job"], record["identity"]):
+                    yield other
 
     def forget(self, label: str) -> None:
         """Discard what `resumable` saved, so that a rerun tries it again. Every rank calls it."""
-        SavedWork(self.path / "progress", label).forget()
+        SavedWork(self._progress, label).forget()
+
+
+def _without_judging(identity: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in identity.items() if key.partition(".")[0] not in JUDGING_KEYS}

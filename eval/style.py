@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from ..core.config import JobConfig, QuantizationConfig
-from ..core.errors import UserError
+from ..core.errors import RunError, UserError
 from ..core.files import write_jsonl
 from ..core.job import Findings, Job
 from ..core.progress import progress
@@ -22,11 +22,12 @@ from ..data.records import Group, Sample, clusters
 from ..data.sources import DataConfig, weighted_prompts
 from ..data.text.style_features import FEATURES, style_counts, style_features
 from ..data.turns import Response, as_text
+from ..llm.failures import ServerError, by_cause, is_servers_fault
 from ..llm.policies import Policy, PolicyConfig
 from ..models.chat.template import ChatConfig
 from ..models.loading.locations import WEIGHTS, OptionalModelName
 from ..models.sampling.generation import SamplingConfig, derived_seed
-from ..rewards.interface import NothingScored, Scorer
+from ..rewards.interface import NothingAnswered, NothingScored, Score, Scorer
 from ..rewards.registry import RewardConfig
 from .comparing.comparison import BASELINE, BESIDE_BASELINE
 from .styles.chain import Pairs, Probes, Responses, analyse
@@ -92,10 +93,10 @@ def style(config: StyleConfig, run: RunFolder) -> StyleSummary:
 
     probes = None
     if scorer:
-        margins, truncated = _margins(scorer, groups, "scoring")
+        margins, truncated = _margins(scorer.score_all(groups))
         pairs = replace(pairs, margins=margins)
         counts["failures"], counts["truncated"] = int(np.isnan(margins).sum()), int(truncated.sum())
-        if probes := _probe(config, groups, pairs, scorer):
+        if probes := _probe(config, groups, pairs, scorer, run):
             counts["probes"], counts["probes_left_out"] = len(probes.effects), int(np.isnan(probes.effects).sum())
     responses = _measure_policies(prompts, samples, scorer, run) if samples else None
 
@@ -130,14 +131,14 @@ def _measure(groups: Sequence[Group]) -> Pairs:
     return Pairs(language, np.array(clusters(groups)), counts, longer, decided)
 
 
-def _margins(scorer: Scorer, pairs: Sequence[Group], label: str) -> tuple[np.ndarray, np.ndarray]:
+def _margins(scores: Sequence[list[Score]]) -> tuple[np.ndarray, np.ndarray]:
     """The first response's score less the second's, which is NaN for a failure, and whether the pair was truncated."""
-    rows = [(a.value, b.value, a.truncated or b.truncated) for a, b in scorer.score_all(pairs, label)]
+    rows = [(a.value, b.value, a.truncated or b.truncated) for a, b in scores]
     first, second, truncated = np.array(rows, dtype=float).T
     return first - second, truncated > 0
 
 
-def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: Scorer) -> Probes | None:
+def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: Scorer, run: RunFolder) -> Probes | None:
     """Measure what changes of style do to the score. Each is paired with its original, so that a judge sees both."""
     assert pairs.margins is not None
     random, cases = np.random.default_rng(config.seed), []
@@ -156,7 +157,9 @@ def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: S
         return None
     changed = Lazy[Group](lambda case: groups[case.row].with_responses(case.texts), cases)
     try:
-        effects, truncated = _margins(scorer, changed, "scoring changes of style")
+        effects, truncated = _margins(_probe_scores(scorer, changed, run))
+    except (NothingAnswered, ServerError):  # They say nothing about the reward, and the same command goes on.
+        raise
     except (NothingScored, UserError) as error:  # Such as from a function that looks up the texts that it knows.
         log.warning("The reward's response to changes of style was not measured. %s", error)
         effects, truncated = np.full(len(cases), np.nan), np.full(len(cases), False)
@@ -164,6 +167,18 @@ def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: S
     rows, typical = [case.row for case in cases], np.sqrt(np.nanmean(pairs.margins**2))
     names = np.array([case.change for case in cases])
     return Probes(pairs.language[rows], pairs.cluster[rows], names, effects / (typical or 1))
+
+
+def _probe_scores(scorer: Scorer, changed: Sequence[Group], run: RunFolder) -> Sequence[list[Score]]:
+    """Score the probes, and stop if a server has lost most of them: the few that are left would show no bias."""
+    label = "scoring changes of style"
+    scores = scorer.score_all(changed, label)
+    faults = [[score.error for score in pair if is_servers_fault(score.error)] for pair in scores]
+    if 2 * (lost := sum(map(bool, faults))) > len(changed):
+        run.forget(label)
+        causes = by_cause(chain.from_iterable(faults))
+        raise RunError(f"the server failed on {lost} of {len(changed)} changes of style: {causes}", key="reward")
+    return scores
 
 
 def _draw_prompts(config: StyleConfig) -> list[Group]:

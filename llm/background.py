@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,19 +15,21 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from ..core.saved_work import Chunk, in_item_order
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 @dataclass
 class _Progress:
-    """An item's place among those of `in_order`, and whether any of its calls has been answered."""
+    """An item's place among those of `as_completed`, and whether any of its calls has been answered."""
 
     place: int = 0
     answered: bool = False
 
 
-_progress: ContextVar[_Progress] = ContextVar("Of the item of `in_order` that is being worked on")
+_progress: ContextVar[_Progress] = ContextVar("Of the item of `as_completed` that is being worked on")
 
 
 @cache
@@ -65,32 +67,55 @@ def in_order(
     window: int,
     size: Callable[[Item], int] = lambda _: 1,
 ) -> Generator[Result]:
-    """Each item's result, with items of `window` in total size at work at once.
+    """The results of `as_completed`, in the items' order. A slow item delays those after it, and not their work."""
+    with closing(as_completed(work, items, window, size)) as chunks:
+        yield from in_item_order(chunks)
 
-    An item starts as soon as any other ends, so a slow one delays the results after it and not their work.
-    """
-    started: deque[Future[Result]] = deque()
-    running: dict[Future[Result], int] = {}
 
-    def until_below(limit: int) -> Iterator[Result]:
-        while sum(running.values()) >= limit:
+def as_completed(
+    work: Callable[[Item], Coroutine[Any, Any, Result]],
+    items: Iterable[Item],
+    window: int,
+    size: Callable[[Item], int] = lambda _: 1,
+) -> Generator[Chunk[Result]]:
+    """Each item's result as soon as it is there, with items of `window` in total size at work at once."""
+
+    async def on_one(batch: Sequence[Item]) -> list[Result]:
+        return [await work(batch[0])]
+
+    return batches_as_completed(on_one, ([item] for item in items), window, lambda batch: size(batch[0]))
+
+
+def batches_as_completed(
+    work: Callable[[Sequence[Item]], Coroutine[Any, Any, list[Result]]],
+    batches: Iterable[Sequence[Item]],
+    window: int,
+    size: Callable[[Sequence[Item]], int],
+) -> Generator[Chunk[Result]]:
+    """`as_completed`, for work that takes several consecutive items and gives a result for each."""
+    running: dict[Future[Chunk[Result]], int] = {}  # With its size, in the order of starting.
+
+    def until_below(limit: int) -> Iterator[Chunk[Result]]:
+        # Beside an item that fills the window alone there is room for one more, or it could hold up all others.
+        while sum(running.values()) >= limit and (len(running) > 1 or limit == 1):
             done = wait(running, return_when=FIRST_COMPLETED).done
-            while started and started[0].done():
-                yield started.popleft().result()
-            for future in done:
-                future.result()
+            ended = [future for future in running if future in done]
+            for future in sorted(ended, key=lambda future: future.exception() is not None):  # An error comes last.
+                chunk = future.result()
                 del running[future]
+                yield chunk
 
-    async def placed(place: int, item: Item) -> Result:
-        _progress.set(_Progress(place))
-        return await work(item)
+    async def placed(start: int, batch: Sequence[Item]) -> Chunk[Result]:
+        _progress.set(_Progress(start))
+        return Chunk(start, await work(batch))
 
     # A full collection would walk all that torch and transformers hold, and no request would go out for half a second.
     gc.freeze()
     try:
-        for place, item in enumerate(items):
-            started.append(in_background(placed(place, item)))
-            running[started[-1]] = max(1, size(item))
+        start = 0
+        for batch in batches:
+            running[in_background(placed(start, batch))] = max(1, size(batch))
+            start += len(batch)
             yield from until_below(window)
         yield from until_below(1)
     finally:
@@ -105,7 +130,7 @@ def in_order(
 class Workers:
     """Runs at most `size` calls at once.
 
-    Calls of an item of `in_order` that has had no answer yet come first, and then those of the earliest item. Items
+    Calls of an item of `as_completed` that has had no answer yet come first, and then those of the earliest one. Items
     thus start and end one by one and not in waves, which spreads the work between calls and saves progress early.
     """
 

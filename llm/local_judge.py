@@ -18,9 +18,8 @@ from ..models.loading.weights import load_policy
 from ..models.passes import TokenGroup
 from ..models.sampling.generation import CPU_CACHE_TOKENS, cache_batches, state_tokens, tokens_that_fit
 from ..models.sampling.sampler import Sampler, SampleRequest
-from .asking import VERDICT, Judge, JudgeSettings, Question, Reply
+from .asking import VERDICT, VERDICT_CUE, Judge, JudgeSettings, Question, Reply, up_to_verdict
 
-VERDICT_CUE = "\nVerdict: [["
 VERDICT_ROOM = 32  # Tokens for the cue and a verdict.
 
 
@@ -99,16 +98,16 @@ class LocalJudge(Judge):
         written, finished = self._chat.decode(response, prompt)
         text = as_text(written, reasoning=True)
         start = question.reply_start if as_text(written) == text else ""
-        return Reply(start + text, finished, guided=self.config.guided)
+        return Reply(start + text, finished, guided=bool(self.config.guided))
 
     def _before_verdict(self, question: Question, reply: Reply, prompt: Tensor, response: Tensor) -> Tensor:
         """The ids of the request and the reply up to the answer's last verdict, or up to a cue if it has none."""
         answer = as_text(reply.text)
         if answer == reply.text:
-            return self._chat.prompt_ids(question.messages, _up_to_verdict(answer))
+            return self._chat.prompt_ids(question.messages, up_to_verdict(answer))
         # The reasoning keeps the marks that the model wrote around it, which need not be think tags.
         text = self._chat.tokenizer.decode(response[:-1] if reply.finished else response)
-        analysis = _up_to_verdict(text) if VERDICT.search(answer) else text.rstrip() + VERDICT_CUE
+        analysis = up_to_verdict(text) if VERDICT.search(answer) else text.rstrip() + VERDICT_CUE
         return torch.cat([prompt, self._chat.encode(analysis)])
 
     def _weigh(self, answers: Sequence[tuple[Question, Tensor]]) -> list[float]:
@@ -122,8 +121,3 @@ class LocalJudge(Judge):
             float(likelihood.softmax(0) @ torch.tensor([*map(float, (question.verdicts or {}).values())]))
             for (question, _), likelihood in zip(answers, likelihoods, strict=True)
         ]
-
-
-def _up_to_verdict(text: str) -> str:
-    starts = [found.start(1) for found in VERDICT.finditer(text)]
-    return text[: starts[-1]] if starts else text.rstrip() + VERDICT_CUE

@@ -1,7 +1,7 @@
 """A policy's responses to many prompts: sampled here or by vLLM, asked of a server, or read from a file."""
 
+import asyncio
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,16 +13,19 @@ from pydantic import model_validator
 from torch import Tensor
 
 from ..core import shorthands
+from ..core.caching.cache import ReplyCache, cache_key
 from ..core.config import Fingerprint, JobConfig
+from ..core.context import current_context
 from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint
 from ..core.run_folder import RunFolder
+from ..core.saved_work import Chunk, Chunks, as_chunks
 from ..core.store import Lazy, in_chunks
 from ..data.messages import openai_messages
 from ..data.readers.rows import SUFFIXES
 from ..data.readers.samples import read_samples
 from ..data.records import Group, Sample
-from ..data.turns import Response, Turn, as_text
+from ..data.turns import Message, Response, Turn, as_text
 from ..models.chat.template import ChatConfig, ChatTemplate
 from ..models.loading.form import Form
 from ..models.loading.locations import OptionalModelName, local_or_served
@@ -32,9 +35,10 @@ from ..models.passes import TokenGroup
 from ..models.sampling.cut_off import warn_if_cut_off
 from ..models.sampling.generation import SamplingConfig, derived_seed, sample_in_batches
 from ..models.sampling.sampler import Sampler, SampleRequest
-from .background import in_order
-from .endpoint import Completion, Endpoint, EndpointConfig
-from .server import unless_failing
+from .background import as_completed, in_order
+from .endpoint import PROBE_MESSAGES, Completion, Endpoint, EndpointConfig, before_sampling, run_waiting_checks
+from .failures import RequestError, by_cause, unless_failing
+from .replies import ChatReply
 from .spending import BYTES_PER_TOKEN, TYPICAL_ANSWER_TOKENS, Forecast, Usage, forecast_usage, rough_tokens
 from .vllm.client import EngineError, VllmClient
 from .vllm.config import EngineChoice
@@ -91,6 +95,8 @@ class Policy:
             sampling.vllm if has_weights and isinstance(sampling, EngineChoice) and sampling.starts_vllm else None
         )
         self.past_limit = 0
+        self._has_begun = False
+        self._checks: asyncio.Future[None] | None = None
         if config.url and (chat.chat_template or chat.stop_tokens):
             raise UserError("chat_template and stop_tokens must be set at the server", key=f"{key}.url")
         if config.url and max_length and not config.tokenizer:
@@ -102,6 +108,7 @@ class Policy:
             self._from_file, self.past_limit = read_samples(prompts, self._config.samples, limited)
         elif self._config.url:
             self._endpoint.check()
+            before_sampling(self._probe)
         if self._chat:
             self._chat.for_sampling(prompts[0], self._sampling.max_new_tokens)
             if self._vllm:
@@ -113,18 +120,27 @@ class Policy:
             return self._from_file
         written = self._sampling.n * min(self._sampling.max_new_tokens, TYPICAL_ANSWER_TOKENS)
 
-        def chunks_as_json(remaining: Sequence[Group]) -> Iterator[list[Any]]:
-            for chunk in self._watched(remaining, run):
-                yield [list(map(vars, samples)) for samples in chunk]
+        self._has_begun = True
+        # The same seed gives the same samples here, so a judge's replies to those of an earlier run may be cached.
+        cache = ReplyCache(bool(current_context().before_sampling) and not self._config.url)
+        sampling_key = self._sampling_key(prompts)
 
+        def chunks_as_json(remaining: Sequence[Group]) -> Iterator[Chunk[Any]]:
+            if not self._config.url:
+                run_waiting_checks(is_repeat=bool(cache.get(sampling_key)))
+            for chunk in self._watched(remaining, run):
+                yield Chunk(chunk.start, [list(map(vars, samples)) for samples in chunk.results])
+
+        # A server's samples are found again in the cache, which knows when it has other weights.
+        run.keep_across_judges(label, from_other_runs=not self._config.url)
         saved = run.resumable(label, prompts, chunks_as_json, lambda group: rough_tokens(group.prompt) + written)
-        errors = Counter(sample["error"] for sample in chain.from_iterable(saved) if sample.get("error"))
-        if errors:
-            message = f"{errors.total()} responses failed: {errors.most_common(1)[0][0]}"
-            if errors.total() == len(prompts) * self._sampling.n:
+        if errors := [sample["error"] for sample in chain.from_iterable(saved) if sample.get("error")]:
+            message = f"{len(errors)} responses failed: {by_cause(errors)}"
+            if len(errors) == len(prompts) * self._sampling.n:
                 run.forget(label)
                 raise RunError(message, key=self._key)
             log.warning("%s: %s", self._key, message)
+        cache.put(sampling_key, True)
         return Lazy(lambda samples: [Sample(**sample) for sample in samples], saved)
 
     def rehearse(
@@ -164,7 +180,21 @@ class Policy:
 
     @cached_property
     def _endpoint(self) -> Endpoint:
-        return Endpoint(self._config, str(self._config.model), self._key)
+        return Endpoint(self._config, str(self._config.model), self._key, self._prepare, _refuse_no_content)
+
+    async def _prepare(self) -> None:
+        """Check the job's other servers before the first sample is paid for."""
+        self._checks = self._checks or asyncio.ensure_future(asyncio.to_thread(run_waiting_checks))
+        await asyncio.shield(self._checks)
+
+    def _probe(self, may_be_down: bool) -> None:
+        if not self._has_begun:  # Otherwise its own requests tell.
+            self._endpoint.probe(self._fields(PROBE_MESSAGES) | {"seed": 0}, may_be_down)
+
+    def _sampling_key(self, prompts: Sequence[Group]) -> str:
+        """Under this key the cache notes that these prompts have been sampled. It need not tell all runs apart."""
+        ends = [prompts[0].prompt_key(), prompts[-1].prompt_key(), len(prompts)]
+        return cache_key("sampled", self._config.identity(), self._sampling.identity(), self._seed, ends)
 
     @cached_property
     def _engine(self) -> FrozenEngine:
@@ -172,13 +202,13 @@ class Policy:
         flags = {"skip-tokenizer-init": True, "max-model-len": self._max_length or "auto"}
         return FrozenEngine(self._chat, self._vllm, "sampling", flags)
 
-    def _watched(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
+    def _watched(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Sample]]]:
         """`_stream`, with a warning after the first chunk of prompts if nearly all their samples were cut off."""
         first: list[list[Sample]] = []
         enough = min(PROMPTS_PER_CHUNK, len(prompts))  # A server's results come one prompt at a time.
-        for chunk in self._stream(prompts, run):
+        for chunk in as_chunks(self._stream(prompts, run)):
             if len(first) < enough:
-                first += chunk
+                first += chunk.results
                 if len(first) >= enough:
                     written = [sample for sample in chain.from_iterable(first) if not sample.error]
                     finished = [sample.finished is not False for sample in written]  # None means unknown.
@@ -193,23 +223,30 @@ class Policy:
             return self._chat.can_stop_thinking
         return bool(self._chat_config.chat_template_kwargs.get("enable_thinking", True))
 
-    def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[list[list[Sample]]]:
-        """The prompts' samples in order, a chunk of prompts at a time."""
+    def _stream(self, prompts: Sequence[Group], run: RunFolder) -> Chunks[list[Sample]]:
+        """The prompts' samples, a chunk of prompts at a time."""
+        if self._config.url:
+            yield from self._from_server(prompts, run)
+            return
         if self._vllm:
             yield from ([samples] for samples in self._from_vllm(prompts))
             return
-        if not self._config.url:
-            assert self._chat is not None
-            model = load_policy(self._chat.name, form=Form(rope_scaling=self._chat.rope_scaling))
-            sampler = Sampler(model, self._chat.stop_ids)
-            for chunk in in_chunks(prompts, _prompts_per_chunk(self._sampling.n)):
-                yield self._sample(self._chat, sampler, chunk)
-            return
+        assert self._chat is not None
+        model = load_policy(self._chat.name, form=Form(rope_scaling=self._chat.rope_scaling))
+        sampler = Sampler(model, self._chat.stop_ids)
+        for chunk in in_chunks(prompts, _prompts_per_chunk(self._sampling.n)):
+            yield self._sample(self._chat, sampler, chunk)
+
+    def _from_server(self, prompts: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Sample]]]:
         window = 2 * max(self._config.concurrency, self._sampling.n)
-        answers = in_order(self._ask, map(self._shortened, prompts), window, lambda _: self._sampling.n)
-        results = unless_failing(answers, _errors_of, self._config.patience, self._key)
+        answers = as_completed(self._ask, map(self._shortened, prompts), window, lambda _: self._sampling.n)
+        is_held = False
         with self._endpoint.meter.recorded(run):
-            yield from ([samples] for samples in results)
+            for chunk in unless_failing(answers, _errors_of, self._config.patience, self._key):
+                if not is_held and not all(_errors_of(chunk.results[0])):
+                    self._endpoint.hold_run_to_weights(run)
+                    is_held = True
+                yield chunk
 
     def _sample(self, chat: ChatTemplate, sampler: Sampler, groups: Sequence[Group]) -> list[list[Sample]]:
         prompts = [chat.for_sampling(group, self._sampling.max_new_tokens) for group in groups]
@@ -246,16 +283,20 @@ class Policy:
         group, tokens = self._chat.shortened(group, self._sampling.max_new_tokens)
         return group, tokens.truncated
 
-    async def _ask(self, prompt: tuple[Group, bool]) -> list[Sample]:
-        (group, truncated), sampling = prompt, self._sampling
+    def _fields(self, messages: list[Message]) -> dict[str, Any]:
         fields = {
-            "messages": openai_messages(group.prompt),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "max_tokens": sampling.max_new_tokens,
+            "messages": messages,
+            "temperature": self._sampling.temperature,
+            "top_p": self._sampling.top_p,
+            "max_tokens": self._sampling.max_new_tokens,
         }
         if self._chat_config.chat_template_kwargs:
             fields["chat_template_kwargs"] = self._chat_config.chat_template_kwargs
+        return fields
+
+    async def _ask(self, prompt: tuple[Group, bool]) -> list[Sample]:
+        (group, truncated), sampling = prompt, self._sampling
+        fields = self._fields(openai_messages(group.prompt))
         if group.tools:
             fields |= {"tools": group.tools, "tool_choice": "none"}
         key = group.prompt_key()
@@ -268,6 +309,12 @@ class Policy:
 def _as_samples(chat: ChatTemplate, group: Group, tokens: TokenGroup, responses: list[Tensor]) -> list[Sample]:
     decode = partial(chat.decode, prompt=tokens.prompt, tools=group.tools)
     return [Sample(*decode(ids), tokens.truncated, ids=ids.tolist()) for ids in responses]
+
+
+def _refuse_no_content(reply: ChatReply) -> None:
+    """A filter or a parser has kept the response back. Only one that was cut off as it reasoned has no answer yet."""
+    if not reply.has_content and (reply.finished or not reply.reasoning):
+        raise RequestError("the server sent no response (`content` is null)")
 
 
 def _response(completion: Completion) -> Response:

@@ -6,10 +6,10 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn
 from urllib.parse import urlsplit
 
 import orjson
@@ -22,14 +22,14 @@ from ..core import ranks
 from ..core.config import OPERATIONAL, Config
 from ..core.errors import RunError, UserError
 from .background import Workers
+from .failures import BROKEN, NO_ANSWER, PASSING_STATUSES, BadReply, RequestError, ServerError
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 120  # Seconds between the tries of a request.
 CONNECT_SECONDS = 15
 GIVEN_UP_IN_A_ROW = 32  # Requests that used up their retries, with no reply between them.
+LARGEST_REPLY = 64 * 2**20  # Bytes.
 VARIABLE_NAME = r"^[A-Z_][A-Z0-9_]*$"
 WRONG_KEY = re.compile("api key (is )?not valid|(invalid|incorrect) api key", re.IGNORECASE)
-
-Result = TypeVar("Result")
 
 
 def _check_url(url: str) -> str:
@@ -70,19 +70,7 @@ class ConnectionConfig(Config):
 
 class ServerConfig(ConnectionConfig):
     cache: Annotated[bool, OPERATIONAL] = True
-    """Keep results on disk, and reuse those of earlier runs. A served model is known by its name alone."""
-
-
-class RequestError(Exception):
-    """One request failed, and others may not."""
-
-
-class OutOfPatience(RunError):
-    """Too many prompts in a row got no result. The advice follows `key`, which a caller may still change."""
-
-    def __str__(self) -> str:
-        advice = f"Run the command again once that is mended, or raise {self.key}.patience to go past them."
-        return f"{super().__str__()}\n{advice}"
+    """Keep results on disk, and reuse those of earlier runs."""
 
 
 def secret_in(variable: str, key: str) -> str:
@@ -103,46 +91,57 @@ def client_builder(url: str, secret: str) -> ClientBuilder:
 class Server:
     """An HTTP client for one model at a server. `key` is the recipe key of `config`, for messages."""
 
-    def __init__(self, config: ConnectionConfig, model: str, key: str) -> None:
-        self._config, self._model, self._key = config, model, key
+    def __init__(
+        self, config: ConnectionConfig, model: str, key: str, on_reply: Callable[[Response], None] = lambda _: None
+    ) -> None:
+        """`on_reply` sees each successful reply to a `post`, and may stop the run."""
+        self._config, self._model, self._key, self._on_reply = config, model, key, on_reply
         self._url = str(config.url).rstrip("/")
         self._secret = secret_in(config.api_key_env, key)
         self._client = client_builder(self._url, self._secret).timeout(timedelta(seconds=config.timeout)).build()
         self.workers = Workers(ranks.share_of(config.concurrency))
+        self.faults = 0
+        """How many tries have failed in a way that a restart of the server could explain."""
         self._answered = False
         self._given_up = 0
         self._limit_field = "max_tokens"
 
-    async def models(self) -> dict[str, str]:
-        """Who owns each model that the server lists, which it need not do. A wrong URL or key stops the run."""
+    async def models(self, route: str = "/models") -> dict[str, dict[str, Any]]:
+        """The entry of each model that the server lists, which it need not do. A wrong URL or key stops the run."""
         try:
-            status, body, _ = await self._send("GET", "/models")
+            status, body, _ = await self._send("GET", self._url + route)
         except (ConnectError, ConnectTimeoutError) as error:
             self._unreachable(error)
-        except (PyreqwestError, TimeoutError):
+        except (PyreqwestError, TimeoutError, RequestError):
             return {}
         if status == 401:
             self._stop_if_lasting(status, body, {})
         if status == 404 and not urlsplit(self._url).path:
-            with suppress(PyreqwestError, TimeoutError):
-                if (await self._send("GET", "/v1/models"))[0] in (200, 401):
-                    raise UserError(f"should be {self._url}/v1", key=f"{self._key}.url")
+            with suppress(PyreqwestError, TimeoutError, RequestError):
+                if (await self._send("GET", f"{self._url}/v1/models"))[0] in (200, 401):
+                    raise ServerError(f"should be {self._url}/v1", key=f"{self._key}.url")
         with suppress(ValueError, TypeError, KeyError):
-            return {str(model["id"]): str(model.get("owned_by")) for model in json.loads(body)["data"]}
+            return {str(model["id"]): model for model in json.loads(body)["data"]}
+        return {}
+
+    async def settings(self) -> dict[str, Any]:
+        """What llama.cpp's server says of itself, or nothing."""
+        with suppress(PyreqwestError, TimeoutError, RequestError, ValueError, TypeError):
+            return dict(json.loads((await self._send("GET", f"{self._url.removesuffix('/v1')}/props"))[1]))
         return {}
 
     async def get(self, route: str) -> Any:
         """The reply's JSON, or None if it has none."""
         try:
             with suppress(ValueError):
-                return json.loads((await self._send("GET", route))[1])
+                return json.loads((await self._send("GET", self._url + route))[1])
         except (ConnectError, ConnectTimeoutError) as error:
             self._unreachable(error)
-        except (PyreqwestError, TimeoutError) as error:
-            raise UserError(f"{self._url} does not answer", key=f"{self._key}.url") from error
+        except (PyreqwestError, TimeoutError, RequestError) as error:
+            raise ServerError(f"{self._url} does not answer", key=f"{self._key}.url") from error
 
-    async def post(self, route: str, fields: dict[str, Any]) -> Any:
-        """Send a request, with retries, and return the reply's JSON.
+    async def post(self, route: str, fields: dict[str, Any], read: Callable[[Any], Any] = lambda body: body) -> Any:
+        """Send a request, with retries, and return what `read` makes of the reply's JSON. A `BadReply` is retried.
 
         Call it from one of `workers`: a worker that waits in a back-off sends nothing else, which eases a rate limit.
         """
@@ -153,10 +152,11 @@ class Server:
             pause = FIRST_PAUSE * 2 ** min(tries, 10) * random.uniform(0.75, 1.25)
             try:
                 status, body, response = await self._send(
-                    "POST", route, ({"model": self._model} if self._model else {}) | request
+                    "POST", self._url + route, ({"model": self._model} if self._model else {}) | request
                 )
                 if status == 200:
-                    reply = json.loads(body)
+                    self._on_reply(response)
+                    reply = read(self._parsed(body, route))
                     self._answered, self._given_up = True, 0
                     return reply
                 if status == 400 and "max_tokens" in request and re.search("Use .max_completion_tokens", body):
@@ -164,7 +164,7 @@ class Server:
                     continue
                 self._stop_if_lasting(status, body, request)
                 cause = f"HTTP {status}: {self._quoted(body)}"
-                if status < 500 and status not in (408, 409, 429):
+                if status not in PASSING_STATUSES:
                     raise RequestError(cause)
                 pause = _retry_after(response) or pause
             except (ConnectError, ConnectTimeoutError) as error:
@@ -172,29 +172,40 @@ class Server:
                     self._unreachable(error)
                 cause = "no connection"
             except TimeoutError:
-                cause = "the server did not answer in time"
+                cause = NO_ANSWER
             except PyreqwestError as error:
-                cause = f"the connection broke ({type(error).__name__})"
-            except json.JSONDecodeError as error:
-                if not self._answered and "<html" in error.doc.lower():
-                    raise UserError(f"{self._url}{route} is a web page, and no API", key=f"{self._key}.url") from error
-                cause = "the server's reply is not JSON"
+                cause = f"{BROKEN} ({type(error).__name__})"
+            except BadReply as error:
+                cause = str(error)
+            self.faults += 1
             if tries == self._config.retries:
                 self._give_up(cause)
             await asyncio.sleep(min(pause, LONGEST_PAUSE))
             tries += 1
 
-    async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str, Response]:
-        request, start = self._client.request(method, self._url + route), time.monotonic()
+    async def _send(self, method: str, url: str, body: Any = None) -> tuple[int, str, Response]:
+        request, start = self._client.request(method, url), time.monotonic()
         if body:
             request = request.body_bytes(orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS))
         try:
-            response = await request.build().send()
+            async with request.build_streamed() as response:
+                return response.status, await _text_of(response), response
         except ConnectTimeoutError as error:  # Also raised for a server that was reached, and is slow to reply.
             if time.monotonic() - start >= self._config.timeout:
                 raise TimeoutError from error
             raise
-        return response.status, await response.text(), response
+
+    def _parsed(self, body: str, route: str) -> Any:
+        """The JSON of a reply with status 200. A gateway that has already sent that status puts its error inside."""
+        try:
+            reply = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            if not self._answered and "<html" in body.lower():
+                raise ServerError(f"{self._url}{route} is a web page, and no API", key=f"{self._key}.url") from error
+            raise BadReply("is not JSON") from error
+        if isinstance(reply, dict) and (reply.get("error") or reply.get("object") == "error"):
+            raise BadReply(f"is an error: {self._quoted(body)}")
+        return reply
 
     def _stop_if_lasting(self, status: int, body: str, request: dict[str, Any]) -> None:
         """Stop the run at a fault that every further request would meet too."""
@@ -202,29 +213,31 @@ class Server:
         if status == 402 or (status == 429 and "insufficient_quota" in body):
             raise RunError(f"the account is out of credit. Add some, and run the command again: {said}", key=key)
         if status == 401 or (status == 400 and WRONG_KEY.search(body)):
-            raise UserError(
+            raise ServerError(
                 f"the server refused the key in {variable}{'' if self._secret else ' (unset)'}", key=f"{key}.url"
             )
         if self._answered or status >= 500 or status in (408, 409, 429):
             return
         if status == 403:
-            raise UserError(f"the key in {variable} may not use {self._model}: {said}", key=key)
+            raise ServerError(f"the key in {variable} may not use {self._model}: {said}", key=key)
         if status < 400 or status in (404, 405):
-            raise UserError(
+            raise ServerError(
                 f"{self._url} has no such route, or no model {self._model} (HTTP {status}): {said}", key=key
             )
         if re.search("unsupported|unexpected|unrecogni[sz]ed|unknown|not permitted", body, re.IGNORECASE) and (
             name := next((name for name in request if name != "messages" and re.search(rf"\b{name}\b", body)), None)
         ):
-            raise UserError(f"the server refuses `{name}`. Leave it out with {key}.extra.{name}=null: {said}", key=key)
+            raise ServerError(
+                f"the server refuses `{name}`. Leave it out with {key}.extra.{name}=null: {said}", key=key
+            )
         if re.search(r"(invalid|unknown|valid) model|model.{0,80}not (exist|found)", body, re.IGNORECASE):
-            raise UserError(f"{self._url} has no model {self._model}: {said}", key=f"{key}.model")
+            raise ServerError(f"{self._url} has no model {self._model}: {said}", key=f"{key}.model")
 
     def _unreachable(self, error: ConnectError | ConnectTimeoutError) -> NoReturn:
         if self._answered:
             raise RunError(f"{self._url} has stopped answering. Run the command again to go on") from error
         cause = (error.details["causes"] or [{"message": error.message}])[-1]["message"]
-        raise UserError(f"cannot connect to {self._url}: {cause}", key=f"{self._key}.url") from error
+        raise ServerError(f"cannot connect to {self._url}: {cause}", key=f"{self._key}.url") from error
 
     def _give_up(self, cause: str) -> NoReturn:
         """Fail this request, or the run if too many in a row have failed."""
@@ -238,32 +251,14 @@ class Server:
         return " ".join((body.replace(self._secret, "[key]") if self._secret else body).split())[:300]
 
 
-def unless_failing(
-    results: Generator[Result],
-    errors_of: Callable[[Result], Sequence[str | None]],
-    patience: int,
-    key: str,
-    forget: Callable[[], None] = lambda: None,
-) -> Iterator[Result]:
-    """Each prompt's result. One whose parts have all failed is held back until a later one shows that work goes on.
-
-    When `patience` in a row have, the run stops without saving them, and a rerun tries them again. `forget` is called
-    then, and also if no prompt had a result.
-    """
-    held: list[Result] = []
-    went_on = False
-    for result in results:
-        held.append(result)
-        if not ((errors := errors_of(result)) and all(errors)):
-            yield from held
-            held, went_on = [], True
-        elif len(held) >= patience:
-            results.close()  # Or the prompts at work would go on being paid for.
-            forget()
-            raise OutOfPatience(f"{patience} prompts in a row got no result. The last: {errors[0]}", key=key)
-    if not went_on:
-        forget()
-    yield from held
+async def _text_of(response: Response) -> str:
+    """A reply's body, of which no more than LARGEST_REPLY is ever held."""
+    body, reader = bytearray(), response.body_reader
+    while (piece := await reader.read_chunk()) is not None:
+        body += memoryview(piece)
+        if len(body) > LARGEST_REPLY:
+            raise RequestError(f"the server sent over {LARGEST_REPLY // 2**20} MiB in one reply")
+    return body.decode(errors="replace")
 
 
 def _retry_after(response: Response) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .asking import VERDICT, Judge, Question, Reply
 from .background import together
+from .replies import is_garbage
 
 TEMPERATURES = (0.01, 0.95, 0.95, 0.95, 0.95)  # One for each try.
 
@@ -66,6 +67,10 @@ async def answer_all(
             answers[index] = answer(questions[index], reply, read)
             if not answers[index].error:
                 judge.dead_ends.difference_update(earlier.key for earlier in unreadable.pop(index))
+                if questions[index].verdicts:
+                    judge.unconfirmed.clear()
+                else:
+                    judge.unconfirmed.add(reply.key)
             elif not reply.error:
                 unreadable[index].append(reply)
                 judge.dead_ends.add(reply.key)
@@ -109,4 +114,6 @@ def last_verdict(question: Question, reply: Reply) -> float:
 def whole_text(question: Question, reply: Reply) -> str:
     if not reply.text.strip():
         raise ValueError("the reply is empty")
+    if is_garbage(reply.text) and not reply.guided:  # An earlier release has cached such replies.
+        raise ValueError("the reply is one token, repeated")
     return reply.text.strip()

@@ -2,13 +2,11 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from math import isfinite
 from statistics import fmean
 from typing import Any, Protocol
@@ -16,11 +14,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..core.config import Config
+from ..core.context import current_context
 from ..core.errors import JobError, RunError, UserError
 from ..core.files import digest
 from ..core.run_folder import RunFolder
+from ..core.saved_work import Chunk, Chunks, as_chunks, in_item_order
 from ..core.store import Lazy, in_chunks, subset
 from ..data.records import Group
+from ..llm.failures import by_cause, is_servers_fault, may_pass
 from ..llm.spending import Forecast, tokens_of
 from ..models.loading.sharding import weights_on_demand
 from ..stats.intervals import Estimate, rate
@@ -34,6 +35,10 @@ MODEL_PASS_LOCK = threading.Lock()
 
 class NothingScored(RunError):
     """The reward failed on every response."""
+
+
+class NothingAnswered(NothingScored):
+    """The same, where a server is at fault for some of them."""
 
 
 @dataclass(frozen=True)
@@ -129,9 +134,14 @@ def reward_at(place: str) -> Generator[None]:
     """Name the errors in this block by the key that the reward is at, such as `reward.parts.rm`.
 
     A reward names its keys as if it were at `reward`. A user's mistake that names none of them is put on the reward.
+    The same holds for the checks that the block leaves for later.
     """
+    waiting = current_context().before_sampling
+    earlier = len(waiting or ())
     try:
         yield
+        if waiting:
+            waiting[earlier:] = map(reward_at(place), waiting[earlier:])
     except JobError as error:
         if error.key and error.key.partition(".")[0] == "reward":
             moved = copy(error)  # All requests that were waiting for a server may raise the same object.
@@ -170,7 +180,7 @@ class RewardKind(Config):
         """The order in which the groups are best scored."""
         return range(len(groups))
 
-    def stream(self, reward: Any, groups: Sequence[Group], run: RunFolder) -> Iterable[list[list[Score]]]:
+    def stream(self, reward: Any, groups: Sequence[Group], run: RunFolder) -> Chunks[list[Score]]:
         """Yield the scores of the reward that `load` returned, in chunks. Progress is saved after each chunk."""
         return map(reward.score, in_chunks(groups, GROUPS_PER_CHUNK))
 
@@ -195,7 +205,7 @@ class Scorer:
         """Score a training step's groups, without saving the scores. What a judge spends is recorded."""
         reward = self.reward  # Loaded even for no groups, which is how a trainer loads it early.
         with self._turn:
-            return list(chain.from_iterable(self.kind.stream(reward, groups, self._run))) if groups else []
+            return list(in_item_order(self.kind.stream(reward, groups, self._run))) if groups else []
 
     def score_all(self, groups: Sequence[Group], label: str = "scoring") -> Sequence[list[Score]]:
         """Score all groups, with progress saved, and stop the run if every response fails.
@@ -205,30 +215,35 @@ class Scorer:
         order = self.kind.order(groups)
         if list(order) != sorted(order):
             label += " by document"
-        saved = self._run.resumable(label, subset(groups, order), self._work, tokens_of)
+        saved = self._run.resumable(label, subset(groups, order), self._work, tokens_of, _may_pass)
         results = Lazy(lambda scores: [Score(**score) for score in scores], subset(saved, np.argsort(order)))
         self._report_problems(saved, label)
         return results
 
     def _report_problems(self, saved: Iterable[list[dict[str, Any]]], label: str) -> None:
         responses, truncated = 0, 0
-        errors: Counter[str] = Counter()
+        errors: list[str | None] = []
         for scores in saved:
             responses += len(scores)
             truncated += sum(score["truncated"] for score in scores)
-            errors.update(score["error"] for score in scores if score["value"] is None)
+            errors += [score["error"] for score in scores if score["value"] is None]
         if errors:
-            commonest = errors.most_common(1)[0][0]
-            message = f"The reward failed on {errors.total()} of {responses} responses: {commonest}"
-            if errors.total() == responses:
+            message = f"The reward failed on {len(errors)} of {responses} responses: {by_cause(errors)}"
+            if len(errors) == responses:
                 self._run.forget(label)
-                raise NothingScored(message)
+                raise (NothingAnswered if any(map(is_servers_fault, errors)) else NothingScored)(message)
             log.warning(message)
+            if passing := sum(map(may_pass, errors)):
+                log.warning("%d of those are a server's faults. Outside a loop, a rerun retries them.", passing)
         if truncated:
             log.warning(
                 "%d of %d responses were scored on shortened text or cut-off judge notes.", truncated, responses
             )
 
-    def _work(self, groups: Sequence[Group]) -> Iterator[list[Any]]:
-        for chunk in self.kind.stream(self.reward, groups, self._run):
-            yield [list(map(vars, scores)) for scores in chunk]
+    def _work(self, groups: Sequence[Group]) -> Iterator[Chunk[Any]]:
+        for chunk in as_chunks(self.kind.stream(self.reward, groups, self._run)):
+            yield Chunk(chunk.start, [list(map(vars, scores)) for scores in chunk.results])
+
+
+def _may_pass(scores: list[dict[str, Any]]) -> bool:
+    return any(may_pass(score["error"]) for score in scores)

@@ -40,6 +40,12 @@ class ReplyCache:
     def put(self, key: str, value: Any) -> None:
         self._execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", key, orjson.dumps(value).decode())
 
+    def replace(self, key: str, value: Any) -> None:
+        self._execute("INSERT OR REPLACE INTO replies VALUES (?, ?)", key, orjson.dumps(value).decode())
+
+    def is_empty(self) -> bool:
+        return not self._execute("SELECT 1 FROM replies LIMIT 1")
+
     def delete(self, key: str) -> None:
         self._execute("DELETE FROM replies WHERE key = ?", key)
 

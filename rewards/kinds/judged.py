@@ -8,9 +8,10 @@ from typing import Any
 
 from ...core.files import json_line
 from ...core.run_folder import RunFolder
+from ...core.saved_work import Chunk, in_item_order
 from ...data.records import Group
 from ...data.turns import as_text
-from ...llm.background import in_order, together
+from ...llm.background import as_completed, together
 from ...llm.judges import Judge, JudgeConfig
 from ...llm.spending import Forecast
 from ...llm.verdicts import tagged
@@ -37,8 +38,8 @@ class JudgedRewardConfig(RewardKind):
     def load(self) -> "JudgedReward":
         return JudgedReward(self.judge.load(), self.score_group)
 
-    def stream(self, reward: "JudgedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        return ([scores] for scores in reward.judge.while_answering(reward.stream(groups), _errors, run))
+    def stream(self, reward: "JudgedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Score]]]:
+        return reward.judge.while_answering(reward.stream(groups), _errors, run)
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         return {"reward.judge": self.judge.forecast(groups, self.score_group)}
@@ -50,10 +51,10 @@ class JudgedReward:
     score_group: Callable[[Judge, Group], Any]
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        return list(self.stream(groups))
+        return list(in_item_order(self.stream(groups)))
 
-    def stream(self, groups: Iterable[Group]) -> Generator[list[Score]]:
-        return in_order(lambda group: self.score_group(self.judge, group), groups, self.judge.config.window)
+    def stream(self, groups: Iterable[Group]) -> Generator[Chunk[list[Score]]]:
+        return as_completed(lambda group: self.score_group(self.judge, group), groups, self.judge.config.window)
 
 
 def _errors(scores: list[Score]) -> list[str | None]:

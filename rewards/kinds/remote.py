@@ -1,22 +1,36 @@
 """`reward=http`: a reward that `prefloop serve` or vLLM serves."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
+from pyreqwest.response import Response as HttpResponse
 
 from ...core.config import OPERATIONAL
-from ...core.errors import MissingKeyError, UserError
+from ...core.errors import MissingKeyError, RunError, UserError
 from ...core.run_folder import RunFolder
+from ...core.saved_work import Chunk, in_item_order
 from ...data.messages import openai_messages
 from ...data.records import Group
 from ...data.turns import Response, as_messages, without_reasoning
-from ...llm.background import in_order, result_of, together
-from ...llm.server import VARIABLE_NAME, ConnectionConfig, RequestError, Server, unless_failing
+from ...llm.background import as_completed, result_of, together
+from ...llm.failures import BadReply, RequestError, ServerError, unless_failing
+from ...llm.listing import WeightsWatch
+from ...llm.server import VARIABLE_NAME, ConnectionConfig, Server
 from ...models.chat.template import PROBE
 from ..interface import RewardKind, Score
 
 KEY_VARIABLE = "PREFLOOP_API_KEY"
+REWARD_HEADER = "Prefloop-Reward"  # With each reply of `serve`: the fingerprint that /health gives.
+
+
+@dataclass
+class _Expected:
+    """The fingerprint in the run's identity. The reward may load hours after that was read."""
+
+    fingerprint: str | None = field(default=None, compare=False)
 
 
 class HttpRewardConfig(ConnectionConfig, RewardKind):
@@ -31,6 +45,7 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
     """The environment variable that holds the server's key, if it needs one."""
     patience: Annotated[int, OPERATIONAL] = Field(default=20, ge=1)
     """Stop, to be resumed, when this many prompts in a row get no result."""
+    _expected: _Expected = PrivateAttr(default_factory=_Expected)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -48,8 +63,11 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
 
     def identity(self) -> dict[str, Any]:
         """Add the served reward's fingerprint, so that another reward behind the same URL makes another run."""
+        if self.api == "vllm":
+            return super().identity()
         try:
-            return super().identity() | ({"served": self.load().health()["reward"]} if self.api == "prefloop" else {})
+            self._expected.fingerprint = self.load().health()["reward"]
+            return super().identity() | {"served": self._expected.fingerprint}
         except UserError as error:  # Its key is such as `reward.url`, and the caller puts this config's key in front.
             sub_key = (error.key or "").partition(".")[2]
             raise UserError(error.message, key=sub_key or None) from error
@@ -60,22 +78,41 @@ class HttpRewardConfig(ConnectionConfig, RewardKind):
                 raise UserError(f"row {with_tools.id} has `tools`, which are not sent to vLLM", key="reward.api")
             if error := self.load().score([PROBE])[0][0].error:
                 raise UserError(str(error), key="reward.url")
-        elif not self.load().health()["authorised"]:
+            return
+        health = self.load().health()
+        if not health["authorised"]:
             raise UserError(f"the server wants its key in {self.api_key_env}", key="reward.url")
+        self._expected.fingerprint = self._expected.fingerprint or health["reward"]  # A rank is given its identity.
 
     def load(self) -> "HttpReward":
-        return HttpReward(self)
+        return HttpReward(self, self._expected.fingerprint)
 
-    def stream(self, reward: "HttpReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        results = unless_failing(reward.stream(groups), _errors, self.patience, "reward")
-        return ([scores] for scores in results)
+    def stream(self, reward: "HttpReward", groups: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Score]]]:
+        return unless_failing(reward.stream(groups), _errors, self.patience, "reward")
 
 
 class HttpReward:
-    def __init__(self, config: HttpRewardConfig) -> None:
-        self._config = config
+    """`fingerprint` is that of the reward that `prefloop serve` must have; by default that of its first reply."""
+
+    def __init__(self, config: HttpRewardConfig, fingerprint: str | None = None) -> None:
+        self._config, self._fingerprint = config, fingerprint
         root = str(config.url).rstrip("/").removesuffix("/v1").removesuffix("/score").removesuffix("/classify")
-        self._server = Server(config.model_copy(update={"url": root}), config.model or "", "reward")
+        self._server = Server(config.model_copy(update={"url": root}), config.model or "", "reward", self._same_reward)
+        self._watch = WeightsWatch(self._server, config.model or "", "reward", "/v1/models")
+
+    def _same_reward(self, response: HttpResponse) -> None:
+        served = response.get_header(REWARD_HEADER)
+        self._fingerprint = self._fingerprint or served
+        if served and served != self._fingerprint:
+            raise self._another_reward()
+
+    async def _same_weights(self) -> None:
+        if (await self._watch.listing(any_weights=True)).weights not in ("", self._watch.weights):
+            raise self._another_reward()
+
+    def _another_reward(self) -> RunError:
+        advice = "Serve the earlier one, and the same command goes on"
+        return RunError(f"{self._config.url} now serves another reward than this run's. {advice}", key="reward.url")
 
     def health(self) -> dict[str, Any]:
         reply = result_of(self._server.get("/health"))
@@ -86,38 +123,44 @@ class HttpReward:
         return reply
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        return list(self.stream(groups))
+        return list(in_item_order(self.stream(groups)))
 
-    def stream(self, groups: Iterable[Group]) -> Generator[list[Score]]:
-        return in_order(self._score, groups, 2 * self._config.concurrency)
+    def stream(self, groups: Iterable[Group]) -> Generator[Chunk[list[Score]]]:
+        return as_completed(self._score, groups, 2 * self._config.concurrency)
 
     async def _score(self, group: Group) -> list[Score]:
         try:
             if self._config.api == "vllm":
-                return await together(self._classify(group, response) for response in group.responses)
-            reply = await self._post("/score", group.with_responses(group.responses).to_row())
-            columns = zip(group.responses, reply["scores"], reply["errors"], reply["details"], strict=True)
-            return [Score(value, error, reply["truncated"], detail) for _, value, error, detail in columns]
+                await self._same_weights()
+                scores = await together(self._classify(group, response) for response in group.responses)
+                await self._same_weights()  # A restarted server may have answered.
+                return scores
+            row = group.with_responses(group.responses).to_row()
+            return await self._post("/score", row, partial(_scores_in, group))
         except RequestError as error:
             return [Score(None, str(error))] * len(group.responses)
-        except (LookupError, TypeError, ValueError):
-            return [Score(None, "the server's reply does not hold a score for each response")] * len(group.responses)
 
     async def _classify(self, group: Group, response: Response) -> Score:
         shown = response if self._config.reasoning else without_reasoning(response)
         messages = openai_messages([*group.prompt, *as_messages(shown)])
         # With its activation, vLLM would return a sigmoid, in which large scores tie.
-        logits = (await self._post("/classify", {"messages": messages, "use_activation": False}))["data"][0]["probs"]
+        logits = await self._post("/classify", {"messages": messages, "use_activation": False}, _logits_in)
         if len(logits) != 1:
-            raise UserError(
+            raise ServerError(
                 f"{self._config.model} has {len(logits)} labels, and a reward model has one", key="reward.model"
             )
-        return Score.of(float(logits[0]))
+        return Score.of(logits[0])
 
-    async def _post(self, route: str, fields: dict[str, Any]) -> Any:
+    async def _post(self, route: str, fields: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        def checked(reply: Any) -> Any:
+            try:
+                return read(reply)
+            except (LookupError, TypeError, ValueError) as error:
+                raise BadReply("does not hold a score for each response") from error
+
         async def attempt() -> Any:
             try:
-                return await self._server.post(route, fields)
+                return await self._server.post(route, fields, checked)
             except RequestError as error:  # Raised in a worker, it would fail every waiting request.
                 return error
 
@@ -125,6 +168,15 @@ class HttpReward:
         if isinstance(reply, RequestError):
             raise reply
         return reply
+
+
+def _scores_in(group: Group, reply: Any) -> list[Score]:
+    columns = zip(group.responses, reply["scores"], reply["errors"], reply["details"], strict=True)
+    return [Score(value, error, reply["truncated"], detail) for _, value, error, detail in columns]
+
+
+def _logits_in(reply: Any) -> list[float]:
+    return list(map(float, reply["data"][0]["probs"]))
 
 
 def _errors(scores: list[Score]) -> list[str | None]:

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -11,14 +14,17 @@ from pydantic import Field
 
 from ...core.caching.cache import ReplyCache, cache_key
 from ...core.context import thread_pool
-from ...core.errors import RunError
+from ...core.errors import RunError, UserError
+from ...core.files import read_json
 from ...core.store import in_chunks
 from ...data.text.segmentation import chunks
 from ...llm.background import result_of, together
-from ...llm.server import RequestError, Server, ServerConfig
+from ...llm.endpoint import before_sampling
+from ...llm.failures import BadReply, RequestError
+from ...llm.server import Server, ServerConfig
 from ...models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
 from ...models.loading.hub import is_trusted
-from ...models.loading.locations import OptionalModelName, local_or_served, locate
+from ...models.loading.locations import OptionalModelName, local_or_served, locate, model_file
 from ...models.loading.placement import default_device
 from .lexical import Bm25
 
@@ -27,8 +33,10 @@ log = logging.getLogger(__name__)
 DOCUMENTS_KEPT = 64
 MANY_ROWS = 100
 TEXTS_PER_REQUEST = 32  # The most that text-embeddings-inference takes by default.
+HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 T = TypeVar("T")
+Role = Literal["query", "document"]
 
 
 class RetrieverConfig(ServerConfig):
@@ -42,6 +50,8 @@ class RetrieverConfig(ServerConfig):
     """Tokens in one chunk of evidence, at most."""
     top_k: int = Field(default=5, ge=1)
     """Chunks that are shown for each statement."""
+    prompts: dict[Role, str] = {}
+    """Text to put before each `query` or `document`; by default the model's own."""
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | local_or_served(self.model, self.url)
@@ -60,9 +70,13 @@ class RetrieverConfig(ServerConfig):
         if self.search == "lexical":
             return
         if self.url:
-            result_of(Retriever(self, key).embed(["Hello"], "query"))
+            before_sampling(partial(self._probe, key))
         elif rows >= MANY_ROWS and default_device().type == "cpu":
             log.warning("Embedding on a CPU takes seconds a document. %s.url or %s.search=lexical is faster.", key, key)
+
+    def _probe(self, key: str, may_be_down: bool) -> None:
+        if not may_be_down:
+            result_of(Retriever(self, key).embed(["Hello"], "query"))
 
 
 class Retriever:
@@ -75,30 +89,45 @@ class Retriever:
         self.document = lru_cache(DOCUMENTS_KEPT)(lambda text: Document(text, self))
         self._server = Server(config, config.model, key) if config.url else None
         self._thread, self._device = thread_pool(1), default_device()  # Each thread has its own current GPU.
+        self._served_prompts: dict[str, str] | None = None
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
-    async def embed(self, texts: Sequence[str], role: Literal["query", "document"]) -> np.ndarray:
+    async def embed(self, texts: Sequence[str], role: Role) -> np.ndarray:
         """Embed the texts as unit vectors: [texts, width]."""
         if self._server:
+            prompt = await self._served_prompt(self._server, role)
+            texts = [prompt + text for text in texts]
             parts = await together(self._request(self._server, part) for part in in_chunks(texts, TEXTS_PER_REQUEST))
             vectors = np.concatenate(parts)
         else:
-            vectors = await self.compute(
-                lambda: getattr(self._model, f"encode_{role}")(list(texts), show_progress_bar=False)
-            )
+            options = {"prompt": self.config.prompts.get(role), "show_progress_bar": False}
+            vectors = await self.compute(lambda: getattr(self._model, f"encode_{role}")(list(texts), **options))
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
+    async def _served_prompt(self, server: Server, role: Role) -> str:
+        """What sentence-transformers would put before each text, which a server leaves to its client."""
+        if role in self.config.prompts:
+            return self.config.prompts[role]
+        if self._served_prompts is None:
+            root = (await server.models()).get(self.config.model, {}).get("root")
+            names = [str(name) for name in (root, self.config.model, self.config.tokenizer) if name]
+            self._served_prompts = await self.compute(_saved_prompts, names)
+        return self._served_prompts.get(role) or ""
+
     async def _request(self, server: Server, texts: Sequence[str]) -> np.ndarray:
+        def read(reply: Any) -> np.ndarray:
+            try:
+                vectors = {item["index"]: item["embedding"] for item in reply["data"]}
+                return np.array([vectors[index] for index in range(len(texts))], dtype=np.float32)
+            except (LookupError, TypeError, ValueError) as error:
+                raise BadReply("does not hold an embedding for each text") from error
+
         try:
-            reply = await server.workers.submit(lambda: server.post("/embeddings", {"input": list(texts)}))
-            vectors = {item["index"]: item["embedding"] for item in reply["data"]}
-            return np.array([vectors[index] for index in range(len(texts))], dtype=np.float32)
+            return await server.workers.submit(lambda: server.post("/embeddings", {"input": list(texts)}, read))
         except RequestError as error:
             raise RunError(f"{error}. Run the command again to go on", key=f"{self._key}.url") from error
-        except (LookupError, TypeError, ValueError) as error:
-            raise RunError("the reply does not hold an embedding for each text", key=f"{self._key}.url") from error
 
     @cached_property
     def _model(self) -> Any:
@@ -163,6 +192,16 @@ class Document:
     @cached_property
     def _index(self) -> Bm25:
         return Bm25(self._cut(self._retriever.config.chunk_tokens))
+
+
+def _saved_prompts(names: Sequence[str]) -> dict[str, str]:
+    """The prompts of the first of these names that is a sentence-transformers folder or hub id."""
+    for name in names:
+        with suppress(UserError, OSError):  # A server's name for a model need not mean anything here.
+            is_model = Path(name).expanduser().is_dir() or HUB_ID.fullmatch(name)
+            if is_model and (file := model_file(name, "config_sentence_transformers.json")):
+                return read_json(file).get("prompts") or {}
+    return {}
 
 
 def _from_0_to_1(scores: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from ...core.errors import RunError, UserError
 from ...data.readers.recognition import tidy_columns, to_group
 from ...data.records import Group
 from ..interface import join_by_prompt, scores_row
+from ..kinds.remote import REWARD_HEADER
 from . import openrlhf
 from .admission import Admission
 from .batcher import RewardFault, Scores
@@ -128,7 +129,7 @@ class Service:
                 waiting.enter_context(self.metrics.waiting.track_inprogress())
                 async with self.admission.body(request) as body:
                     reply = await _while_connected(request, self._in_turn(answer, body, on_start=waiting.close))
-            response = JSONResponse(reply)
+            response = JSONResponse(reply, headers={REWARD_HEADER: self.fingerprint})
             self.answered += 1
             return response
 

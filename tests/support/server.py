@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from prefloop.llm.endpoint import PROBE_MESSAGES
+
 
 def completion(text, reason="stop", **more):
     choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
@@ -12,20 +14,28 @@ def completion(text, reason="stop", **more):
 
 
 @contextmanager
-def chat_server(script, models=None):
-    """Yields the base URL and the requests. `models` maps the names that it lists to their owners.
+def chat_server(script, models=None, port=0, probes=False):
+    """Yields the base URL and the requests. `models` maps the names that it lists to their owners or entries.
 
     `script(request)` gives a text, (text, finish reason), a whole body, a status, or (status, message, headers).
+    A function that it gives writes the reply itself. Unless `probes`, the question with which a job tests its fields is
+    answered without the script, and is not among the requests.
     """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            listed = [{"id": name, "owned_by": owner} for name, owner in (models or {}).items()]
+            listed = [
+                {"id": name} | ({"owned_by": said} if isinstance(said, str) else said)
+                for name, said in (models or {}).items()
+            ]
             self.send(*(200, {"data": listed}) if models and self.path == "/v1/models" else (404, {}))
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if request.get("messages") == PROBE_MESSAGES and not probes:
+                self.send(200, completion("OK"))
+                return
             requests.append(request | {"authorization": self.headers["Authorization"]})
             match script(request):
                 case int(status):
@@ -38,6 +48,8 @@ def chat_server(script, models=None):
                     self.send(200, completion(text))
                 case text, reason:
                     self.send(200, completion(text, reason))
+                case write:
+                    write(self)
 
         def send(self, status, body, headers=None):
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -57,7 +69,7 @@ def chat_server(script, models=None):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1", requests
