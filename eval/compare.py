@@ -15,12 +15,14 @@ from ..core.errors import RunError, UserError
 from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
+from ..core.saved_work import Chunk
 from ..core.store import Lazy, subset
 from ..data.records import Group, Sample, clusters
 from ..data.sources import DataConfig
 from ..data.text.style_features import style_features
 from ..data.turns import as_text
-from ..llm.background import in_order, together
+from ..llm.background import as_completed, together
+from ..llm.failures import may_pass
 from ..llm.judges import Judge, JudgeConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import tokens_of
@@ -190,7 +192,9 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     # Sampling comes first, so that a policy and the judge are never in memory together.
     responses = {name: policy.respond(plan.prompts, run, f"sampling {name}") for name, policy in plan.policies.items()}
     everything, judge = range(len(plan.prompts)), partial(_stream, config, plan, responses, run)
-    judged = config.judge and run.resumable("judging", everything, judge, lambda row: tokens_of(plan.prompts[row]))
+    judged = config.judge and run.resumable(
+        "judging", everything, judge, lambda row: tokens_of(plan.prompts[row]), _may_pass
+    )
     current_context().engines.end()  # The reward may need the judge's GPUs.
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
     answers = list(_measured(plan, responses, judged, rewards))
@@ -307,16 +311,20 @@ def _values(scores: Iterable[Score]) -> list[float]:
 
 def _stream(
     config: CompareConfig, plan: _Plan, responses: Responses, run: RunFolder, indices: Sequence[int]
-) -> Iterator[list[dict[str, Judgment]]]:
+) -> Iterator[Chunk[dict[str, Judgment]]]:
     """Load the judge, and yield these prompts' judgments one prompt at a time, so that each is saved."""
     assert config.judge is not None
     judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
-    judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
+    judged = as_completed(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
 
     def errors(judgments: dict[str, Judgment]) -> list[str | None]:
         return [judgment.get("error") for judgment in judgments.values()]
 
-    return ([judgments] for judgments in judge.while_answering(judged, errors, run))
+    return judge.while_answering(judged, errors, run)
+
+
+def _may_pass(judgments: dict[str, Judgment]) -> bool:
+    return any(may_pass(found.get("error")) or may_pass(found.get("facts_error")) for found in judgments.values())
 
 
 async def _rating(judge: Judge, task: Task, text: str) -> Rating:

@@ -17,10 +17,11 @@ from ..core.files import digest, write_jsonl
 from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
+from ..core.saved_work import Chunk
 from ..core.store import Lazy
 from ..data.readers.documents import Document, Documents, DocumentsConfig, Unreadable
 from ..data.text.segmentation import chunks
-from ..llm.background import in_order
+from ..llm.background import as_completed
 from ..llm.judges import Judge, JudgeConfig, Question, filler
 from ..llm.spending import TYPICAL_ANSWER_TOKENS, Forecast
 from ..llm.verdicts import Answer, answer_all, tagged, whole_text
@@ -235,12 +236,12 @@ def _select(
     return places, skipped
 
 
-def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[list[list[Row]]]:
-    """Each part's rows in order, one part at a time, for `run.resumable` to save."""
+def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[Chunk[list[Row]]]:
+    """Each part's rows, one part at a time, for `run.resumable` to save."""
     # Unguided, a reply that was cut off is no answer.
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
-    written = in_order(partial(_write, writer, config), parts, config.writer.window)
-    return ([rows] for rows in writer.while_answering(written, lambda rows: [row.get("error") for row in rows], run))
+    written = as_completed(partial(_write, writer, config), parts, config.writer.window)
+    return writer.while_answering(written, lambda rows: [row.get("error") for row in rows], run)
 
 
 async def _write(writer: Judge, config: QuestionsConfig, part: Part) -> list[Row]:

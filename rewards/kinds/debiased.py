@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from ...core.errors import UserError
 from ...core.progress import progress
 from ...core.run_folder import RunFolder
+from ...core.saved_work import Chunk, as_chunks
 from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
@@ -63,11 +64,11 @@ class DebiasedRewardConfig(RewardKind, Generic[Base]):
     def order(self, groups: Sequence[Group]) -> Sequence[int]:
         return self.base.order(groups)
 
-    def stream(self, reward: "DebiasedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        rest = iter(groups)
+    def stream(self, reward: "DebiasedReward", groups: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Score]]]:
         with reward_at("reward.base"):
-            for chunk in self.base.stream(reward.base, groups, run):
-                yield [reward.corrected(next(rest), scores) for scores in chunk]
+            for chunk in as_chunks(self.base.stream(reward.base, groups, run)):
+                scored = enumerate(chunk.results, chunk.start)
+                yield Chunk(chunk.start, [reward.corrected(groups[index], scores) for index, scores in scored])
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         uses = {"": groups} | ({" (to measure its bias)": self.data.read()} if self.data else {})

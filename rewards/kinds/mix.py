@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from ...core.errors import MissingKeyError, UserError
 from ...core.run_folder import RunFolder
+from ...core.saved_work import Chunk, as_chunks
 from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
@@ -69,16 +70,21 @@ class MixRewardConfig(RewardKind, Generic[Part]):
         orders = (part.order(groups) for part in self.used.values())
         return next((order for order in orders if not isinstance(order, range)), range(len(groups)))
 
-    def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
-        def part_scores(name: str) -> Generator[list[Score]]:
+    def stream(self, reward: "MixReward", groups: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Score]]]:
+        def part_scores(name: str) -> Generator[tuple[int, list[Score]]]:
             with reward_at(f"reward.parts.{name}"):
-                for chunk in self.parts[name].stream(reward.parts[name], groups, run):
-                    yield from chunk
+                for chunk in as_chunks(self.parts[name].stream(reward.parts[name], groups, run)):
+                    yield from enumerate(chunk.results, chunk.start)
 
+        unfinished: dict[int, dict[str, list[Score]]] = {}  # Each part scores the groups in an order of its own.
         with ExitStack() as stack:  # When one part stops the run, the others must stop asking.
             streams = [stack.enter_context(closing(part_scores(name))) for name in reward.parts]
-            for by_part in zip(*streams, strict=True):
-                yield [reward.combined(by_part)]
+            for next_of_each in zip(*streams, strict=True):
+                for name, (index, scores) in zip(reward.parts, next_of_each, strict=True):
+                    unfinished.setdefault(index, {})[name] = scores
+                    if len(unfinished[index]) == len(reward.parts):
+                        by_part = unfinished.pop(index)
+                        yield Chunk(index, [reward.combined([by_part[part] for part in reward.parts])])
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
         uses = {"": groups} | ({" (to normalise)": self.data.read()} if self.data else {})

@@ -11,10 +11,11 @@ from pydantic import Field, model_validator
 from ...core.config import Config, Fingerprint
 from ...core.errors import UserError
 from ...core.run_folder import RunFolder
+from ...core.saved_work import Chunk, in_item_order
 from ...core.store import Lazy
 from ...data.records import Group
 from ...data.turns import as_text
-from ...llm.background import in_order, together
+from ...llm.background import batches_as_completed, together
 from ...llm.judges import Judge, JudgeConfig
 from ...llm.spending import Forecast
 from ..interface import RewardKind, Score
@@ -79,7 +80,7 @@ class LongRewardConfig(RewardKind):
             sort_keys.append((document_start, prompt_start))
         return sorted(range(len(groups)), key=sort_keys.__getitem__)
 
-    def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[list[list[Score]]]:
+    def stream(self, reward: "LongReward", groups: Sequence[Group], run: RunFolder) -> Iterator[Chunk[list[Score]]]:
         return reward.judge.while_answering(reward.stream(groups), _errors, run)
 
     def forecast(self, groups: Sequence[Group]) -> dict[str, Forecast]:
@@ -107,12 +108,14 @@ class LongReward:
         }
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
-        return [scores for chunk in self.stream(groups) for scores in chunk]
+        return list(in_item_order(self.stream(groups)))
 
-    def stream(self, groups: Iterable[Group]) -> Generator[list[list[Score]]]:
+    def stream(self, groups: Iterable[Group]) -> Generator[Chunk[list[Score]]]:
         """The scores of each run of groups that have the same prompt."""
         prompts = (list(rows) for _, rows in groupby(groups, _document_and_query))
-        return in_order(self.score_prompt, prompts, self._window, lambda rows: sum(len(g.responses) for g in rows))
+        return batches_as_completed(
+            self.score_prompt, prompts, self._window, lambda rows: sum(len(g.responses) for g in rows)
+        )
 
     async def score_prompt(self, groups: Sequence[Group]) -> list[list[Score]]:
         text, query = _document_and_query(groups[0])
@@ -142,9 +145,9 @@ class LongReward:
         return Score(value, None, any(rating.truncated for rating in ratings.values()), detail)
 
 
-def _errors(groups: list[list[Score]]) -> list[str | None]:
+def _errors(scores: list[Score]) -> list[str | None]:
     """The errors that count against the judge's `patience`. A response without statements is not its fault."""
-    return [None if score.error == NO_STATEMENT else score.error for scores in groups for score in scores]
+    return [None if score.error == NO_STATEMENT else score.error for score in scores]
 
 
 def _document_and_query(group: Group) -> tuple[str, str]:
