@@ -71,6 +71,8 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
     if dry_run:
         with bad_rows.handled(config.on_bad_row), remote_code(config.trust_remote_code), disk_cache.read_only():
             return Result(job.name, run.path, _dry_run(job, config))
+    if ranks.is_first():  # Not for a loop's stage, whose new results would set aside all that was trained on them.
+        run.reopen_for_retries(job.name, identity)
     return run_in(config, identity, run)
 
 
@@ -176,7 +178,8 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
         gpu_memory.release()
     function = _with_evaluations(job.function, config) if is_training(config) else job.function
     training = config.in_force(run) if is_training(config) else nullcontext()
-    with changed_context(started=run.started()), training, _ending_engines(config, run):
+    checks = None if config.trains else []
+    with changed_context(started=run.started(), before_sampling=checks), training, _ending_engines(config, run):
         if not ranks.is_first():
             function(config, run)
             return
