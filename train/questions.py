@@ -17,10 +17,11 @@ from ..core.files import digest, read_jsonl, write_jsonl
 from ..core.job import Job
 from ..core.progress import progress
 from ..core.run_folder import RunFolder
+from ..core.saved_work import Chunk
 from ..core.store import Lazy
 from ..data.readers.conversion import WORD_AND_HTML
 from ..data.readers.documents import Document, Documents, DocumentsConfig, Unreadable
-from ..llm.background import in_order
+from ..llm.background import as_completed
 from ..llm.judges import Judge, JudgeConfig
 from ..llm.spending import Forecast
 from ..models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer
@@ -240,12 +241,12 @@ def _select(
     return places, skipped
 
 
-def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[list[list[Row]]]:
-    """Each part's rows in order, one part at a time, for `run.resumable` to save."""
+def _write_all(config: QuestionsConfig, run: RunFolder, parts: Sequence[Part]) -> Iterator[Chunk[list[Row]]]:
+    """Each part's rows, one part at a time, for `run.resumable` to save."""
     # Unguided, a reply that was cut off is no answer.
     writer = config.writer.model_copy(update={"guided": False}).load("writer")
-    written = in_order(partial(write_questions, writer, config, config.seed), parts, config.writer.window)
-    return ([rows] for rows in writer.while_answering(written, _failures, run))
+    written = as_completed(partial(write_questions, writer, config, config.seed), parts, config.writer.window)
+    return writer.while_answering(written, _failures, run)
 
 
 def _failures(rows: list[Row]) -> list[str | None]:
