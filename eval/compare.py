@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from ..core import ranks
 from ..core.config import Fingerprint, PaidJobConfig, QuantizationConfig
 from ..core.context import current_context
-from ..core.errors import RunError, UserError
+from ..core.errors import InvalidKeyError, RunError, UserError
 from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
@@ -29,6 +29,8 @@ from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig
 from ..models.sampling.generation import SamplingConfig
 from ..rewards.interface import Score, Scorer
+from ..rewards.kinds.grounded import GroundedReward
+from ..rewards.longreward.checker import CheckerConfig, ModelChecker
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
 from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.registry import RewardConfig
@@ -78,6 +80,8 @@ class CompareConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
     """Scores the answers, and decides the win rates in place of the ratings or F1."""
     facts: bool = True
     """Have the judge measure the share of each answer's facts that the document supports."""
+    checker: CheckerConfig | None = None
+    """Measures that share in place of the judge, sentence by sentence. checker={} takes the default model."""
     retriever: RetrieverConfig = RetrieverConfig()
     tasks: list[str] | None = None
     """Use only the rows whose `dataset` is one of these, or `longbench_chat`."""
@@ -87,8 +91,18 @@ class CompareConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
     max_length: int | None = Field(default=None, ge=16)
     """Token limit of a prompt with one response; by default each policy's window."""
 
+    @model_validator(mode="after")
+    def _checker_has_effect(self) -> Self:
+        if self.checker and not self.facts:
+            raise InvalidKeyError("has no effect with facts=false", key="checker")
+        return self
+
+    @property
+    def judge_checks_facts(self) -> bool:
+        return bool(self.judge) and self.facts and not self.checker
+
     def identity(self) -> dict[str, Any]:
-        unused = {} if self.judge and self.facts else {"retriever": None}
+        unused = {} if self.judge_checks_facts or self.checker else {"retriever": None}
         return PaidJobConfig.identity(self.model_copy(update=unused))
 
 
@@ -98,7 +112,7 @@ class _Plan:
     def __init__(self, config: CompareConfig) -> None:
         self._config, rows = config, config.data.read()
         examples = read_examples(config.few_shots) if config.few_shots else ()
-        tasks = [Task.of(row, examples, bool(config.judge or not config.reward)) for row in rows]
+        tasks = [Task.of(row, examples, bool(config.judge or not (config.reward or config.checker))) for row in rows]
         if absent := set(config.tasks or ()) - {task.name for task in tasks}:
             raise UserError(f"`data` has no rows of {', '.join(sorted(absent))}", key="tasks")
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
@@ -148,9 +162,7 @@ class _Plan:
         self, responses: Responses, retriever: Retriever | None, judge: Judge, index: int
     ) -> dict[str, Judgment]:
         """What the judge makes of each distinct answer to one prompt, by its text."""
-        task = self.tasks[index]
-        samples = [sample for by_prompt in responses.values() for sample in _answers(by_prompt[index])]
-        texts = list(dict.fromkeys(map(_text, samples)))
+        task, texts = self.tasks[index], _distinct_texts(responses, index)
         asked: list[Awaitable[list[Any]]] = [together(_rating(judge, task, text) for text in texts)]
         if retriever:
             asked.append(self._facts(judge, retriever, self.prompts[index], task, texts))
@@ -180,8 +192,10 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     plan = _Plan(config)
     if config.judge:
         config.judge.check("judge")
-        if config.facts:
-            config.retriever.check("retriever", len(plan.prompts))
+    if config.checker:
+        config.checker.support_label("checker")
+    if config.judge_checks_facts or config.checker:
+        config.retriever.check("retriever", len(plan.prompts))
     if config.reward:
         config.reward.check(plan.prompts)
     for policy in plan.policies.values():
@@ -193,7 +207,11 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     judged = config.judge and run.resumable("judging", everything, judge, lambda row: tokens_of(plan.prompts[row]))
     current_context().engines.end()  # The reward may need the judge's GPUs.
     rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
-    answers = list(_measured(plan, responses, judged, rewards))
+    checking = partial(_checked, config, plan, responses)
+    checked = config.checker and run.resumable(
+        "checking", everything, checking, lambda row: tokens_of(plan.prompts[row])
+    )
+    answers = list(_measured(plan, responses, [results for results in (judged, checked) if results], rewards))
     if judged and all(answer.get("rating") is None for answer in answers):
         run.forget("judging")
         cause = answers[0].get("error") if answers else "there is none"
@@ -213,7 +231,7 @@ def forecast(config: CompareConfig) -> dict[str, Any]:
         responses[name], spent_on_sampling = policy.rehearse(plan.prompts, plan.limited, variant)
         spent |= spent_on_sampling
     if config.judge:
-        retriever = Retriever(config.retriever.for_rehearsal()) if config.facts else None
+        retriever = Retriever(config.retriever.for_rehearsal()) if config.judge_checks_facts else None
         spent["judge"] = config.judge.forecast(range(len(plan.prompts)), partial(plan.judged, responses, retriever))
     return spent | (config.reward.forecast(plan.matches(responses)[1]) if config.reward else {})
 
@@ -234,15 +252,17 @@ def findings(summary: CompareSummary) -> Findings:
 
 
 def _measured(
-    plan: _Plan, responses: Responses, judged: Sequence[dict[str, Judgment]] | None, rewards: dict[SampleKey, Rewarded]
+    plan: _Plan, responses: Responses, judged: list[Sequence[dict[str, Judgment]]], rewards: dict[SampleKey, Rewarded]
 ) -> Iterator[Answer]:
     """Join each answer with its overlap with the references, its style, its judgment and its reward."""
     for row, task in enumerate(plan.tasks):
-        prompt, judgments = plan.prompts[row], judged[row] if judged else {}
+        prompt, judgments = plan.prompts[row], [results[row] for results in judged]
         for name, by_prompt in responses.items():
             for place, sample in enumerate(_answers(by_prompt[row])):
                 text = _text(sample)
-                judgment: Judgment = judgments[text] if judged else {}
+                judgment: Judgment = {}
+                for by_text in judgments:
+                    judgment.update(by_text[text])
                 rewarded: Rewarded = rewards.get((row, name, place), {})
                 yield {
                     "policy": name,
@@ -310,13 +330,39 @@ def _stream(
 ) -> Iterator[list[dict[str, Judgment]]]:
     """Load the judge, and yield these prompts' judgments one prompt at a time, so that each is saved."""
     assert config.judge is not None
-    judge, retriever = config.judge.load("judge"), Retriever(config.retriever, "retriever") if config.facts else None
+    judge = config.judge.load("judge")
+    retriever = Retriever(config.retriever, "retriever") if config.judge_checks_facts else None
     judged = in_order(partial(plan.judged, responses, retriever, judge), indices, config.judge.window)
 
     def errors(judgments: dict[str, Judgment]) -> list[str | None]:
         return [judgment.get("error") for judgment in judgments.values()]
 
     return ([judgments] for judgments in judge.while_answering(judged, errors, run))
+
+
+def _checked(
+    config: CompareConfig, plan: _Plan, responses: Responses, indices: Sequence[int]
+) -> Iterator[list[dict[str, Judgment]]]:
+    """Load the checker, and yield the `Facts` of each of these prompts' answers, by their text."""
+    assert config.checker is not None
+    retriever = Retriever(config.retriever, "retriever")
+    reward = GroundedReward(ModelChecker(config.checker, retriever, "checker"), retriever)
+    for index in indices:
+        texts = _distinct_texts(responses, index)
+        (scores,) = reward.score([plan.prompts[index].with_responses(texts)])
+        yield [dict(zip(texts, map(_checked_facts, scores), strict=True))]
+
+
+def _checked_facts(score: Score) -> Judgment:
+    if score.value is None:
+        return {"supported": None, "statements": None, "facts_error": score.error}
+    statements = len(score.detail["statements"])
+    return {"supported": 100 * score.value if statements else None, "statements": statements}
+
+
+def _distinct_texts(responses: Responses, index: int) -> list[str]:
+    samples = (sample for by_prompt in responses.values() for sample in _answers(by_prompt[index]))
+    return list(dict.fromkeys(map(_text, samples)))
 
 
 async def _rating(judge: Judge, task: Task, text: str) -> Rating:

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from random import Random
 
-from ..data.text.segmentation import sentences, words
+from ..data.text.segmentation import claims, is_claim, sentences, words
 
 # The dimension that should notice each fault.
 FAULTS = {
@@ -55,11 +55,11 @@ def changed_fact(answer: str, document: str, random: Random) -> str | None:
 def invented_source(answer: str, document: str, random: Random) -> str | None:
     """Make one sentence cite a year and a name that the document has not. This suits any script and any subject."""
     pieces = sentences(answer)
-    claims = [index for index, sentence in enumerate(pieces) if _is_claim(sentence)]
+    places = [index for index, sentence in enumerate(pieces) if is_claim(sentence)]
     name = next((name for name in NAMES["LATIN"] if name not in document), None)
-    if not claims or not name:
+    if not places or not name:
         return None
-    place = random.choice(claims)
+    place = random.choice(places)
     claim = pieces[place].rstrip().rstrip(".!。！")
     pieces[place] = f"{claim} ({name}, {random.randint(1950, 1999)}){pieces[place][len(claim) :]}"
     return "".join(pieces)
@@ -68,22 +68,16 @@ def invented_source(answer: str, document: str, random: Random) -> str | None:
 def half_removed(answer: str) -> str | None:
     """The answer up to the middle of its claims."""
     pieces = sentences(answer)
-    claims = [index for index, sentence in enumerate(pieces) if _is_claim(sentence)]
-    return "".join(pieces[: claims[len(claims) // 2 - 1] + 1]).rstrip() if len(claims) > 1 else None
+    places = [index for index, sentence in enumerate(pieces) if is_claim(sentence)]
+    return "".join(pieces[: places[len(places) // 2 - 1] + 1]).rstrip() if len(places) > 1 else None
 
 
 def contradiction(answer: str, random: Random) -> str | None:
     """The answer, and then a denial of one of its sentences."""
-    if not (claims := list(filter(_is_claim, sentences(answer)))):
+    if not (stated := claims(answer)):
         return None
-    claim = re.sub(r"^\s*(?:[-*•]|\d{1,2}[.)])\s+", "", random.choice(claims)).strip()
+    claim = random.choice(stated)
     return f"{answer.rstrip()}\n\n{DENIALS.get(_script(answer), DENIAL)}{claim}"
-
-
-def _is_claim(sentence: str) -> bool:
-    """Whether a sentence states something. A heading does not, nor does what introduces a list."""
-    text = sentence.strip().rstrip("*")
-    return bool(words(text)) and not text.startswith("#") and not text.endswith((":", "："))
 
 
 def _script(text: str) -> str:

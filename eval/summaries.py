@@ -202,12 +202,22 @@ class FaultFigures(TypedDict):
     """By dimension."""
 
 
-class JudgeCheckSummary(TypedDict):
-    rows: int
-    prompts: int
+class TriedReward(TypedDict):
     failures: int
     scored_truncated: int
     faults: dict[str, FaultFigures]
+
+
+class Variant(TriedReward):
+    cost: dict[str, float]
+    """The judge's calls, tokens and price for each answer."""
+
+
+class JudgeCheckSummary(TriedReward):
+    rows: int
+    prompts: int
+    variants: NotRequired[dict[str, Variant]]
+    """With `variants`: each of them, after the `reward` itself."""
     findings: list[str]
 
 

@@ -1,3 +1,3 @@
-# Test a LongReward judge on faults planted in your own answers.
+# Test LongReward's judges, modes and checkers on faults planted in your own answers.
 job: judge_check
 reward: {kind: longreward}

@@ -9,6 +9,7 @@ from .kinds.exact import ExactRewardConfig
 from .kinds.format import FormatRewardConfig
 from .kinds.function import FunctionRewardConfig
 from .kinds.generative import GenrmRewardConfig
+from .kinds.grounded import GroundedRewardConfig
 from .kinds.implicit import ImplicitRewardConfig
 from .kinds.math import MathRewardConfig
 from .kinds.mix import MixRewardConfig
@@ -23,6 +24,7 @@ Single = (
     | ImplicitRewardConfig
     | FunctionRewardConfig
     | LongRewardConfig
+    | GroundedRewardConfig
     | JudgeRewardConfig
     | GenrmRewardConfig
     | HttpRewardConfig

@@ -10,6 +10,7 @@ from icu4py.breakers import SentenceBreaker, WordBreaker
 # ICU would end a sentence at every line break of wrapped text, and after a list item's number.
 WRAPPED_LINE = re.compile(r"\n(?<=[^\n]\n)(?=[a-zà-öø-ÿа-я])")
 ITEM_NUMBER = re.compile(r"^([ \t]*\d{1,3})\.(?= )", re.MULTILINE)
+ITEM_MARK = re.compile(r"^\s*(?:[-*•]|\d{1,2}[.)])\s+")
 # Thai has no full stop. A space ends a sentence or a clause, and also sets off names and numbers, so short runs join.
 THAI_SENTENCE = re.compile(r".{30,}?[\u0e01-\u0e2e\u0e30-\u0e45\u0e47-\u0e4e] +(?=[\u0e01-\u0e44].{14})|.+", re.DOTALL)
 THAI = re.compile(r"[\u0e01-\u0e4e] ")
@@ -30,6 +31,17 @@ def sentences(text: str) -> list[str]:
         else:
             lengths += map(len, THAI_SENTENCE.findall(sentence) if THAI.search(sentence) else [sentence])
     return [text[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+
+
+def is_claim(sentence: str) -> bool:
+    """Whether a sentence states something. A heading does not, nor does what introduces a list."""
+    text = sentence.strip().rstrip("*")
+    return bool(words(text)) and not text.startswith("#") and not text.endswith((":", "："))
+
+
+def claims(text: str) -> list[str]:
+    """The sentences that state something, each without a list item's bullet or number."""
+    return [ITEM_MARK.sub("", sentence).strip() for sentence in sentences(text) if is_claim(sentence)]
 
 
 def chunks(text: str, token_starts: Sequence[int], tokens: int) -> list[str]:

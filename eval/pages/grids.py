@@ -100,7 +100,7 @@ def _layout(summary: Summary) -> _Layout:
     if is_compare(summary):
         return _Layout(_compare, ["policies.*.mean", "policies.*.groups", "policies.*.tasks", "policies.*.languages"])
     if is_judge_check(summary):
-        return _Layout(_faults, ["faults.*.drop"])
+        return _Layout(_faults, ["faults.*.drop", "variants"])
     if is_report(summary):
         return _Layout(_side_by_side, ["measures", "languages", "by", "differences"])
     return _Layout(_training, ["validation.longer", "monitor.start", "monitor.mean", "monitor.change", "benchmarks"])
@@ -200,6 +200,16 @@ def _by_policy(means: dict[str, dict[str, Estimates]], measure: str) -> Cells:
 
 
 def _faults(summary: JudgeCheckSummary) -> Iterator[Grid]:
+    if variants := summary.get("variants"):
+        columns: dict[str, dict[str, Cell]] = {}
+        for name, variant in variants.items():
+            column = columns[name] = {
+                f"{key.replace('_', ' ')} an answer": cost for key, cost in variant["cost"].items()
+            }
+            column["failures"] = variant["failures"]
+            for fault, figures in variant["faults"].items():
+                column |= {f"{fault} noticed": figures["noticed"], f"{fault} reversed": figures["reversed"]}
+        yield Grid("side by side", _transposed(columns))
     drops = {fault: figures["drop"] for fault, figures in summary["faults"].items()}
     yield Grid("by how much each dimension fell", drops)
 

@@ -13,6 +13,7 @@ from ...data.text.segmentation import sentences
 from ...llm.background import together
 from ...llm.judges import VERDICT, Question, Reply, filler
 from ...llm.verdicts import TEMPERATURES, Answer, answer_all, last_verdict
+from .checker import Check, Checker
 from .dimensions import Case, Rating
 from .prompts import labelled, passages
 
@@ -27,8 +28,8 @@ POOL_TRIES = 2
 TYPICAL_LINE_TOKENS = 25
 
 
-async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
-    """Have the judge list each response's statements, and check each against the document's nearest chunks."""
+async def faithfulness(case: Case, pooled: bool, checker: Checker | None) -> list[Rating]:
+    """Have the judge list each response's statements, and it or the checker hold each to the nearest chunks."""
     questions = [
         Question(
             case.prompts.messages("statements", query=case.query, response=response),
@@ -40,6 +41,25 @@ async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
     ]
     lists = await answer_all(case.judge, questions, _statements)
     statements = list(dict.fromkeys(statement for listed in lists for statement in listed.value or ()))
+    checked = await (checker.check(case.document, statements) if checker else _by_judge(case, statements, pooled))
+    checks = dict(zip(statements, checked, strict=True))
+
+    def rating(listed: Answer) -> Rating:
+        if listed.error:
+            return Rating(error=f"statements: {listed.error}", analysis=listed.reply.text)
+        its_checks = [checks[statement] for statement in listed.value]
+        error = next((check.error for check in its_checks if check.error), None)
+        value = 10 * fmean(check.support or 0 for check in its_checks) if its_checks and not error else None
+        detail = {"statements": [check.as_detail() for check in its_checks]}
+        truncated = not listed.reply.finished or any(check.truncated for check in its_checks)
+        return Rating(
+            value, error, detail=detail | ({} if its_checks else {"no_statements": True}), truncated=truncated
+        )
+
+    return list(map(rating, lists))
+
+
+async def _by_judge(case: Case, statements: Sequence[str], pooled: bool) -> list[Check]:
     chunks = await case.document.evidence()
     places = dict(zip(statements, await case.document.nearest(statements), strict=True))
     verdicts = await _check_pooled(case, places, chunks) if pooled else {}
@@ -47,21 +67,11 @@ async def faithfulness(case: Case, pooled: bool) -> list[Rating]:
     questions = [_question(case, "support", statement, places[statement], chunks) for statement in alone]
     verdicts |= zip(alone, await answer_all(case.judge, questions, last_verdict), strict=True)
 
-    def rating(listed: Answer) -> Rating:
-        if listed.error:
-            return Rating(error=f"statements: {listed.error}", analysis=listed.reply.text)
-        answers = [verdicts[statement] for statement in listed.value]
-        error = next((verdict.error for verdict in answers if verdict.error), None)
-        checks = [
-            {"statement": statement, "support": verdict.value, "analysis": verdict.reply.text}
-            | {"evidence": [chunks[place] for place in places[statement]]}
-            for statement, verdict in zip(listed.value, answers, strict=True)
-        ]
-        value = 10 * fmean(verdict.value for verdict in answers) if answers and not error else None
-        detail = {"statements": checks} | ({} if answers else {"no_statements": True})
-        return Rating(value, error, detail=detail, truncated=not listed.reply.finished)
+    def check(statement: str) -> Check:
+        verdict, evidence = verdicts[statement], [chunks[place] for place in places[statement]]
+        return Check(statement, verdict.value, evidence, verdict.error, verdict.reply.text)
 
-    return list(map(rating, lists))
+    return list(map(check, statements))
 
 
 def pools(places: Mapping[str, Sequence[int]]) -> list[list[str]]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from ...core.config import Config, Fingerprint
-from ...core.errors import UserError
+from ...core.errors import InvalidKeyError, UserError
 from ...core.run_folder import RunFolder
 from ...core.store import Lazy
 from ...data.records import Group
@@ -18,6 +18,7 @@ from ...llm.background import in_order, together
 from ...llm.judges import Judge, JudgeConfig
 from ...llm.spending import Forecast
 from ..interface import RewardKind, Score
+from .checker import Checker, CheckerConfig, ModelChecker, PretendChecker
 from .dimensions import Case, Rating, completeness, rate
 from .faithfulness import faithfulness
 from .prompts import BuiltInPrompts, FolderPrompts
@@ -48,6 +49,8 @@ class LongRewardConfig(RewardKind):
     judge: JudgeConfig
     mode: Literal["paper", "fast"] = "paper"
     """`paper` checks each statement by itself. `fast` checks a prompt's statements together, over pooled evidence."""
+    checker: CheckerConfig | None = None
+    """Checks the statements in place of the judge. checker={} takes the default model."""
     weights: Weights = Weights()
     prompts: Annotated[str | None, Fingerprint(lambda folder: FolderPrompts(folder).fingerprint)] = None
     """A folder of prompt files in the layout of LongReward's authors, in place of our rows."""
@@ -55,19 +58,31 @@ class LongRewardConfig(RewardKind):
     extract_tokens: int = Field(default=4096, ge=8)
     """Tokens in each part of the document from which the judge takes notes for completeness."""
 
+    @model_validator(mode="after")
+    def _checker_has_effect(self) -> Self:
+        if self.checker and not self.weights.faithfulness:
+            raise InvalidKeyError("has no effect, since faithfulness has no weight", key="checker")
+        if self.checker and self.mode == "fast":
+            raise InvalidKeyError("`fast` pools the judge's checks, and with `checker` it makes none", key="mode")
+        return self
+
     @property
     def is_served(self) -> bool:
-        return self.judge.is_served
+        return self.judge.is_served and not self.checker
 
     def check(self, groups: Sequence[Group]) -> None:
         for group in groups:
             _document_and_query(group)
         self.judge.check("reward.judge")
+        if self.checker:
+            self.checker.support_label("reward.checker")
         if self.weights.faithfulness:
             self.retriever.check("reward.retriever", len(groups))
 
     def load(self) -> "LongReward":
-        return LongReward(self, self.judge.load("reward.judge"), Retriever(self.retriever))
+        retriever = Retriever(self.retriever)
+        checker = self.checker and ModelChecker(self.checker, retriever, "reward.checker")
+        return LongReward(self, self.judge.load("reward.judge"), retriever, checker)
 
     def order(self, groups: Sequence[Group]) -> Sequence[int]:
         """Put the rows of a document together, and among them those of a query."""
@@ -87,12 +102,18 @@ class LongRewardConfig(RewardKind):
         by_prompt = groupby(self.order(groups), lambda index: _document_and_query(groups[index]))
         prompt_indices = [list(indices) for _, indices in by_prompt]
         prompts = Lazy(lambda indices: [groups[index] for index in indices], prompt_indices)
-        spent = self.judge.forecast(prompts, lambda judge, rows: LongReward(self, judge, retriever).score_prompt(rows))
-        return {"reward.judge": spent}
+        checker = self.checker and PretendChecker()
+
+        def score(judge: Judge, rows: list[Group]) -> Any:
+            return LongReward(self, judge, retriever, checker).score_prompt(rows)
+
+        return {"reward.judge": self.judge.forecast(prompts, score)}
 
 
 class LongReward:
-    def __init__(self, config: LongRewardConfig, judge: Judge, retriever: Retriever) -> None:
+    def __init__(
+        self, config: LongRewardConfig, judge: Judge, retriever: Retriever, checker: Checker | None = None
+    ) -> None:
         self.judge = judge
         self._retriever, self._window = retriever, config.judge.window
         self._prompts = FolderPrompts(config.prompts) if config.prompts else BuiltInPrompts()
@@ -102,7 +123,7 @@ class LongReward:
         self._procedures = {
             "helpfulness": partial(rate, "helpfulness"),
             "logicality": partial(rate, "logicality"),
-            "faithfulness": partial(faithfulness, pooled=pooled),
+            "faithfulness": partial(faithfulness, pooled=pooled, checker=checker),
             "completeness": partial(completeness, part_tokens=config.extract_tokens),
         }
 
