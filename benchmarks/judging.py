@@ -28,6 +28,7 @@ from .judge_server import REPLY_SECONDS
 
 MODES = ("paper", "fast")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_CHECKER = "cross-encoder/nli-MiniLM2-L6-H768"
 CONCURRENCY = 64
 PEER_REQUESTS = 3000
 
@@ -60,6 +61,17 @@ def tokens(options: argparse.Namespace) -> None:
     paper, fast = _supports(scores["paper"]), _supports(scores["fast"])
     moves = Counter("the same" if a == b else "higher" if b > a else "lower" for a, b in zip(paper, fast, strict=True))
     print(f"support of the statements in fast: {dict(moves)}")
+
+
+def checker(options: argparse.Namespace) -> None:
+    """Count the judge's calls with and without a checker. Which model checks does not change their number."""
+    keys = (f"data={options.example / 'sft.jsonl'}", f"samples={options.example / 'sampled_responses.jsonl'}")
+    calls = []
+    for more in ([], [f"reward.checker.model={SMALL_CHECKER}"]):
+        with chat_server(rules.judge) as (url, requests):
+            run("pairs", url, *keys, *options.keys, *more)
+        calls.append(len(requests))
+    print(f"{calls[0]} calls, and {calls[1]} with a checker, which saves {1 - calls[1] / calls[0]:.0%}")
 
 
 def _supports(scored: list[dict[str, Any]]) -> list[float]:
@@ -130,7 +142,7 @@ def _busy_share(url: str) -> tuple[float, list[str]]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (tokens, faults, busy)}
+    cases = {case.__name__: case for case in (tokens, checker, faults, busy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", type=Path, help="the folder data/example of THUDM/LongReward")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
@@ -139,7 +151,9 @@ def main() -> None:
     )
     parser.add_argument("--prompts", type=int, default=300, help="for `busy`")
     parser.add_argument("--repeats", type=int, default=3, help="for `busy`")
-    parser.add_argument("--keys", nargs="*", default=["reward.retriever.search=lexical"], help="for `busy`")
+    parser.add_argument(
+        "--keys", nargs="*", default=["reward.retriever.search=lexical"], help="for `busy` and `checker`"
+    )
     parser.add_argument("--no-peer", action="store_true", help="for `busy`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as tempfile.tempdir:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Protocol
 
 import torch
@@ -82,8 +83,8 @@ class ModelChecker:
 
     async def check(self, document: Document, statements: Sequence[str]) -> list[Check]:
         """A statement's support is the highest that any one of its nearest passages gives it."""
-        chunks, places = await document.evidence(), await document.nearest(statements)
-        passages = [_passages(chunks, its_places) for its_places in places]
+        sentences, places = await document.in_sentences.evidence(), await document.in_sentences.nearest(statements)
+        passages = [_passages(sentences, its_places) for its_places in places]
         pairs = [(passage, text) for text, its in zip(statements, passages, strict=True) for passage in its]
         keys = {pair: cache_key("support", self._identity, *pair) for pair in pairs}
         results = {pair: saved for pair, key in keys.items() if (saved := self._cache.get(key))}
@@ -119,12 +120,13 @@ class ModelChecker:
             return ModelRewardConfig(**keys, micro_batch_tokens=self._config.micro_batch_tokens).load()
 
 
-def _passages(chunks: Sequence[str], places: Sequence[int]) -> list[str]:
-    """Each of these chunks alone, except that neighbours go in twos, since a fact may span the cut between them."""
-    chosen = set(places)
-    spans = [(place, place + 2 if place + 1 in chosen else place + 1) for place in places]
-    kept = [(start, end) for start, end in spans if end - start == 2 or start - 1 not in chosen]
-    return ["".join(chunks[start:end]).strip() for start, end in kept]
+def _passages(sentences: Sequence[str], places: Sequence[int]) -> list[str]:
+    """Each of these sentences alone, neighbours in twos, and all together.
+
+    Entailment models learn from single sentences. In a paragraph they often miss even one that is quoted from it.
+    """
+    spans = [[place] for place in places] + [[a, b] for a, b in pairwise(places) if b == a + 1] + [places]
+    return list(dict.fromkeys(" ".join(sentences[place].strip() for place in span) for span in spans if span))
 
 
 def _probability(log_odds: float) -> float:

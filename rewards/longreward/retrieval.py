@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...core.caching.cache import ReplyCache, cache_key
 from ...core.context import thread_pool
 from ...core.errors import RunError
 from ...core.store import in_chunks
-from ...data.text.segmentation import chunks
+from ...data.text.segmentation import chunks, sentences
 from ...llm.background import result_of, together
 from ...llm.server import RequestError, Server, ServerConfig
 from ...models.chat.tokens import MULTILINGUAL_MODEL, load_tokenizer, token_starts
@@ -122,6 +122,11 @@ class Document:
         self._embeddings: np.ndarray | None = None
         self._embedding = asyncio.Lock()
 
+    @cached_property
+    def in_sentences(self) -> "Document":
+        """The same text, whose evidence is single sentences."""
+        return _Sentences(self._text, self._retriever)
+
     async def chunks(self, tokens: int) -> list[str]:
         return await self._retriever.compute(self._cut, tokens)
 
@@ -163,6 +168,17 @@ class Document:
     @cached_property
     def _index(self) -> Bm25:
         return Bm25(self._cut(self._retriever.config.chunk_tokens))
+
+
+class _Sentences(Document):
+    def _cut(self, tokens: int) -> list[str]:
+        """Cut at each sentence's end, and within a sentence only if it is longer than a chunk."""
+        if tokens not in self._chunks:
+            starts = partial(token_starts, self._retriever.tokenizer)
+            self._chunks[tokens] = [
+                part for text in sentences(self._text) for part in chunks(text, starts(text), tokens)
+            ]
+        return self._chunks[tokens]
 
 
 def _from_0_to_1(scores: np.ndarray) -> np.ndarray:

@@ -53,8 +53,8 @@ def test_claims_leave_out_headings_and_the_marks_of_a_list():
     assert claims(text) == ["It rained.", "他来了。", "她走了。"]
 
 
-def test_neighbouring_chunks_are_read_in_twos():
-    assert _passages("abcdefgh", [0, 2, 3, 4, 7]) == ["a", "cd", "de", "h"]
+def test_sentences_are_read_alone_with_their_neighbours_and_all_together():
+    assert _passages("abcdefgh", [0, 2, 3]) == ["a", "c", "d", "c d", "a c d"]
 
 
 def test_grounded_is_the_mean_support_of_the_distinct_sentences(run, checker, entailment):
@@ -66,7 +66,8 @@ def test_grounded_is_the_mean_support_of_the_distinct_sentences(run, checker, en
     with_document, without = ([row["scores"][0] for row in tiny.read_rows(r.folder / "scores.jsonl")] for r in results)
     first, blue, second = (entailment("The door is red.", text) for text in (FACTS[0], "It is blue.", FACTS[1]))
     assert with_document == pytest.approx([(first + blue) / 2, 0, second], abs=1e-5) and abs(first - blue) > 0.01
-    assert without == pytest.approx([entailment("The door is red. What?", FACTS[1])], abs=1e-5)
+    passages = "The door is red.", "What?", "The door is red. What?"
+    assert without == pytest.approx([max(entailment(passage, FACTS[1]) for passage in passages)], abs=1e-5)
     with tiny.embedded_tokens() as passes:
         run("score", *keys, out="again")
     assert not passes
@@ -75,11 +76,10 @@ def test_grounded_is_the_mean_support_of_the_distinct_sentences(run, checker, en
 def test_a_statement_has_the_support_of_its_best_passage(run, checker, entailment):
     passages = [FACTS[0], "Pears grow in the old orchard by the market road.", FACTS[2]]
     row = {"context": " ".join(passages), "query": "What?", "answer": "A granite lighthouse had storms in winter."}
-    keys = [*grounded(checker), f"reward.retriever.tokenizer={tiny.MINILM}", "reward.retriever.top_k=2"]
-    keys += ["reward.retriever.chunk_tokens=17"]
+    keys = [*grounded(checker), "reward.retriever.top_k=2"]
     result = run("score", "reward=grounded", *keys, data=tiny.write_rows(Path("rows.jsonl"), [row]))
     ((check,),) = (detail["statements"] for detail in tiny.read_rows(result.folder / "scores.jsonl")[0]["details"])
-    supports = {passage: entailment(passage, row["answer"]) for passage in passages[::2]}
+    supports = {passage: entailment(passage, row["answer"]) for passage in [*passages[::2], " ".join(passages[::2])]}
     assert check["evidence"] == [max(supports, key=supports.get)]
     assert check["support"] == pytest.approx(max(supports.values()), abs=1e-5)
 
