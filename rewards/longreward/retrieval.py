@@ -17,7 +17,7 @@ from ...core.context import thread_pool
 from ...core.errors import RunError, UserError
 from ...core.files import read_json
 from ...core.store import in_chunks
-from ...data.text.segmentation import chunks
+from ...data.text.segmentation import chunks, sentences
 from ...llm.background import result_of, together
 from ...llm.endpoint import before_sampling
 from ...llm.failures import BadReply, RequestError
@@ -151,6 +151,11 @@ class Document:
         self._embeddings: np.ndarray | None = None
         self._embedding = asyncio.Lock()
 
+    @cached_property
+    def in_sentences(self) -> "Document":
+        """The same text, whose evidence is single sentences."""
+        return _Sentences(self._text, self._retriever)
+
     async def chunks(self, tokens: int) -> list[str]:
         return await self._retriever.compute(self._cut, tokens)
 
@@ -192,6 +197,17 @@ class Document:
     @cached_property
     def _index(self) -> Bm25:
         return Bm25(self._cut(self._retriever.config.chunk_tokens))
+
+
+class _Sentences(Document):
+    def _cut(self, tokens: int) -> list[str]:
+        """Cut at each sentence's end, and within a sentence only if it is longer than a chunk."""
+        if tokens not in self._chunks:
+            starts = partial(token_starts, self._retriever.tokenizer)
+            self._chunks[tokens] = [
+                part for text in sentences(self._text) for part in chunks(text, starts(text), tokens)
+            ]
+        return self._chunks[tokens]
 
 
 def _saved_prompts(names: Sequence[str]) -> dict[str, str]:
