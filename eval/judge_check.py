@@ -116,11 +116,11 @@ def judge_check(config: JudgeCheckConfig, run: RunFolder) -> JudgeCheckSummary:
     main = tried[MAIN]
     summary: JudgeCheckSummary = {"rows": len(rows), "prompts": len(planted[MAIN][0]), **main, "findings": []}
     if not config.variants:
-        return summary | {"findings": _verdicts(main["faults"])}
+        return {**summary, "findings": _verdicts(main["faults"])}
     variants: dict[str, Variant] = {
         name: {**tried[name], "cost": _cost(reward, planted[key][0])} for key, (name, reward) in config.by_key().items()
     }
-    return summary | {"variants": variants, "findings": [_beside_its_cost(*named) for named in variants.items()]}
+    return {**summary, "variants": variants, "findings": [_beside_its_cost(*named) for named in variants.items()]}
 
 
 def _items(
