@@ -64,10 +64,10 @@ def tokens(options: argparse.Namespace) -> None:
 
 
 def checker(options: argparse.Namespace) -> None:
-    """Count the judge's calls with and without a checker. Which model checks does not change their number."""
+    """Count the judge's calls with and without a checker. Its model and evidence do not change their number."""
     keys = (f"data={options.example / 'sft.jsonl'}", f"samples={options.example / 'sampled_responses.jsonl'}")
     calls = []
-    for more in ([], [f"reward.checker.model={SMALL_CHECKER}"]):
+    for more in ([], [f"reward.checker.model={SMALL_CHECKER}", "reward.retriever.top_k=1"]):
         with chat_server(rules.judge) as (url, requests):
             run("pairs", url, *keys, *options.keys, *more)
         calls.append(len(requests))
