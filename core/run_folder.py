@@ -41,7 +41,7 @@ Item = TypeVar("Item")
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._progress = path, path / "progress"
+        self.path, self.progress_folder = path, path / "progress"
         self.metric_listeners: list[Callable[[dict[str, Any]], None]] = []
 
     def record(self) -> dict[str, Any] | None:
@@ -102,14 +102,16 @@ class RunFolder:
             if contents:
                 raise UserError(f"{self.path} is not empty, and is not a run folder", key="out")
             return False
-        if not has_results(self._progress):
-            contents.discard(self._progress.name)
+        if not has_results(self.progress_folder):
+            contents.discard(self.progress_folder.name)
         finished = record["status"] == "finished"
         if self.holds(job, identity):
             return finished
         if (has_stages and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
             return False
-        has_only_sampled = contents - BOOKKEEPING == {self._progress.name} and holds_only_samples(self._progress)
+        has_only_sampled = contents - BOOKKEEPING == {self.progress_folder.name} and holds_only_samples(
+            self.progress_folder
+        )
         if has_only_sampled and self._samples_alike(job, identity):
             return False
         before, now = self._identity(record) | {"job": record["job"]}, identity | {"job": job}
@@ -127,7 +129,7 @@ class RunFolder:
 
     def reopen_for_retries(self, job: str, identity: dict[str, Any]) -> None:
         """If this run has finished with failures that may have passed since, let it be resumed to try them again."""
-        if has_retries(self._progress) and self.holds(job, identity, finished=True):
+        if has_retries(self.progress_folder) and self.holds(job, identity, finished=True):
             self._update(status="interrupted", has_finished=True)
 
     def served_weights(self, model: str, weights: str) -> str:
@@ -154,7 +156,7 @@ class RunFolder:
             "started": before.get("started", datetime.now().astimezone().isoformat(timespec="seconds")),
             "seconds": before.get("seconds", 0),
         }
-        if self.holds(job, identity) or has_results(self._progress):
+        if self.holds(job, identity) or has_results(self.progress_folder):
             record |= {name: before[name] for name in ("served", "has_finished") if name in before}
         write_json(self.path / "run.json", record)
 
@@ -167,8 +169,8 @@ class RunFolder:
         record = read_json(self.path / "run.json")
         lasting = "finished" if record.get("has_finished") else status
         self._update(status=lasting, seconds=round(record["seconds"] + seconds, 1))
-        if status == "finished" and not has_retries(self._progress):
-            shutil.rmtree(self._progress, ignore_errors=True)
+        if status == "finished" and not has_retries(self.progress_folder):
+            shutil.rmtree(self.progress_folder, ignore_errors=True)
 
     def append(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
         """Add rows to a log. In one of STEP_LOGS, each has its `step`."""
@@ -199,19 +201,19 @@ class RunFolder:
         `work` gets this rank's share, by `cost`, of the items that an earlier start did not finish, and yields their
         results in chunks. A result for which `retry` holds is computed again by the next start, even of a finished run.
         """
-        return SavedWork(self._progress, label, retry).results(items, work, cost)
+        return SavedWork(self.progress_folder, label, retry).results(items, work, cost)
 
     def keep_across_judges(self, label: str, from_other_runs: bool) -> None:
         """Declare that `resumable` saves samples under this label, which a change of judge or reward leaves valid.
 
         `from_other_runs` starts it with those of an unfinished run beside this one that differs in nothing else.
         """
-        samples = SavedWork(self._progress, label)
+        samples = SavedWork(self.progress_folder, label)
         samples.mark_as_samples()
         if not from_other_runs or not ranks.is_first() or samples.files():
             return
         for other in self._others_that_sample_alike():
-            if (theirs := SavedWork(other._progress, label)).files():
+            if (theirs := SavedWork(other.progress_folder, label)).files():
                 with suppress(FileNotFoundError):  # It has finished meanwhile.
                     samples.copy_from(theirs)
                     log.info("%s: taking what %s has saved.", label, other.path)
@@ -222,16 +224,20 @@ class RunFolder:
         for folder in sorted(self.path.absolute().parent.glob("*")) if record else ():
             with suppress(UserError, OSError, ValueError, KeyError):  # Anything may lie beside a run.
                 other = RunFolder(folder)
-                if record and has_results(other._progress) and other._samples_alike(record["job"], record["identity"]):
+                if (
+                    record
+                    and has_results(other.progress_folder)
+                    and other._samples_alike(record["job"], record["identity"])
+                ):
                     yield other
 
     def has_saved(self, label: str) -> bool:
         """Whether `resumable` has saved any result under this label."""
-        return bool(SavedWork(self._progress, label).files())
+        return bool(SavedWork(self.progress_folder, label).files())
 
     def forget(self, label: str) -> None:
         """Discard what `resumable` saved, so that a rerun tries it again. Every rank calls it."""
-        SavedWork(self._progress, label).forget()
+        SavedWork(self.progress_folder, label).forget()
 
 
 def _without_judging(identity: dict[str, Any]) -> dict[str, Any]:

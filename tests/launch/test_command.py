@@ -86,6 +86,7 @@ def test_every_command_in_the_docs_is_valid():
     commands = [shlex.split(line) for line in re.findall(r"^prefloop (.*)", text.replace("\\\n", " "), re.MULTILINE)]
     runnable = [words for words in commands if not any(word[0] == "-" for word in words)]
     assert len(runnable) > 5
+    shutil.copytree(ROOT / "tests/fixtures/v1/longreward/finished", "runs/pairs")  # Some take their `data` from it.
     for words in runnable:
         load_recipe(*words)
 
