@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -122,7 +123,9 @@ class VllmSource:
         make = RolloutMaker(engine.model, None, engine.chat, sampling, engine.config.micro_batch_tokens)
         with engine.inference():
             made = make(prompts, [None] * len(prompts), drawn, logprobs_at(sampling.temperature))
-        return self.gap([rollout for share in ranks.gather(made) for rollouts in share for rollout in rollouts])
+        on_this_rank = list(chain.from_iterable(made))
+        on_all = list(chain.from_iterable(ranks.gather(on_this_rank)))
+        return self.gap(on_all)
 
     def _ask(self) -> None:
         """Send the weights if they have changed, and then the requests that are missing."""
