@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prefloop.core.files import read_jsonl
 from prefloop.core.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE
 from prefloop.eval.pages import plots
-from prefloop.eval.wording import figure, percent
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import Result, run_job
 from prefloop.stats.intervals import Estimate, mean, rate
+from prefloop.stats.wording import figure, percent
 
 READER = "openai-community/gpt2"  # Neither trained nor the reference.
 Rows = list[dict[str, Any]]

@@ -7,10 +7,10 @@ from typing import Any
 
 from prefloop.core.files import read_jsonl, write_jsonl
 from prefloop.data.text.segmentation import sentences, words
-from prefloop.eval.wording import percent
 from prefloop.launch.recipes import load_recipe
 from prefloop.launch.runner import run_job
 from prefloop.stats.intervals import rate
+from prefloop.stats.wording import percent
 
 FAULTS = ("changed_fact", "invented_source")
 

@@ -59,6 +59,8 @@ class Job:
     """What its section of a report says first: what the job does, and how to read its figures."""
     caveats: Callable[[Any], Iterable[tuple[int, str]]] = lambda summary: ()
     """Picks from a summary the counts of its troubles that no other job has, each with the plural that follows it."""
+    conclusions: Callable[[Any], Iterable[str]] = lambda summary: summary.get("findings", ())
+    """Says in a few sentences what a summary comes to, for a loop that concludes with this job."""
 
 
 # Below the package `prefloop`. A module is imported only when its job is asked for, since most need torch.

@@ -19,6 +19,7 @@ from ..core.store import Lazy, stored, subset
 from .formats.schema import Schema
 from .labels import as_pairs, domain_of
 from .readers.completion import completed
+from .readers.lengthening import lengthened
 from .readers.recognition import recognise, to_group
 from .readers.rows import Row, read_rows
 from .records import Group, label_key, one_spelling
@@ -52,9 +53,12 @@ class Source(Config):
     """Take only the rows whose `language` is one of these."""
     weight: float = Field(default=1, gt=0, le=1000)
     """How often each row counts in a mixture: 2 is twice, and 0.25 is a fixed random quarter of the rows."""
+    join_to_words: int | None = Field(default=None, ge=1)
+    """Make long documents of short passages: join each `context` with its neighbours, to at least this many words."""
 
     def rows(self) -> Iterator[Row]:
-        return completed(read_rows(self.path, self.config, self.split, self.revision, self.columns))
+        rows = completed(read_rows(self.path, self.config, self.split, self.revision, self.columns))
+        return lengthened(rows, self.join_to_words) if self.join_to_words else rows
 
     def identity(self) -> dict[str, Any]:
         if STAGE_REFERENCE.fullmatch(self.path):

@@ -1,10 +1,9 @@
 """The `compare` job: policies against a baseline, by reference answers or by a reward."""
 
 import logging
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from functools import partial
-from statistics import fmean
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
@@ -16,8 +15,8 @@ from ..core.files import file_fingerprint, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.saved_work import Chunk
-from ..core.store import Lazy, subset
-from ..data.records import Group, Sample, clusters
+from ..core.store import subset
+from ..data.records import Group, clusters
 from ..data.sources import DataConfig
 from ..data.text.style_features import style_features
 from ..data.turns import as_text
@@ -30,31 +29,33 @@ from ..llm.verdicts import answer_all, last_verdict
 from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig
 from ..models.sampling.generation import SamplingConfig
-from ..rewards.interface import Score, Scorer
-from ..rewards.kinds.grounded import GroundedReward
-from ..rewards.longreward.checker import CheckerConfig, ModelChecker
+from ..rewards.interface import Scorer
+from ..rewards.longreward.checker import CheckerConfig
 from ..rewards.longreward.retrieval import Retriever, RetrieverConfig
-from ..rewards.longreward.reward import NO_STATEMENT, LongReward, LongRewardConfig, Weights
 from ..rewards.registry import RewardConfig
-from .comparing.comparison import BASELINE, BESIDE_BASELINE, MEASURE_NAMES, Comparison
+from .comparing.comparison import BESIDE_BASELINE, MEASURE_NAMES, Comparison
+from .comparing.conclusions import conclusions
+from .comparing.examples import examples
+from .comparing.facts import checked_facts, judged_facts, supported_statements
 from .comparing.long_tasks import CHAT, GROUP_OF, Task, read_examples
-from .comparing.overlap import f1, rouge_l
-from .comparing.records import Answer, Facts, Judgment, Rating, Rewarded, StyleCounts
+from .comparing.overlap import f1, has_answer, is_short, rouge_l
+from .comparing.records import (
+    BASELINE,
+    EXAMPLES_FILE,
+    Answer,
+    Judgment,
+    Rating,
+    Responses,
+    Rewarded,
+    StyleCounts,
+    distinct_texts,
+    without_failures,
+)
+from .comparing.rewarding import SampleKey, matches, rewards
 from .comparing.seen_prompts import seen_by
 from .summaries import CompareSummary, CompareTroubles
 
 log = logging.getLogger(__name__)
-
-FACTS_ONLY = Weights(helpfulness=0, logicality=0, completeness=0)
-Responses = dict[str, Sequence[list[Sample]]]  # By policy, and then by prompt.
-SampleKey = tuple[int, str, int]  # The prompt's number, the policy, and the answer's place among that policy's.
-
-
-class Match(NamedTuple):
-    """A prompt whose answers a reward scores together: one policy's and the baseline's, where each has any."""
-
-    row: int
-    policies: list[str]
 
 
 class GreedySampling(EngineChoice, SamplingConfig):
@@ -85,6 +86,8 @@ class CompareConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
     checker: CheckerConfig | None = None
     """Measures that share in place of the judge, sentence by sentence. checker={} takes the default model."""
     retriever: RetrieverConfig = RetrieverConfig()
+    decided_by: Literal["rating", "f1", "rouge_l", "has_answer", "supported"] | None = None
+    """The measure that decides wins and verdicts; by default the first there is of reward, rating and F1."""
     tasks: list[str] | None = None
     """Use only the rows whose `dataset` is one of these, or `longbench_chat`."""
     few_shots: Annotated[str | None, Fingerprint(file_fingerprint)] = None
@@ -94,14 +97,23 @@ class CompareConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
     """Token limit of a prompt with one response; by default each policy's window."""
 
     @model_validator(mode="after")
-    def _checker_has_effect(self) -> Self:
+    def _keys_fit(self) -> Self:
         if self.checker and not self.facts:
             raise InvalidKeyError("has no effect with facts=false", key="checker")
+        if self.decided_by == "rating" and not self.judge:
+            raise InvalidKeyError("rating needs a `judge`", key="decided_by")
+        if self.decided_by == "supported" and not (self.judge_checks_facts or self.checker):
+            raise InvalidKeyError("supported needs a `checker`, or a `judge` with facts=true", key="decided_by")
         return self
 
     @property
     def judge_checks_facts(self) -> bool:
         return bool(self.judge) and self.facts and not self.checker
+
+    @property
+    def needs_references(self) -> bool:
+        decided_without = self.decided_by == "supported" if self.decided_by else self.reward or self.checker
+        return bool(self.judge or not decided_without)
 
     def identity(self) -> dict[str, Any]:
         unused = {} if self.judge_checks_facts or self.checker else {"retriever": None}
@@ -113,12 +125,15 @@ class _Plan:
 
     def __init__(self, config: CompareConfig) -> None:
         self._config, rows = config, config.data.read()
-        examples = read_examples(config.few_shots) if config.few_shots else ()
-        tasks = [Task.of(row, examples, bool(config.judge or not (config.reward or config.checker))) for row in rows]
+        shots = read_examples(config.few_shots) if config.few_shots else ()
+        tasks = [Task.of(row, shots, config.needs_references) for row in rows]
         if absent := set(config.tasks or ()) - {task.name for task in tasks}:
             raise UserError(f"`data` has no rows of {', '.join(sorted(absent))}", key="tasks")
         kept = [index for index, task in enumerate(tasks) if not config.tasks or task.name in config.tasks]
         self.rows, self.prompts, self.tasks = len(rows), subset(rows, kept), [tasks[index] for index in kept]
+        references = (text for task in self.tasks for text in task.references)
+        if config.decided_by == "has_answer" and not any(map(is_short, references)):
+            raise UserError("has_answer needs short references, such as a name or a date", key="decided_by")
         self.limited = len(kept) < len(rows) or config.data.is_partial
         by_key = {"model": config.model} | {f"policies.{name}": policy for name, policy in config.policies.items()}
         check_distinct(by_key)
@@ -126,21 +141,6 @@ class _Plan:
             name: Policy(key, policy, config.sampling, config, config.max_length, config.seed)
             for name, (key, policy) in zip([BASELINE, *config.policies], by_key.items(), strict=True)
         }
-
-    def matches(self, responses: Responses) -> tuple[list[Match], Sequence[Group]]:
-        """List the matches, and make the group that the reward scores for each."""
-        pairings = [[name, BASELINE] for name in self._config.policies] or [[BASELINE]]
-        matches = []
-        for row in range(len(self.prompts)):
-            for pairing in pairings:
-                if answering := [name for name in pairing if _answers(responses[name][row])]:
-                    matches.append(Match(row, answering))
-
-        def group(match: Match) -> Group:
-            texts = [sample.text for name in match.policies for sample in _answers(responses[name][match.row])]
-            return self.prompts[match.row].with_responses(texts)
-
-        return matches, Lazy(group, matches)
 
     def leaks(self) -> list[str]:
         """Warn of each policy that trained on these prompts, in time to stop the run before it is paid for."""
@@ -164,30 +164,17 @@ class _Plan:
         self, responses: Responses, retriever: Retriever | None, judge: Judge, index: int
     ) -> dict[str, Judgment]:
         """What the judge makes of each distinct answer to one prompt, by its text."""
-        task, texts = self.tasks[index], _distinct_texts(responses, index)
+        task, texts = self.tasks[index], distinct_texts(responses, index)
         asked: list[Awaitable[list[Any]]] = [together(_rating(judge, task, text) for text in texts)]
         if retriever:
-            asked.append(self._facts(judge, retriever, self.prompts[index], task, texts))
+            assert self._config.judge is not None
+            row = self.prompts[index].with_responses(texts)
+            asked.append(judged_facts(self._config.judge, judge, retriever, row, task.query))
         judgments: dict[str, Judgment] = {text: {} for text in texts}
         for ratings_or_facts in await together(asked):
             for text, part in zip(texts, ratings_or_facts, strict=True):
                 judgments[text].update(part)
         return judgments
-
-    async def _facts(self, judge: Judge, retriever: Retriever, row: Group, task: Task, texts: list[str]) -> list[Facts]:
-        """Check each text's statements against the document, as LongReward's faithfulness does."""
-        assert self._config.judge is not None
-        row = row if row.document_and_query() else row.with_document(row.prompt[-1]["content"], task.query)
-        reward = LongReward(LongRewardConfig(judge=self._config.judge, weights=FACTS_ONLY), judge, retriever)
-        (scores,) = await reward.score_prompt([row.with_responses(texts)])
-        facts: list[Facts] = []
-        for score in scores:
-            if score.error in (None, NO_STATEMENT):
-                supported = None if score.value is None else 10 * score.value
-                facts.append({"supported": supported, "statements": len(score.detail["statements"])})
-            else:
-                facts.append({"supported": None, "statements": None, "facts_error": score.error})
-        return facts
 
 
 def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str, Any]:
@@ -210,12 +197,12 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
         "judging", everything, judge, lambda row: tokens_of(plan.prompts[row]), _may_pass
     )
     current_context().engines.end()  # The reward may need the judge's GPUs.
-    rewards = _rewards(Scorer(config.reward, run), plan, responses) if config.reward else {}
-    checking = partial(_checked, config, plan, responses)
-    checked = config.checker and run.resumable(
-        "checking", everything, checking, lambda row: tokens_of(plan.prompts[row])
-    )
-    answers = list(_measured(plan, responses, [results for results in (judged, checked) if results], rewards))
+    rewarded = rewards(Scorer(config.reward, run), plan.prompts, responses) if config.reward else {}
+    judgments = [judged] if judged else []
+    if config.checker:
+        check = partial(checked_facts, config.checker, config.retriever, plan.prompts, responses)
+        judgments.append(run.resumable("checking", everything, check, lambda row: tokens_of(plan.prompts[row])))
+    answers = list(_measured(plan, responses, judgments, rewarded))
     if judged and all(answer.get("rating") is None for answer in answers):
         run.forget("judging")
         cause = answers[0].get("error") if answers else "there is none"
@@ -223,7 +210,8 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     if not ranks.is_first():
         return {}
     write_jsonl(run.path / "items.jsonl", answers)
-    summary = _summarise(plan, answers)
+    write_jsonl(run.path / EXAMPLES_FILE, examples(answers, plan.tasks))
+    summary = _summarise(plan, answers, config.decided_by)
     if note := "; ".join(filter(None, [*warnings, plan.note()])):
         summary["note"] = note
     return summary
@@ -237,12 +225,12 @@ def forecast(config: CompareConfig) -> dict[str, Any]:
     if config.judge:
         retriever = Retriever(config.retriever.for_rehearsal()) if config.judge_checks_facts else None
         spent["judge"] = config.judge.forecast(range(len(plan.prompts)), partial(plan.judged, responses, retriever))
-    return spent | (config.reward.forecast(plan.matches(responses)[1]) if config.reward else {})
+    return spent | (config.reward.forecast(matches(plan.prompts, responses)[1]) if config.reward else {})
 
 
 def findings(summary: CompareSummary) -> Findings:
     for name, policy in summary["policies"].items():
-        deciding = next(measure for measure in MEASURE_NAMES if measure in policy["mean"])
+        deciding = next(iter(policy["mean"]))
         yield f"{name}: {MEASURE_NAMES[deciding]}", policy["mean"][deciding]
         for measure, wording in MEASURE_NAMES.items():
             if change := policy.get("change", {}).get(measure):
@@ -256,18 +244,20 @@ def findings(summary: CompareSummary) -> Findings:
 
 
 def _measured(
-    plan: _Plan, responses: Responses, judged: list[Sequence[dict[str, Judgment]]], rewards: dict[SampleKey, Rewarded]
+    plan: _Plan, responses: Responses, judged: list[Sequence[dict[str, Judgment]]], by_key: dict[SampleKey, Rewarded]
 ) -> Iterator[Answer]:
     """Join each answer with its overlap with the references, its style, its judgment and its reward."""
     for row, task in enumerate(plan.tasks):
         prompt, judgments = plan.prompts[row], [results[row] for results in judged]
         for name, by_prompt in responses.items():
-            for place, sample in enumerate(_answers(by_prompt[row])):
-                text = _text(sample)
+            for place, sample in enumerate(without_failures(by_prompt[row])):
+                text = as_text(sample.text)
                 judgment: Judgment = {}
                 for by_text in judgments:
                     judgment.update(by_text[text])
-                rewarded: Rewarded = rewards.get((row, name, place), {})
+                if "statements" in judgment:
+                    judgment["supported_statements"] = supported_statements(judgment)
+                rewarded: Rewarded = by_key.get((row, name, place), {})
                 yield {
                     "policy": name,
                     "id": prompt.id,
@@ -280,14 +270,16 @@ def _measured(
                     "prompt_truncated": sample.truncated,
                     "f1": max((f1(text, reference) for reference in task.references), default=None),
                     "rouge_l": max((rouge_l(text, reference) for reference in task.references), default=None),
+                    "has_answer": has_answer(text, task.references),
                     **cast(StyleCounts, style_features(text)),
                     **judgment,
                     **rewarded,
                 }
 
 
-def _summarise(plan: _Plan, answers: list[Answer]) -> CompareSummary:
-    comparison = Comparison(answers, list(plan.policies), plan.tasks, clusters(plan.prompts))
+def _summarise(plan: _Plan, answers: list[Answer], decided_by: str | None) -> CompareSummary:
+    documents = clusters(plan.prompts, Group.document_key)
+    comparison = Comparison(answers, list(plan.policies), plan.tasks, documents, decided_by)
     policies = {name: comparison.figures(name) for name in plan.policies}
     troubles: CompareTroubles = {
         "failures": sum(policy["failures"] for policy in policies.values()),
@@ -298,35 +290,6 @@ def _summarise(plan: _Plan, answers: list[Answer]) -> CompareSummary:
         troubles["scored_truncated"] = sum(truncated)
     verdicts = [comparison.verdict(name, policy) for name, policy in policies.items() if name != BASELINE]
     return {"rows": plan.rows, "prompts": len(plan.prompts), **troubles, "policies": policies, "findings": verdicts}
-
-
-def _rewards(scorer: Scorer, plan: _Plan, responses: Responses) -> dict[SampleKey, Rewarded]:
-    """Score every answer. A policy meets the baseline alone, since a reward may compare what it is shown."""
-    matches, groups = plan.matches(responses)
-    scored: dict[SampleKey, list[Score]] = {}  # An answer of the baseline has a score from each match.
-    baseline_means: dict[SampleKey, float] = {}
-    for (row, names), scores in zip(matches, scorer.score_all(groups), strict=True):
-        keys = [(row, name, place) for name in names for place in range(len(_answers(responses[name][row])))]
-        by_key = dict(zip(keys, scores, strict=True))
-        baseline = _values(score for (_, name, _), score in by_key.items() if name == BASELINE)
-        for key, score in by_key.items():
-            scored.setdefault(key, []).append(score)
-            if baseline and key[1] != BASELINE:
-                baseline_means[key] = fmean(baseline)
-    rewards: dict[SampleKey, Rewarded] = {}
-    for key, scores in scored.items():
-        values = _values(scores)
-        rewards[key] = {
-            "reward": fmean(values) if values else None,
-            "reward_error": None if values else scores[0].error,
-            "reward_margin": values[0] - baseline_means[key] if values and key in baseline_means else None,
-            "reward_truncated": scores[0].truncated,
-        }
-    return rewards
-
-
-def _values(scores: Iterable[Score]) -> list[float]:
-    return [score.value for score in scores if score.value is not None]
 
 
 def _stream(
@@ -348,31 +311,6 @@ def _may_pass(judgments: dict[str, Judgment]) -> bool:
     return any(may_pass(found.get("error")) or may_pass(found.get("facts_error")) for found in judgments.values())
 
 
-def _checked(
-    config: CompareConfig, plan: _Plan, responses: Responses, indices: Sequence[int]
-) -> Iterator[list[dict[str, Judgment]]]:
-    """Load the checker, and yield the `Facts` of each of these prompts' answers, by their text."""
-    assert config.checker is not None
-    retriever = Retriever(config.retriever, "retriever")
-    reward = GroundedReward(ModelChecker(config.checker, retriever, "checker"), retriever)
-    for index in indices:
-        texts = _distinct_texts(responses, index)
-        (scores,) = reward.score([plan.prompts[index].with_responses(texts)])
-        yield [dict(zip(texts, map(_checked_facts, scores), strict=True))]
-
-
-def _checked_facts(score: Score) -> Judgment:
-    if score.value is None:
-        return {"supported": None, "statements": None, "facts_error": score.error}
-    statements = len(score.detail["statements"])
-    return {"supported": 100 * score.value if statements else None, "statements": statements}
-
-
-def _distinct_texts(responses: Responses, index: int) -> list[str]:
-    samples = (sample for by_prompt in responses.values() for sample in _answers(by_prompt[index]))
-    return list(dict.fromkeys(map(_text, samples)))
-
-
 async def _rating(judge: Judge, task: Task, text: str) -> Rating:
     """Rate an answer from 0 to 100, against the reference that it does best on."""
     answers = await answer_all(judge, [task.question(text, reference) for reference in task.references], last_verdict)
@@ -382,17 +320,11 @@ async def _rating(judge: Judge, task: Task, text: str) -> Rating:
     return {"rating": task.rubric.percent(best.value), "error": None, "analysis": best.reply.text}
 
 
-def _answers(samples: Sequence[Sample]) -> list[Sample]:
-    return [sample for sample in samples if not sample.error]
-
-
-def _text(sample: Sample) -> str:
-    return as_text(sample.text)
-
-
 INTRODUCTION = (
     "Ratings, F1 and ROUGE-L against the reference answers, from 0 to 100. The average weighs groups alike, and "
     "the tasks of a group. Changes and win rates are against the baseline on the same prompts. A tie is half a "
     "win. A controlled win rate is the one to expect if both answers were alike in length, or in all their style."
 )
-JOB = Job("compare", CompareConfig, compare, findings, forecast=forecast, introduction=INTRODUCTION)
+JOB = Job(
+    "compare", CompareConfig, compare, findings, forecast=forecast, introduction=INTRODUCTION, conclusions=conclusions
+)

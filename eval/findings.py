@@ -4,12 +4,13 @@ What only one job has to say is beside that job, in its record. Here is what any
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, TypeGuard
 
 from ..core.job import Findings, Job, Summary, load_job
 from ..stats.intervals import Estimate
+from ..stats.wording import counted
 from .summaries import is_inspect, is_loop
-from .wording import counted
 
 
 class Finding(NamedTuple):
@@ -66,6 +67,13 @@ def sentences(stage: str, job: str, summary: Summary) -> dict[str, list[str]]:
     """What was found, in words, by stage."""
     summaries = {stage: summary} | summary.get("stages", {})
     return {name: part["findings"] for name, part in summaries.items() if part.get("findings")}
+
+
+def conclusions(summary: Summary) -> list[str]:
+    """What a loop with `conclude_with` comes to: those stages' sentences, and then what became of any rounds."""
+    if "conclusions" not in summary:
+        return []
+    return [*chain.from_iterable(summary["conclusions"].values()), *summary.get("findings", ())]
 
 
 def caveats(stage: str, job: str, summary: Summary) -> list[str]:

@@ -12,9 +12,9 @@ from ..core.errors import UserError
 from ..core.job import Summary
 from ..data.sources import Names
 from ..stats.significance import LEVEL
+from ..stats.wording import figure, listed
 from .findings import is_estimate
 from .summaries import LanguageChange
-from .wording import figure, listed
 
 CONDITION = re.compile(r"\s*(?P<path>\S+?)\s*(?P<relation>[<>]=?)\s*(?P<bound>[-+]?\d*\.?\d+(e[-+]?\d+)?)\s*")
 RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -26,6 +26,7 @@ from ..data.turns import as_text
 from ..models.chat.template import ChatConfig
 from ..models.loading.locations import OptionalModelName
 from ..stats.intervals import Estimate, mean, rate
+from ..stats.wording import counted, listed
 from . import model_view
 from .summaries import (
     SHOWN_ROWS_FILE,
@@ -37,7 +38,6 @@ from .summaries import (
     Spread,
     TokenLengths,
 )
-from .wording import counted, listed
 
 TOKENISED_PER_LANGUAGE = 1000
 

@@ -21,10 +21,10 @@ from ..rewards.interface import RewardKind, Score, Scorer, moved_key, reward_at
 from ..rewards.kinds.grounded import GroundedRewardConfig
 from ..rewards.longreward.reward import DIMENSIONS, LongRewardConfig
 from ..stats.intervals import mean, rate
+from ..stats.wording import listed
 from . import faults
 from .faults import FAULTS
 from .summaries import FaultFigures, JudgeCheckSummary, TriedReward, Variant
-from .wording import listed
 
 MAIN = "reward"
 

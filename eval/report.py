@@ -15,6 +15,7 @@ from ..core.run_folder import RunFolder
 from ..data.sources import Names
 from ..stats.intervals import rate
 from ..stats.significance import LEVEL
+from ..stats.wording import counted, listed, points
 from .benchmarks.accuracy import beyond_chance, by_columns, check_columns
 from .benchmarks.differences import paired_differences
 from .benchmarks.records import Item
@@ -35,7 +36,6 @@ from .summaries import (
     is_pairs,
     is_report,
 )
-from .wording import counted, listed, points
 
 
 def _finished(path: str) -> dict[str, Any]:

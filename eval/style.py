@@ -29,7 +29,8 @@ from ..models.loading.locations import WEIGHTS, OptionalModelName
 from ..models.sampling.generation import SamplingConfig, derived_seed
 from ..rewards.interface import NothingAnswered, NothingScored, Score, Scorer
 from ..rewards.registry import RewardConfig
-from .comparing.comparison import BASELINE, BESIDE_BASELINE
+from .comparing.comparison import BESIDE_BASELINE
+from .comparing.records import BASELINE
 from .styles.chain import Pairs, Probes, Responses, analyse
 from .styles.findings import conclusions
 from .styles.restyling import is_one_answer, restyled_responses

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..core.config import STAGE_REFERENCE, Config, JobConfig, nested_identity
 from ..core.errors import UserError, under_key
-from ..core.job import Job, job_of
+from ..core.job import Job, job_of, load_job
 from ..core.run_folder import RunFolder
+from ..data.sources import Names
 from ..llm.judges import JudgeConfig
 from ..train.pairs import PairsConfig
 from . import gpu_memory, reuse
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 
 class LoopConfig(StagesConfig):
     """Each key but `out` is the default of every stage that has it."""
+
+    conclude_with: Names = []
+    """Stages whose results, in a few sentences, are printed in place of all figures, and open the report."""
 
     def model_post_init(self, context: Any) -> None:
         """Check every stage, so that a mistake in a late one is found before the first has run."""
@@ -33,6 +37,8 @@ class LoopConfig(StagesConfig):
                 raise UserError(
                     "a stage's script needs the results before it. Print a single job's", key="launch.submit"
                 )
+        if unknown := [name for name in self.conclude_with if name not in self.stages]:
+            raise UserError(f"{unknown[0]} is none of the stages {', '.join(stages)}", key="conclude_with")
         if self.out and self.model:
             out, model = Path(self.out).expanduser().resolve(), Path(self.model).expanduser().resolve()
             if model == out or any(model.is_relative_to(out / name) for name in stages):
@@ -67,7 +73,7 @@ class LoopConfig(StagesConfig):
             keys |= {f"stages.{name}.job": job_of(config).name} | nested_identity(f"stages.{name}", config)
         if self.promotes:
             keys |= {"rounds": self.rounds, "promote": self.candidate().stage} | nested_identity("gates", self.gates)
-        return keys
+        return keys | ({"conclude_with": self.conclude_with} if self.conclude_with else {})
 
 
 def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
@@ -97,10 +103,19 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
         "jobs": {name: result.job for name, result in results.items()},
         "stages": {name: result.summary for name, result in results.items()},
     }
+    if conclusions := _conclusions(config.conclude_with, earlier[-1], results):
+        summary["conclusions"] = conclusions
     if rounds:
         conclusion = f"The loop's policy is that of {policy}." if policy else "No policy was promoted."
         summary |= {"rounds": rounds, "policy": policy, "findings": [*map(_outcome, rounds), conclusion]}
     return summary
+
+
+def _conclusions(names: list[str], last_round: Stages, results: dict[str, Result]) -> dict[str, list[str]]:
+    """The sentences of each named stage that has run and has any, by its folder's name."""
+    folders = [Path(str(last_round[name].out)).name for name in names if name in last_round]
+    said = {folder: list(load_job(results[folder].job).conclusions(results[folder].summary)) for folder in folders}
+    return {folder: sentences for folder, sentences in said.items() if sentences}
 
 
 def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:

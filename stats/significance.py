@@ -33,3 +33,10 @@ def p_value(estimate: Estimate, clusters: int | None = None) -> float | None:
         return float(2 * stats.norm.sf(2 * Z * abs(value) / (high - low)))
     error = (high - low) / 2 / stats.t.ppf(0.975, max(1, clusters - 1))
     return float(2 * stats.norm.sf(abs(value) * (clusters / (value**2 + (clusters - 1) * error**2)) ** 0.5))
+
+
+def sign_beyond_chance(estimate: Estimate, no_effect: float = 0) -> int:
+    """1 if the whole interval is above `no_effect`, -1 if it is below, and else 0."""
+    if estimate["low"] is None or estimate["high"] is None:
+        return 0
+    return (estimate["low"] > no_effect) - (estimate["high"] < no_effect)

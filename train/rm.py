@@ -35,6 +35,7 @@ from .preference.pair_data import PairData
 from .preference.preferences import (
     HeldOut,
     PreferenceConfig,
+    accuracy_conclusions,
     accuracy_findings,
     report_validation,
     summarise,
@@ -254,6 +255,7 @@ JOB = Job(
     RmConfig,
     rm,
     accuracy_findings,
+    conclusions=accuracy_conclusions,
     plan=dry_run,
     trains_reward_model=True,
     leaves_out_problems=True,

@@ -10,8 +10,8 @@ from ...data.records import one_spelling
 from ...stats.bootstrap import Outcomes, p_of_difference, percentiles
 from ...stats.intervals import Estimate
 from ...stats.significance import LEVEL, holm
+from ...stats.wording import listed, percent, points
 from ..summaries import Accuracies, AcrossLanguages, CorrectedDifference, Estimates
-from ..wording import listed, percent, points
 from .languages import language_of
 from .records import Item, LabelledRow
 from .results import Results, labels

@@ -13,24 +13,28 @@ from ...data.text.style_features import FEATURES
 from ...data.turns import Response
 from ...stats.intervals import Estimate, growth, mean, rate
 from ...stats.regression import controlled_win_rate, normalised_difference
-from ...stats.significance import holm, p_value
+from ...stats.significance import holm, p_value, sign_beyond_chance
+from ...stats.wording import counted, figure
 from ..summaries import AgainstBaseline, ComparedPolicy, Estimates, LanguageChange
-from ..wording import counted, figure
 from .long_tasks import Task, row_weights
-from .records import Answer
+from .records import BASELINE, Answer
 
-BASELINE = "baseline"
-PERCENTAGES = ("rating", "f1", "rouge_l", "supported")
-MEASURES = ("reward", *PERCENTAGES, "statements", "length")  # The first that there is decides who wins.
+BY_REFERENCES = ("f1", "rouge_l", "has_answer")
+PERCENTAGES = ("rating", *BY_REFERENCES, "supported")
+# By default, the first that there is decides who wins.
+MEASURES = ("reward", *PERCENTAGES, "statements", "supported_statements", "length")
 # The measures that findings and reports show, in words.
 MEASURE_NAMES = {
     "reward": "reward",
     "rating": "rating",
     "f1": "F1",
     "rouge_l": "ROUGE-L",
+    "has_answer": "% with the right answer",
     "supported": "% of facts supported",
+    "supported_statements": "supported statements an answer",
     "length": "words",
 }
+STANDINGS = {1: "is ahead of", 0: "cannot be told from", -1: "is behind"}
 ByRow = dict[int, float]
 """A figure for each prompt that has one, by the prompt's number."""
 
@@ -47,12 +51,18 @@ BESIDE_BASELINE = AfterValidator(_none_is_the_baseline)
 class Comparison:
     """The figures of each policy's answers. `tasks` and `clusters` have an entry for each prompt."""
 
-    def __init__(self, answers: list[Answer], names: list[str], tasks: Sequence[Task], clusters: Sequence[int]) -> None:
+    def __init__(
+        self,
+        answers: list[Answer],
+        names: list[str],
+        tasks: Sequence[Task],
+        clusters: Sequence[int],
+        decided_by: str | None,
+    ) -> None:
         self._tasks, self._clusters = tasks, clusters
         self._languages = {answer["row"]: answer["language"] for answer in answers}
-        self._measures = [measure for measure in MEASURES if any(measure in answer for answer in answers)]
-        if all(answer["f1"] is None for answer in answers):
-            self._measures = [measure for measure in self._measures if measure not in ("f1", "rouge_l")]
+        taken = [measure for measure in MEASURES if _was_taken(measure, answers)]
+        self._measures = sorted(taken, key=lambda measure: measure != decided_by)
         self._answers: dict[str, list[Answer]] = {}
         self._values: dict[str, dict[str, ByRow]] = {}
         """By policy, and then by measure."""
@@ -78,17 +88,13 @@ class Comparison:
         return policy if name == BASELINE else {**policy, **self._against_baseline(name)}
 
     def verdict(self, name: str, policy: ComparedPolicy) -> str:
-        """Say how a policy stands to the baseline. It is ahead only if its mean and its wins both say so."""
-        assert "change" in policy and "win_rate" in policy
+        assert "change" in policy
         if _texts(self._answers[name]) == _texts(self._answers[BASELINE]):
             return f"{name} gave the baseline's very answers."
         measure, change = next(iter(policy["change"].items()))
-        wins, said = policy["win_rate"], f"{MEASURE_NAMES[measure]} changes by {figure(change)}"
-        if change["low"] is not None and wins["low"] is not None and change["low"] > 0 and wins["low"] > 0.5:
-            return f"{name} is ahead of the baseline: {said}."
-        if change["high"] is not None and wins["high"] is not None and change["high"] < 0 and wins["high"] < 0.5:
-            return f"{name} is behind the baseline: {said}."
-        return f"{name} cannot be told from the baseline on {counted(change['n'], 'prompts')}: {said}."
+        stands = standing(policy)
+        among = f" on {counted(change['n'], 'prompts')}" if stands == STANDINGS[0] else ""
+        return f"{name} {stands} the baseline{among}: {MEASURE_NAMES[measure]} changes by {figure(change)}."
 
     def _against_baseline(self, name: str) -> AgainstBaseline:
         ours, theirs = self._values[name], self._values[BASELINE]
@@ -144,6 +150,19 @@ class Comparison:
 
     def _clusters_and_weights(self, rows: Collection[int]) -> tuple[list[int], list[float]]:
         return [self._clusters[row] for row in rows], row_weights([self._tasks[row] for row in rows])
+
+
+def standing(policy: ComparedPolicy) -> str:
+    """How a policy stands to the baseline. It is ahead or behind only if its mean and its wins both say so."""
+    assert "change" in policy and "win_rate" in policy
+    sign = sign_beyond_chance(next(iter(policy["change"].values())))
+    return STANDINGS[sign if sign == sign_beyond_chance(policy["win_rate"], 0.5) else 0]
+
+
+def _was_taken(measure: str, answers: list[Answer]) -> bool:
+    if measure in BY_REFERENCES:
+        return any(answer[measure] is not None for answer in answers)
+    return any(measure in answer for answer in answers)
 
 
 def _has_failed(answer: Answer) -> bool:

@@ -1,12 +1,17 @@
 """How many words an answer shares with a reference, from 0 to 100, in any script and with no judge."""
 
 from collections import Counter
+from collections.abc import Sequence
 
+import regex
 from rapidfuzz.distance import LCSseq
 
 from ...data.text.segmentation import words
 
 ARTICLES = {"a", "an", "the"}
+SHORT_WORDS = 10
+# Where these scripts' words end depends on the text around them.
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 
 
 def f1(answer: str, reference: str) -> float:
@@ -19,6 +24,24 @@ def rouge_l(answer: str, reference: str) -> float:
     """The F-measure of the longest sequence of words that both have in the same order."""
     ours, theirs = words(answer.casefold()), words(reference.casefold())
     return _f_measure(LCSseq.similarity(ours, theirs), len(ours), len(theirs))
+
+
+def has_answer(answer: str, references: Sequence[str]) -> float | None:
+    """100 if the answer has all the words of a short reference in a row, and else 0. None if no reference is short."""
+    if not (short := list(filter(is_short, references))):
+        return None
+    return 100.0 * any(_spelt_out(reference) in _spelt_out(answer) for reference in short)
+
+
+def is_short(reference: str) -> bool:
+    return 0 < len(words(reference)) <= SHORT_WORDS
+
+
+def _spelt_out(text: str) -> str:
+    """The words without a leading article, each between spaces. In an unspaced script, each character is."""
+    first, *rest = words(text.casefold()) or [""]
+    kept = rest if rest and first in ARTICLES else [first, *rest]
+    return " " + " ".join(" ".join(word) if UNSPACED.match(word) else word for word in kept) + " "
 
 
 def _f_measure(shared: int, ours: int, theirs: int) -> float:

@@ -12,7 +12,8 @@ from ...core.job import Summary
 from ...stats.intervals import Estimate
 from ..benchmarks.languages import language_of
 from ..benchmarks.rules import load_rule
-from ..comparing.comparison import BASELINE, MEASURE_NAMES
+from ..comparing.comparison import MEASURE_NAMES
+from ..comparing.records import BASELINE
 from ..findings import findings, is_estimate
 from ..summaries import (
     BenchmarkAtStep,
@@ -179,7 +180,7 @@ def _compare(summary: CompareSummary) -> Iterator[Grid]:
     policies = summary["policies"]
     groups = {name: {"average": policy["mean"]} | policy["groups"] for name, policy in policies.items()}
     tasks = {name: policy["tasks"] for name, policy in policies.items()}
-    measures = [measure for measure in MEASURE_NAMES if measure in groups[BASELINE]["average"]]
+    measures = [measure for measure in groups[BASELINE]["average"] if measure in MEASURE_NAMES]
     for measure in measures:
         yield Grid(MEASURE_NAMES[measure], _by_policy(groups, measure))
     deciding = MEASURE_NAMES[measures[0]]

@@ -14,7 +14,8 @@ from ...core.run_folder import RunFolder
 from ...data.turns import as_text
 from ...models.chat.display import visible
 from ..benchmarks.records import Mistake
-from ..findings import caveats, findings, interval, is_estimate, number, sentences, stages_of
+from ..comparing.records import EXAMPLES_FILE, Example
+from ..findings import caveats, conclusions, findings, interval, is_estimate, number, sentences, stages_of
 from ..summaries import SHOWN_ROWS_FILE, ReportedRun, ShownRow, is_loop, is_report
 from . import plots
 from .changed_pairs import ChangedPairs, sample_changes
@@ -40,6 +41,7 @@ class Section:
     changed_pairs: list[ChangedPairs]
     questions: list[dict[str, Any]]
     responses: list[SampledResponses]
+    examples: list[Example]
     shown_rows: list[ShownRow]
     config: str
 
@@ -68,6 +70,7 @@ class Section:
             changed_pairs=sample_changes(folder, summary),
             questions=read_jsonl(folder / "prompts.jsonl", EXAMPLES),
             responses=sample_responses(folder, summary) if record.aligns_policy else [],
+            examples=read_jsonl(folder / EXAMPLES_FILE),
             shown_rows=read_jsonl(folder / SHOWN_ROWS_FILE),
             config=(folder / "config.yaml").read_text(encoding="utf-8"),
         )
@@ -94,6 +97,8 @@ def page(run: RunFolder, job: str) -> str:
     return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")).render(
         job=job,
         folder=run.path.resolve().name,
+        conclusions=conclusions(summary),
+        concluding=summary.get("conclusions", {}),
         sentences=said,
         findings=findings(job, job, summary),
         caveats=warned,

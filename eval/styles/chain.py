@@ -9,7 +9,7 @@ from ...data.text.style_features import FEATURES
 from ...stats.bootstrap import accuracy_by_length
 from ...stats.intervals import Estimate, difference, mean, rate
 from ...stats.regression import normalised_difference, style_coefficients
-from ..comparing.comparison import BASELINE
+from ..comparing.records import BASELINE
 from ..summaries import Estimates, StyleAnalysis, StyleOfPolicy
 from .restyling import CHANGES
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ...data.text.style_features import FEATURES
 from ...stats.intervals import Estimate
 from ...stats.significance import holm, p_value
+from ...stats.wording import figure, listed, percent
 from ..summaries import StyleAnalysis, StyleConclusions
-from ..wording import figure, listed, percent
 
 # The chance of any false finding is 5%, of which the many estimates by language get the smaller part.
 LEVEL_OVERALL, LEVEL_BY_LANGUAGE = 0.04, 0.01

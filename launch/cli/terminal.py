@@ -2,6 +2,8 @@
 
 import sys
 from pathlib import Path
+from shutil import get_terminal_size
+from textwrap import fill
 from typing import Any
 
 from rich.console import Console
@@ -10,12 +12,13 @@ from rich.table import Column, Table
 from ...core.files import read_jsonl
 from ...core.job import Job
 from ...core.progress import console as error_console
-from ...eval.findings import caveats, findings, interval, number, sentences
+from ...eval.findings import caveats, conclusions, findings, interval, number, sentences
 from ...eval.summaries import SHOWN_ROWS_FILE, ShownRow
-from ...eval.wording import counted
 from ...models.chat.display import as_lines, on_one_line
 from ...stats.intervals import Estimate
+from ...stats.wording import counted
 
+PROSE_WIDTH = 100
 COUNTS_SHOWN = (
     "documents",
     "rows",
@@ -33,6 +36,19 @@ COUNTS_SHOWN = (
 def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
     for row in read_jsonl(folder / SHOWN_ROWS_FILE):
         _print_row(row)
+    if "conclusions" not in summary:
+        _print_findings(job, summary)
+    for line in caveats(job.name, job.name, summary):
+        print(f"Note, {on_one_line(line)}")
+    if paragraphs := conclusions(summary):
+        width = min(get_terminal_size().columns, PROSE_WIDTH)
+        print("\n" + "\n\n".join(fill(paragraph, width) for paragraph in paragraphs) + "\n")
+    if (folder / "model").is_dir():
+        print(f"Model: {folder / 'model'}")
+    print(f"Report: {folder / 'report.html'}")
+
+
+def _print_findings(job: Job, summary: dict[str, Any]) -> None:
     table = Table("stage", "measure", box=None, pad_edge=False)
     for heading in ("value", "95% interval", "n"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -45,11 +61,6 @@ def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
         _print(table)
     for stage, lines in sentences(job.name, job.name, summary).items():
         print("\n".join(f"{stage}: {line}" if job.stages else line for line in lines))
-    for line in caveats(job.name, job.name, summary):
-        print(f"Note, {on_one_line(line)}")
-    if (folder / "model").is_dir():
-        print(f"Model: {folder / 'model'}")
-    print(f"Report: {folder / 'report.html'}")
 
 
 def _print_row(row: ShownRow) -> None:

@@ -8,7 +8,7 @@ import tiny
 from server import chat_server
 
 from prefloop.core.errors import UserError
-from prefloop.eval.comparing.overlap import f1, rouge_l
+from prefloop.eval.comparing.overlap import f1, has_answer, rouge_l
 
 
 def test_overlap_matches_hand_calculations():
@@ -81,6 +81,7 @@ def test_the_papers_table_matches_a_hand_calculation(run, files):
     assert [
         summary["mean"][key]["value"] for key in ("supported", "length") for summary in (old, new)
     ] == pytest.approx([50, 100, 5, 3])
+    assert [summary["mean"]["supported_statements"]["value"] for summary in (old, new)] == pytest.approx([1, 1])
     assert (result.summary["rows"], result.summary["prompts"]) == (7, 6) and "not comparable" in result.summary["note"]
 
     texts = [request["messages"][0]["content"] for request in requests if "reference" in rules.fields(request)]
@@ -193,3 +194,45 @@ def test_prompts_that_a_policy_was_trained_on_are_counted(run, policy, function_
     assert run("compare", *keys, data=data).summary["note"] == "dpo has 2 of these 3 prompts in its training data"
     tiny.write_rows(Path("train.jsonl"), rows)
     assert "note" not in run("compare", *keys, data=data, out="again").summary
+
+
+def test_an_answer_is_right_if_it_has_a_short_reference_word_for_word():
+    cases = {
+        ("It was THE Ebro, I think.", "the Ebro"): 100,
+        ("Ebro.", "The Ebro"): 100,
+        ("About 1,200 or 3.5 of them.", "200"): 0,
+        ("About 3.5 of them.", "5"): 0,
+        ("Romeo did.", "Rome"): 0,
+        ("New and York.", "New York"): 0,
+        ("他是音乐家。", "音乐"): 100,
+        ("It is B.", "A"): 0,
+        ("", "Rome"): 0,
+        ("Anything.", "word " * 11): None,
+        ("Anything.", "?"): None,
+    }
+    assert {case: has_answer(case[0], [case[1]]) for case in cases} == cases
+    assert (has_answer("In Bern.", ["Oslo", "Bern"]), has_answer("In Bern.", [])) == (100, None)
+
+
+def test_decided_by_names_the_measure_that_wins_and_is_refused_where_it_is_not_taken(run):
+    rows = [{"prompt": f"Where {n}?", "answer": "New York"} for n in range(3)]
+    files = {"data": tiny.write_rows(Path("rows.jsonl"), rows)}
+    for key, text in {"model": "York.", "policies.new": "It is said to be in New York."}.items():
+        files[key] = tiny.write_rows(Path(f"{key}.jsonl"), [{"id": n, "response": text} for n in range(3)])
+    wins = [
+        run("compare", *keys, **files).summary["policies"]["new"]["win_rate"]["value"]
+        for keys in ([], ["decided_by=has_answer"])
+    ]
+    assert wins == [0, 1]
+    tiny.write_rows(Path("rows.jsonl"), [row | {"answer": "word " * 20} for row in rows])
+    for measure, need in {"rating": "judge", "supported": "checker", "has_answer": "short references"}.items():
+        with pytest.raises(UserError, match=f"decided_by: {measure} needs.*{need}"):
+            run("compare", f"decided_by={measure}", **files, out=measure)
+
+
+def test_questions_on_one_document_are_not_independent(run):
+    rows = [{"context": f"Text {n // 5}.", "query": f"Where {n}?", "answer": "Oslo"} for n in range(10)]
+    answers = tiny.write_rows(Path("a.jsonl"), [{"id": n, "response": "a " * (1 + 2 * (n // 5))} for n in range(10)])
+    summary = run("compare", model=answers, data=tiny.write_rows(Path("rows.jsonl"), rows)).summary
+    # Two documents, whose answers have 1 and 3 words: a standard error of 1, and Student's t for one degree.
+    assert summary["policies"]["baseline"]["mean"]["length"]["high"] == pytest.approx(2 + 12.706, abs=1e-3)

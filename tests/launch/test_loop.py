@@ -80,4 +80,5 @@ def test_the_demo_recipe_and_the_inputs_that_ship_with_it():
     for name in ("bench", "bench_dpo"):
         languages = {group.language for group in stages[name].data.read_preferences()}
         assert len(languages) >= 6 and len({code.partition("_")[2] for code in languages}) >= 4
-    assert min(len(group.document_and_query()[0]) for group in stages["pairs"].data.read()) > 2000
+    pydoc = load_recipe("demo", "stages.pairs.data=${demo_data:questions.jsonl}").stage_configs()["pairs"].data
+    assert min(len(group.document_and_query()[0]) for group in pydoc.read()) > 2000

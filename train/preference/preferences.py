@@ -1,7 +1,7 @@
 """What the jobs that train on preferences have in common: the choice of rows, and accuracy on held-out pairs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from ...core.files import write_jsonl
 from ...core.job import Findings
 from ...core.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ...data.cleaning.selection import Selection, SelectionConfig, select
+from ...stats.significance import sign_beyond_chance
+from ...stats.wording import figure, percent
 from ..engine.checkpoints import has_checkpoint
 from ..engine.config import TrainConfig
 from ..engine.inference import Values, values_of_rows
@@ -100,3 +102,17 @@ def accuracy_findings(summary: TrainingSummary, beside_length: bool = True) -> F
             yield "accuracy of picking the longer", validation["longer"]["accuracy"]
     elif "last_steps" in summary:
         yield "training margin, last steps", summary["last_steps"]["margin"]
+
+
+def accuracy_conclusions(summary: TrainingSummary) -> Iterator[str]:
+    """Say whether a reward model knows more than "pick the longer"."""
+    if not (validation := summary.get("validation")):
+        return
+    accuracy, gain = validation["accuracy"], validation["gain_over_longer"]
+    sign = sign_beyond_chance(gain)
+    size = figure(gain, ".1f", " points", 100 * sign)
+    standing = {1: f"beats it by {size}", 0: "cannot be told from it", -1: f"is behind it by {size}"}[sign]
+    yield (
+        f"The reward model gets {percent(accuracy)} of {accuracy['n']:,} held-out pairs right. Picking the longer "
+        f"response gets {percent(validation['longer']['accuracy'])}, and the model {standing}."
+    )

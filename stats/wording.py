@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..stats.intervals import Estimate
+from .intervals import Estimate
 
 
 def figure(estimate: Estimate, form: str = "+.2f", unit: str = "", factor: float = 1) -> str:
