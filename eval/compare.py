@@ -135,6 +135,9 @@ class _Plan:
         if config.decided_by == "has_answer" and not any(map(is_short, references)):
             raise UserError("has_answer needs short references, such as a name or a date", key="decided_by")
         self.limited = len(kept) < len(rows) or config.data.is_partial
+        documents = clusters(self.prompts, Group.document_key)
+        self.on_one_document = len(set(documents)) == 1 < len(set(clusters(self.prompts)))
+        self.clusters = clusters(self.prompts) if self.on_one_document else documents
         by_key = {"model": config.model} | {f"policies.{name}": policy for name, policy in config.policies.items()}
         check_distinct(by_key)
         self.policies = {
@@ -212,6 +215,8 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     write_jsonl(run.path / "items.jsonl", answers)
     write_jsonl(run.path / EXAMPLES_FILE, examples(answers, plan.tasks))
     summary = _summarise(plan, answers, config.decided_by)
+    if plan.on_one_document:
+        warnings.append("all prompts are on one document, so the intervals hold for that document alone")
     if note := "; ".join(filter(None, [*warnings, plan.note()])):
         summary["note"] = note
     return summary
@@ -278,8 +283,7 @@ def _measured(
 
 
 def _summarise(plan: _Plan, answers: list[Answer], decided_by: str | None) -> CompareSummary:
-    documents = clusters(plan.prompts, Group.document_key)
-    comparison = Comparison(answers, list(plan.policies), plan.tasks, documents, decided_by)
+    comparison = Comparison(answers, list(plan.policies), plan.tasks, plan.clusters, decided_by)
     policies = {name: comparison.figures(name) for name in plan.policies}
     troubles: CompareTroubles = {
         "failures": sum(policy["failures"] for policy in policies.values()),

@@ -3,8 +3,8 @@
 What only one job has to say is beside that job, in its record. Here is what any job's summary may hold.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import Any, NamedTuple, TypeGuard
 
 from ..core.job import Findings, Job, Summary, load_job
@@ -70,10 +70,17 @@ def sentences(stage: str, job: str, summary: Summary) -> dict[str, list[str]]:
 
 
 def conclusions(summary: Summary) -> list[str]:
-    """What a loop with `conclude_with` comes to: those stages' sentences, and then what became of any rounds."""
+    """What a loop with `conclude_with` comes to, with any monitor's warnings and what became of any rounds."""
     if "conclusions" not in summary:
         return []
-    return [*chain.from_iterable(summary["conclusions"].values()), *summary.get("findings", ())]
+    named, stages = summary["conclusions"], summary["stages"]
+    warned = {name: stage["findings"] for name, stage in stages.items() if stage.get("monitor", {}).get("warnings")}
+    stages_of_job = Counter(summary["jobs"].values())
+    said = []
+    for name, lines in (named | warned).items():
+        needs_name = name in warned or stages_of_job[summary["jobs"][name]] > 1
+        said += [f"{name}: {line}" if needs_name else line for line in lines]
+    return said + summary.get("findings", [])
 
 
 def caveats(stage: str, job: str, summary: Summary) -> list[str]:

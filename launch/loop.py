@@ -112,9 +112,12 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
 
 
 def _conclusions(names: list[str], last_round: Stages, results: dict[str, Result]) -> dict[str, list[str]]:
-    """The sentences of each named stage that has run and has any, by its folder's name."""
-    folders = [Path(str(last_round[name].out)).name for name in names if name in last_round]
-    said = {folder: list(load_job(results[folder].job).conclusions(results[folder].summary)) for folder in folders}
+    """The sentences of each named stage that was not skipped, by its folder's name."""
+    said = {}
+    for folder in (Path(str(last_round[name].out)).name for name in names if name in last_round):
+        said[folder] = list(load_job(results[folder].job).conclusions(results[folder].summary))
+        if not said[folder]:
+            log.warning("conclude_with: %s has no result in sentences. Its figures are in the report.", folder)
     return {folder: sentences for folder, sentences in said.items() if sentences}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -24,6 +25,10 @@ if TYPE_CHECKING:  # pydantic would take a third of the time of --help.
     from ..core.config import JobConfig
 
 FOLDER = Path(recipes.__file__).parent
+# The demo's reward has no judge. Given one of these keys, which only LongReward has, it takes LongReward instead.
+LONGREWARD_IN_DEMO = re.compile(
+    r"stages\.pairs\.reward\.(judge|checker|retriever|mode|prompts|extract_tokens|weights\.(helpfulness|logicality))"
+)
 
 OmegaConf.register_new_resolver("demo_data", lambda name: str(FOLDER / "demo_data" / name), replace=True)
 
@@ -47,6 +52,8 @@ def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str
         context, name, options = _search_path(recipe)
         with context:
             keys: Any = OmegaConf.to_container(compose(name, options))
+        if recipe == "demo" and any(LONGREWARD_IN_DEMO.match(key) for key, _ in changes):
+            keys["stages"]["pairs"] = yaml.safe_load((FOLDER / "demo_data" / "judged_pairs.yml").read_text("utf-8"))
         keys = OmegaConf.to_container(OmegaConf.create(overrides.apply(keys, changes)), resolve=True)
     except OmegaConfBaseException as error:
         if error.full_key:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from ...core import bad_rows
+from ...core.errors import UserError
 from ..text.segmentation import words
 from .rows import Row
 
@@ -16,7 +17,11 @@ def lengthened(rows: Iterable[Row], min_words: int) -> Iterator[Row]:
 
     Languages are not joined, so a run of rows in one language that has fewer words in all stays shorter.
     """
-    for _, alike in groupby(_with_context(rows), lambda row: row.columns.get("language")):
+    seen = []
+    for language, alike in groupby(_with_context(rows), lambda row: row.columns.get("language")):
+        if language in seen:
+            raise UserError(f"{next(alike).where}: `join_to_words` needs each language's rows together. Sort them")
+        seen.append(language)
         for block in _blocks(alike, min_words):
             document = "\n\n".join(dict.fromkeys(row.columns["context"] for row in block))
             yield from (row._replace(columns=row.columns | {"context": document}) for row in block)

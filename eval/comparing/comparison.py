@@ -60,6 +60,8 @@ class Comparison:
         decided_by: str | None,
     ) -> None:
         self._tasks, self._clusters = tasks, clusters
+        if decided_by == "supported":  # Left without a share, silence would cost a policy nothing.
+            answers = [{**answer, "supported": 0} if answer.get("statements") == 0 else answer for answer in answers]
         self._languages = {answer["row"]: answer["language"] for answer in answers}
         taken = [measure for measure in MEASURES if _was_taken(measure, answers)]
         self._measures = sorted(taken, key=lambda measure: measure != decided_by)

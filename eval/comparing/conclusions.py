@@ -26,22 +26,26 @@ def conclusions(summary: CompareSummary) -> Iterator[str]:
     for name, policy in summary["policies"].items():
         if name != BASELINE:
             opening = f"On {counted(summary['prompts'], 'prompts')}, {name} {standing(policy)} the baseline."
-            yield " ".join([opening, *_changes(summary["policies"][BASELINE], policy)])
+            yield " ".join([opening, *_changes(summary["policies"][BASELINE], policy, summary["prompts"])])
 
 
-def _changes(baseline: ComparedPolicy, policy: ComparedPolicy) -> Iterator[str]:
+def _changes(baseline: ComparedPolicy, policy: ComparedPolicy, prompts: int) -> Iterator[str]:
     assert "change" in policy
     deciding, *others = policy["change"]
-    unchanged = []
+    unchanged, untested = [], []
     for measure in [deciding, *(other for other in others if other in SUBJECTS)]:
         subject, change = (SUBJECTS | OVERLAPS)[measure], policy["change"][measure]
         if not (sign := sign_beyond_chance(change)):
-            unchanged.append(subject)
+            (untested if change["low"] is None else unchanged).append(subject)
             continue
         form, unit = ".0f" if measure in PERCENTAGES else ".2f", "%" * (measure in SHARES)
-        before, after = (f"{figures['mean'][measure]['value']:{form}}{unit}" for figures in (baseline, policy))
-        size = figure(change, form, " points" if unit else "", factor=sign)
-        verb = "rises" if sign > 0 else "falls"
-        yield f"{subject[0].upper()}{subject[1:]} {verb} from {before} to {after}, by {size}."
+        before, after = baseline["mean"][measure], policy["mean"][measure]
+        said = f"{subject[0].upper()}{subject[1:]} {'rises' if sign > 0 else 'falls'}"
+        if before["n"] == after["n"] == change["n"]:  # Otherwise the two means are of different prompts.
+            said += f" from {before['value']:{form}}{unit} to {after['value']:{form}}{unit},"
+        said += f" by {figure(change, form, ' points' if unit else '', factor=sign)}"
+        yield f"{said}." if change["n"] == prompts else f"{said}, on the {change['n']:,} that have it for both."
     if unchanged:
         yield f"There is no change beyond chance in {listed(unchanged)}."
+    if untested:
+        yield f"Too few prompts were measured to test {listed(untested)}."

@@ -30,18 +30,25 @@ def has_answer(answer: str, references: Sequence[str]) -> float | None:
     """100 if the answer has all the words of a short reference in a row, and else 0. None if no reference is short."""
     if not (short := list(filter(is_short, references))):
         return None
-    return 100.0 * any(_spelt_out(reference) in _spelt_out(answer) for reference in short)
+    return 100.0 * any(_holds(answer, reference) for reference in short)
 
 
 def is_short(reference: str) -> bool:
     return 0 < len(words(reference)) <= SHORT_WORDS
 
 
-def _spelt_out(text: str) -> str:
-    """The words without a leading article, each between spaces. In an unspaced script, each character is."""
-    first, *rest = words(text.casefold()) or [""]
-    kept = rest if rest and first in ARTICLES else [first, *rest]
-    return " " + " ".join(" ".join(word) if UNSPACED.match(word) else word for word in kept) + " "
+def _holds(answer: str, reference: str) -> bool:
+    if len(letter := reference.strip(" .()")) == 1 and letter.isupper():  # The choice "A" is not the article "a".
+        return letter in words(answer)
+    first, *rest = words(reference.casefold())
+    wanted = rest if rest and first in ARTICLES else [first, *rest]
+    return _spelt_out(wanted) in _spelt_out(words(answer.casefold()))
+
+
+def _spelt_out(found: Sequence[str]) -> str:
+    """The words, each between spaces and without an English possessive. In an unspaced script, each character is."""
+    plain = (word.removesuffix("'s").removesuffix("’s") for word in found)
+    return " " + " ".join(" ".join(word) if UNSPACED.match(word) else word for word in plain) + " "
 
 
 def _f_measure(shared: int, ours: int, theirs: int) -> float:

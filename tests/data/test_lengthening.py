@@ -35,6 +35,8 @@ def test_neighbours_are_joined_once_each_and_a_short_rest_joins_the_last_documen
 def test_languages_stay_apart_and_words_are_found_without_spaces():
     rows = asked("one", "two", language="en") + asked("我们喜欢音乐", "他来了", "她走了", language="zh")
     assert documents(read(rows, join_to_words=3))[:3] == ["one\n\ntwo", "one\n\ntwo", "我们喜欢音乐"]
+    with pytest.raises(UserError, match=r"line 6: .* each language's rows together"):
+        read(rows + rows, join_to_words=3)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -205,7 +205,9 @@ def test_an_answer_is_right_if_it_has_a_short_reference_word_for_word():
         ("Romeo did.", "Rome"): 0,
         ("New and York.", "New York"): 0,
         ("他是音乐家。", "音乐"): 100,
-        ("It is B.", "A"): 0,
+        ("B. It is a city.", "A"): 0,
+        ("A. Paris", "A"): 100,
+        ("It was Tesla's.", "Tesla"): 100,
         ("", "Rome"): 0,
         ("Anything.", "word " * 11): None,
         ("Anything.", "?"): None,
@@ -236,3 +238,7 @@ def test_questions_on_one_document_are_not_independent(run):
     summary = run("compare", model=answers, data=tiny.write_rows(Path("rows.jsonl"), rows)).summary
     # Two documents, whose answers have 1 and 3 words: a standard error of 1, and Student's t for one degree.
     assert summary["policies"]["baseline"]["mean"]["length"]["high"] == pytest.approx(2 + 12.706, abs=1e-3)
+    rows = [row | {"context": "One text."} for row in rows]
+    summary = run("compare", model=answers, data=tiny.write_rows(Path("rows.jsonl"), rows)).summary
+    assert summary["policies"]["baseline"]["mean"]["length"]["high"] == pytest.approx(2 + 2.262 / 3, abs=1e-3)
+    assert "for that document alone" in summary["note"]

@@ -8,6 +8,7 @@ import tiny
 from prefloop.core.errors import UserError
 from prefloop.core.job import load_job
 from prefloop.core.user_code import load_function
+from prefloop.eval.findings import conclusions
 from prefloop.launch.cli.terminal import print_result
 from prefloop.launch.recipes import FOLDER, load_recipe
 from prefloop.stats.intervals import Estimate
@@ -36,12 +37,29 @@ def test_the_conclusions_take_the_place_of_the_figures(loop, capsys):
     assert result.summary["conclusions"] == {"last": [said]}
     capsys.readouterr()
     print_result(load_job("loop"), result.summary, result.folder)
-    assert " ".join(capsys.readouterr().out.split()) == f"{said} Report: {result.folder / 'report.html'}"
+    assert " ".join(capsys.readouterr().out.split()) == f"last: {said} Report: {result.folder / 'report.html'}"
 
     opening, _, rest = (result.folder / "report.html").read_text("utf-8").partition('<details id="everything">')
     assert said in opening and opening.count('class="example"') == 4 and "<table" not in opening
     assert "&lt;script&gt;" in opening and "<script" not in opening + rest
     assert 'id="findings"' in rest and rest.count('class="example"') == 4
+
+
+def test_means_of_different_prompts_are_not_set_side_by_side(loop):
+    tiny.write_rows(Path("new.jsonl"), [{"id": n, "response": "In Oslo."} for n in range(10)])
+    rows = tiny.read_rows(Path("rows.jsonl"))
+    tiny.write_rows(Path("rows.jsonl"), [*rows[:8], *(row | {"answer": "word " * 20} for row in rows[8:])])
+    summary = loop().summary["stages"]["last"]
+    (said,) = load_job("compare").conclusions(summary)
+    assert "rises from 0% to 100%, by 100 points (100 to 100), on the 8 that have it for both." in said
+    summary["policies"]["baseline"]["mean"]["has_answer"]["n"] = 10
+    assert "rises by 100 points" in next(iter(load_job("compare").conclusions(summary)))
+
+
+def test_a_monitors_warning_is_shown_though_its_stage_is_not_named():
+    stages = {"rm": {}, "dpo": {"monitor": {"warnings": [{"kind": "length"}]}, "findings": ["Warning at step 5."]}}
+    summary = {"conclusions": {"rm": ["Fine."]}, "stages": stages, "jobs": {name: name for name in stages}}
+    assert conclusions(summary) == ["Fine.", "dpo: Warning at step 5."]
 
 
 def test_the_choice_of_stages_can_change_without_running_them_again(loop):

@@ -80,5 +80,10 @@ def test_the_demo_recipe_and_the_inputs_that_ship_with_it():
     for name in ("bench", "bench_dpo"):
         languages = {group.language for group in stages[name].data.read_preferences()}
         assert len(languages) >= 6 and len({code.partition("_")[2] for code in languages}) >= 4
-    pydoc = load_recipe("demo", "stages.pairs.data=${demo_data:questions.jsonl}").stage_configs()["pairs"].data
-    assert min(len(group.document_and_query()[0]) for group in pydoc.read()) > 2000
+
+
+@pytest.mark.parametrize("key", ["judge.max_new_tokens=56", "mode=fast", "retriever.top_k=3", "weights.logicality=0"])
+def test_the_demo_takes_longrewards_keys(key):
+    pairs = load_recipe("demo", f"stages.pairs.reward.{key}").stage_configs()["pairs"]
+    assert (pairs.reward.kind, pairs.reward.judge.model) == ("longreward", pairs.model)
+    assert min(len(group.document_and_query()[0]) for group in pairs.data.read()) > 2000

@@ -105,6 +105,10 @@ def test_compare_measures_support_without_a_judge(run, checker, entailment):
     summary = run("compare", *keys, f"model={files[0]}", f"policies.other={files[1]}", data=data).summary
     before, after = (100 * entailment("The door is red.", text) for text in FACTS[:2])
     assert summary["policies"]["other"]["change"]["supported"]["value"] == pytest.approx(after - before, abs=1e-3)
+    silent = tiny.write_rows(Path("silent.jsonl"), [{"id": 0, "response": "# Nothing"}])
+    keys += [f"model={files[0]}", f"policies.silent={silent}", "decided_by=supported"]
+    lost = run("compare", *keys, data=data).summary["policies"]["silent"]
+    assert (lost["win_rate"]["value"], lost["change"]["supported"]["value"]) == (0, pytest.approx(-before, abs=1e-3))
 
 
 @pytest.mark.slow
