@@ -21,8 +21,9 @@ stages:
   dpo:
     job: dpo
     data: {path: "stage:pairs"}
-    batch_size: 8
-    trainer: {learning_rate: 3e-4, num_train_epochs: 1, activation_checkpointing: false}
+    batch_size: 4
+    micro_batch_tokens: 2048
+    trainer: {learning_rate: 7e-4, num_train_epochs: 1, activation_checkpointing: false}
   short_pairs:
     job: pairs
     data: ${stages.pairs.data}
@@ -35,6 +36,7 @@ stages:
     job: dpo
     data: {path: "stage:short_pairs"}
     batch_size: ${stages.dpo.batch_size}
+    micro_batch_tokens: ${stages.dpo.micro_batch_tokens}
     trainer: ${stages.dpo.trainer}
   compare:
     job: compare
