@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets", "deepspeed")
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
+FOLDS_FOLDER = "folds"
 BAD_ROWS_FILE = "bad_rows.jsonl"
 SLURM_FOLDER, VLLM_FOLDER = "slurm", "vllm"
 VALIDATIONS_FILE = "validations.jsonl"
@@ -32,9 +33,15 @@ MONITOR_FILE, MONITOR_SAMPLES_FILE = "monitor.jsonl", "monitor_samples.jsonl"
 STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FILE, MONITOR_FILE, MONITOR_SAMPLES_FILE)
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", VLLM_FOLDER, *STEP_LOGS}
-BOOKKEEPING |= {BAD_ROWS_FILE, LEFT_OUT_FILE, WARM_START_FILE, WARM_START_FOLDER}  # The last guards itself.
+BOOKKEEPING |= {
+    BAD_ROWS_FILE,
+    LEFT_OUT_FILE,
+    WARM_START_FILE,
+    WARM_START_FOLDER,
+    FOLDS_FOLDER,
+}  # Runs guard themselves.
 # The keys of what scores a job's samples, on which the samples do not depend.
-JUDGING_KEYS = ("reward", "judge", "retriever")
+JUDGING_KEYS = ("reward", "second_reward", "judge", "retriever")
 
 Item = TypeVar("Item")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 REWARD_KEYS = ("reward", "second_reward", "training_reward", "base")
-DATA_KEYS = ("data", "eval_data", "benchmark_data")
+DATA_KEYS = ("data", "eval_data", "benchmark_data", "labelled")
 # The keys that a single word or path stands for, and the sub-key that it then fills.
 SUB_KEYS = (
     dict.fromkeys(DATA_KEYS, "path")

@@ -6,15 +6,17 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, Json, TypeAdapter, ValidationError
+from scipy.special import expit
 
 from ..core.errors import UserError, explain
 from ..core.store import Lazy
 from .records import Group, column_key
 
 NO_DOMAIN = "none"
+STRONGEST = 3
 
 
 class Comparison(NamedTuple):
@@ -28,11 +30,16 @@ class Comparison(NamedTuple):
 class Annotation(BaseModel):
     """One annotator's entry in `individual_preference`."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow", coerce_numbers_to_str=True)
 
-    score: float = Field(ge=-3, le=3)
+    score: float = Field(ge=-STRONGEST, le=STRONGEST)
     """As in the file: negative prefers response 1."""
     reasoning: str | None = None
+    rater: str | None = None
+    shown_first: Literal[1, 2] | None = None
+    """The response that the rater saw first, where that is known."""
+    log_odds: float | None = None
+    """That this rater is right. `weigh_raters` adds it."""
 
 
 _ANNOTATIONS = TypeAdapter(list[Annotation] | Json[list[Annotation]])
@@ -73,12 +80,14 @@ def comparisons(group: Group) -> list[Comparison]:
 def unread_columns(group: Group) -> str:
     """Advice for a row without a preference, where its other columns may hold one."""
     if group.liked is not None:
-        return "Thumbs on single responses are for `sft`, which learns the liked ones"
+        return "Thumbs on single responses are for `rm`, `kto` and `sft`"
     if group.responses and value_of(group, "response_a") is not None:
         return (
             "`response_a` and `response_b` have no `winner`. If a column says which is better, as a, b or tie, name it "
             "as data.columns.winner=NAME"
         )
+    if len(group.responses) == 1 and group.meta:
+        return "For `rm` or `kto`, name the column of a thumb as data.columns.label=NAME, or of a number as rating"
     if group.responses or len(group.meta) < 2 or "query" in group.meta:  # A document's question has a known format.
         return ""
     return (
@@ -119,7 +128,7 @@ def as_pairs(groups: Sequence[Group]) -> Sequence[Group]:
 
 
 def annotations(group: Group) -> list[Annotation]:
-    """The annotators' verdicts of a HelpSteer3 row. In other formats, nothing says which response is their first."""
+    """The verdicts of a HelpSteer3 row, or of gathered votes. Elsewhere nothing says which response is their first."""
     if "overall_preference" not in group.meta or not value_of(group, "individual_preference"):
         return []
     return _checked(_ANNOTATIONS, group, "individual_preference")
@@ -131,9 +140,16 @@ def swapped(group: Group) -> bool:
 
 
 def support(group: Group) -> float | None:
-    """The share of annotators who prefer the chosen response. One who saw a tie counts half."""
-    scores = [(1 if swapped(group) else -1) * annotation.score for annotation in annotations(group)]
-    return sum((score > 0) + (score == 0) / 2 for score in scores) / len(scores) if scores else None
+    """The share of annotators who prefer the chosen response. One who saw a tie counts half.
+
+    Where the raters are weighed, it is the probability that the chosen response is the better one.
+    """
+    if not (votes := annotations(group)):
+        return None
+    sides = [((vote.score > 0) - (vote.score < 0)) * (1 if swapped(group) else -1) for vote in votes]
+    if any(vote.log_odds is None for vote in votes):
+        return (sum(sides) / len(sides) + 1) / 2
+    return float(expit(sum(side * (vote.log_odds or 0) for side, vote in zip(sides, votes, strict=True))))
 
 
 def _checked(adapter: TypeAdapter, group: Group, column: str) -> Any:

@@ -35,10 +35,17 @@ class Group:
     """The token ids that a policy sampled for some of the responses."""
     file: str | None = field(default=None, compare=False, repr=False)
     """The file or hub split that it was read from, within which its id names one item."""
+    source: int = field(default=0, compare=False, repr=False)
+    """The place of its source among those of `data`."""
+    chosen_came_first: bool | None = field(default=None, compare=False, repr=False)
+    """For a vote on a response A and a response B: whether it went to A, which the rater saw first."""
+    targets: Sequence[float] = ()
+    """Where single responses with thumbs or ratings were joined by their prompt: each one's, from 0 to 1."""
 
     def with_responses(self, responses: Sequence[Response], strength: float | None = None) -> "Group":
         """This prompt with other responses, and with nothing that described the old ones."""
-        return replace(self, responses=responses, strength=strength, liked=None, margin=None, sampled_ids=())
+        forgotten: dict[str, Any] = {"liked": None, "margin": None, "chosen_came_first": None}
+        return replace(self, responses=responses, strength=strength, sampled_ids=(), targets=(), **forgotten)
 
     def document_and_query(self) -> tuple[str, str] | None:
         """The two parts of a long-document prompt, whose last message is the document, a blank line and the query."""

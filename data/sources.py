@@ -16,11 +16,10 @@ from ..core.config import STAGE_REFERENCE, Config, nested_identity
 from ..core.errors import UserError, under_key
 from ..core.files import digest
 from ..core.store import Lazy, stored, subset
-from .formats.schema import Schema
 from .labels import as_pairs, domain_of
 from .readers.completion import completed
 from .readers.lengthening import lengthened
-from .readers.recognition import recognise, to_group
+from .readers.recognition import family, to_group
 from .readers.rows import Row, read_rows
 from .records import Group, label_key, one_spelling
 from .sampling import even_sample
@@ -124,18 +123,18 @@ class Source(Config):
 
     def _groups(self, first_id: int) -> Iterator[tuple[Row, Group]]:
         """Each row that can be read, with its group. All must have the format of the first."""
-        first: tuple[Row, type[Schema]] | None = None
+        first: tuple[Row, set[object]] | None = None
         count, skipped = 0, bad_rows.from_now()
         for row in self.rows():
             try:
-                schema = recognise(row.columns)
-                if first and schema is not first[1]:
+                formats = family(row.columns)
+                if first and formats.isdisjoint(first[1]):
                     raise ValueError(f"its columns are of another format than those of {first[0].where}")
                 group = to_group(row.columns, first_id + count)
             except ValueError as error:
                 bad_rows.reject(row.where, error, row.columns)
             else:
-                first, count = first or (row, schema), count + 1
+                first, count = first or (row, formats), count + 1
                 yield row, replace(group, file=str(row.file or (self.path, self.config, self.split)))
         bad = skipped()
         if len(bad) > count:
@@ -177,6 +176,14 @@ class DataConfig(Config):
         """Whether `limit` or `sample` may leave rows unread."""
         return any(source.limit or source.sample for source in self.sources)
 
+    def lots(self) -> list[str]:
+        """A name for each source, shared by those whose rows may be duplicates of one another, or votes on one pair.
+
+        A source that is listed again, or has another weight, repeats rows on purpose.
+        """
+        names = [(source.path, source.config, source.split) for source in self.sources]
+        return [f"{names[:place].count(names[place])} {source.weight}" for place, source in enumerate(self.sources)]
+
     def refuse_repeats(self, key: str) -> None:
         """Refuse a weight above 1, where each distinct prompt is taken once. `key` is this config's, for messages.
 
@@ -203,14 +210,14 @@ class DataConfig(Config):
         filtered: list[int] = []
 
         def halves() -> Iterator[tuple[list[Message], Group]]:
-            for source in self.sources:
+            for place, source in enumerate(self.sources):
                 first, labels, passed_over, skipped = len(languages), set(), 0, bad_rows.from_now()
                 for _, group, taken in source.parsed(first + sum(filtered)):
                     passed_over += not taken
                     if taken:
                         languages.append(sys.intern(group.language))
                         labels.update((domain_of(group), group.language))
-                        yield group.prompt, replace(group, prompt=[])
+                        yield group.prompt, replace(group, prompt=[], source=place)
                 spans.append(range(first, len(languages)))
                 filtered.append(passed_over)
                 source.report(labels, len(spans[-1]), passed_over, skipped())

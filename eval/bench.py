@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from ..core import ranks
 from ..core.config import PaidJobConfig, QuantizationConfig
-from ..core.files import write_jsonl
+from ..core.files import read_jsonl, write_jsonl
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy, subset
@@ -12,7 +12,10 @@ from ..data.benchmarks import BenchmarkConfig
 from ..rewards.interface import Score, Scorer
 from ..rewards.registry import RewardConfig
 from .benchmarks.items import Benchmark
+from .benchmarks.records import MISTAKES_FILE
 from .summaries import BenchSummary
+
+WORST_SHOWN = 10
 
 
 class BenchConfig(QuantizationConfig, BenchmarkConfig, PaidJobConfig):
@@ -36,7 +39,8 @@ def bench(config: BenchConfig, run: RunFolder) -> BenchSummary | dict[str, Any]:
     )
     items = benchmark.items(scores)
     write_jsonl(run.path / "items.jsonl", items)
-    write_jsonl(run.path / "worst.jsonl", benchmark.worst(scores))
+    write_jsonl(run.path / MISTAKES_FILE, benchmark.mistakes(scores))
+    write_jsonl(run.path / "worst.jsonl", read_jsonl(run.path / MISTAKES_FILE, WORST_SHOWN))
     return benchmark.summarise(scores, items)
 
 

@@ -43,6 +43,8 @@ PROBLEMS = {
     "leaks": "rows with a held-out prompt",
     "near_leaks": "rows with nearly a held-out prompt",
     "disputed": "pairs under min_agreement",
+    "suspects": "suspects of the audit",
+    "unvoted": "rows without a vote",
 }
 
 

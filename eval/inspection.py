@@ -18,7 +18,9 @@ from ..core.progress import progress
 from ..core.run_folder import RunFolder
 from ..core.store import subset
 from ..data.cleaning import hygiene
+from ..data.cleaning.votes import VotesConfig
 from ..data.labels import annotations, comparisons, domain_of, unread_columns
+from ..data.ratings import is_rated
 from ..data.records import Group, clusters, one_spelling
 from ..data.sources import DataConfig
 from ..data.text.segmentation import words
@@ -28,6 +30,7 @@ from ..models.loading.locations import OptionalModelName
 from ..stats.intervals import Estimate, mean, rate
 from ..stats.wording import counted, listed
 from . import model_view
+from .raters import Votes
 from .summaries import (
     SHOWN_ROWS_FILE,
     Agreement,
@@ -42,7 +45,7 @@ from .summaries import (
 TOKENISED_PER_LANGUAGE = 1000
 
 
-class InspectConfig(ChatConfig, JobConfig):
+class InspectConfig(VotesConfig, ChatConfig, JobConfig):
     data: DataConfig
     """The rows to check."""
     eval_data: DataConfig | None = None
@@ -80,7 +83,8 @@ class _Problem(NamedTuple):
 
 def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     loaded = config.data.load()
-    groups = subset(loaded.groups, config.data.mixture(loaded))
+    gathered = config.gathered(config.data, loaded)
+    groups = subset(gathered.groups, config.data.mixture(loaded, set(gathered.merged)))
     by_key = {"eval_data": config.eval_data, "benchmark_data": config.benchmark_data}
     held_out = {key: data.read() for key, data in by_key.items() if data}
     cluster = np.array(clusters(groups))
@@ -90,16 +94,26 @@ def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     problems = list(_problems(groups, held_out))
     write_jsonl(run.path / "problems.jsonl", _problem_rows(groups, problems))
 
-    counts: ProblemCounts = {"rows": len(groups)}
+    counts: ProblemCounts = {"rows": len(groups) + len(gathered.merged)}
+    if gathered.merged:
+        counts["gathered"] = len(gathered.merged)
+    if gathered.repeated:
+        counts["repeated_votes"] = gathered.repeated
     if loaded.filtered:
         counts["filtered"] = loaded.filtered
     for problem in problems:  # A row that is in both sets of held-out rows is one leak.
         counts[problem.name] = len({row for alike in problems if alike.name == problem.name for row in alike.rows})
     summary: InspectSummary = {**counts, **profile, **agreement}
+    sentences = list(_on_votes(summary))
+    if "note" not in agreement and (raters := (votes := Votes(groups, cluster)).raters()):
+        summary["raters"] = raters
+        sentences += votes.findings(raters)
     if as_tokens:
-        tokens, refusals = as_tokens
-        summary["tokens"], summary["refused"], summary["findings"] = tokens, refusals, [_on_refusals(refusals)]
-    if profile["unlabelled"] == len(groups) > 0 and (advice := unread_columns(groups[0])):
+        summary["tokens"], summary["refused"] = as_tokens
+        sentences.append(_on_refusals(as_tokens[1]))
+    if sentences:
+        summary["findings"] = sentences
+    if profile["unlabelled"] == len(groups) > 0 and "rated" not in profile and (advice := unread_columns(groups[0])):
         summary["note"] = f"No row has a preference. {advice}"
     if held_out:
         summary["shared_prompts"] = {key: _share_seen(others, groups) for key, others in held_out.items()}
@@ -109,6 +123,21 @@ def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
 def findings(summary: InspectSummary) -> Findings:
     if summary["pairs"]:
         yield "longer response wins", summary["longer_wins"]
+    if "agreement" in summary:
+        yield "two raters agree", summary["agreement"]["same_side"]
+
+
+def _on_votes(summary: InspectSummary) -> Iterator[str]:
+    if "gathered" in summary:
+        left = summary["rows"] - summary["gathered"]
+        yield f"The votes on each pair are gathered, which makes {left:,} of {counted(summary['rows'], 'rows')}."
+    elif summary.get("duplicates") and summary.get("contradictions"):
+        yield (
+            "If the duplicates and contradictions are votes, set gather_votes=true. Otherwise training counts votes "
+            "that all agree once, and so less than split ones."
+        )
+    if repeated := summary.get("repeated_votes"):
+        yield f"A rater voted on the same pair again {counted(repeated, 'times')}. Their last vote counts."
 
 
 def _problems(groups: Sequence[Group], held_out: dict[str, Sequence[Group]]) -> Iterator[_Problem]:
@@ -143,6 +172,7 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> Profile:
         label = comparisons(group)
         kind = "pairs" if group.strength else "ties" if group.strength == 0 else "lists" if label else "unlabelled"
         counts[kind] += 1
+        counts["rated"] += is_rated(group)
         counts["identical"] += group.strength is not None and group.responses[0] == group.responses[1]
         counts["multi_turn"] += any(message["role"] == "assistant" for message in group.prompt)
         counts["with_tools"] += bool(group.tools)
@@ -155,7 +185,7 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> Profile:
         wins = [lengths[better] > lengths[worse] for better, worse, strength in label if strength]
         longer_wins += wins
         decided += [index] * len(wins)
-    return {
+    profile: Profile = {
         "pairs": counts["pairs"],
         "ties": counts["ties"],
         "lists": counts["lists"],
@@ -171,6 +201,9 @@ def _profile(groups: Sequence[Group], cluster: np.ndarray) -> Profile:
         "prompt_words": _spread(prompt_words),
         "response_words": _spread(response_words),
     }
+    if counts["rated"]:
+        profile["rated"] = counts["rated"]
+    return profile
 
 
 def _agreement(groups: Sequence[Group], cluster: np.ndarray) -> Agreement:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -12,12 +13,14 @@ from ..core.errors import UserError
 from ..core.files import file_fingerprint, read_jsonl, write_jsonl
 from ..core.job import MODULES, Findings, Job, Summary
 from ..core.run_folder import RunFolder
+from ..data.cases import CASES_FILE
 from ..data.sources import Names
 from ..stats.intervals import rate
 from ..stats.significance import LEVEL
 from ..stats.wording import counted, listed, points
 from .benchmarks.accuracy import beyond_chance, by_columns, check_columns
 from .benchmarks.differences import paired_differences
+from .benchmarks.disagreements import DISAGREEMENTS_FILE, Scored, as_cases, disagreements
 from .benchmarks.records import Item
 from .benchmarks.results import Results
 from .benchmarks.rules import load_rule
@@ -89,6 +92,7 @@ class _Run(NamedTuple):
 class _BenchRun(NamedTuple):
     name: str
     stage: str | None
+    folder: Path
     summary: BenchSummary
     items: list[Item]
     data: dict[str, Any]
@@ -99,11 +103,11 @@ def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
     runs = [shown for name, path in config.runs.items() for shown in _runs_in(name, Path(path).expanduser().resolve())]
     side_by_side = _side_by_side(runs)
     benches = [
-        _BenchRun(name, stage, summary, _items(folder), _data_identity(folder))
+        _BenchRun(name, stage, folder, summary, _items(folder), _data_identity(folder))
         for name, stage, _, folder, summary in runs
         if is_bench(summary)
     ]
-    differences, sentences = {}, []
+    differences, sentences, disagreeing = {}, [], []
     if config.group_by:
         side_by_side["by"] = _by_columns(benches, config.group_by)
         ungrouped = [bench.name for bench in benches if bench.name not in side_by_side["by"]]
@@ -113,8 +117,14 @@ def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
         if nearest := _against_nearest(bench, earlier):
             other, differences[bench.name] = nearest
             sentences += _sentences(bench, other, differences[bench.name])
+            ours, theirs = (Scored(one.name, one.folder, one.items) for one in (bench, other))
+            disagreeing.append(disagreements(ours, theirs, load_rule(bench.summary["benchmark"])))
+            sentences += _on_disagreements(bench.name, other.name, disagreeing[-1])
         elif earlier:
             sentences.append(f"{bench.name} has no difference, since no earlier run has its rows or their `id`s.")
+    if disagreeing:
+        write_jsonl(run.path / DISAGREEMENTS_FILE, chain.from_iterable(disagreeing))
+        write_jsonl(run.path / CASES_FILE, chain.from_iterable(map(as_cases, disagreeing)))
     summary: ReportSummary = {**side_by_side, "differences": differences, "findings": sentences}
     if len(paired := [shown for shown in runs if is_pairs(shown.summary)]) > 1:
         summary["pair_differences"] = _pair_differences(paired, run)
@@ -210,6 +220,15 @@ def _sentences(bench: _BenchRun, other: _BenchRun, found: DifferencesFromRun) ->
         yield (
             f"{bench.name} and {other.name} read different rows, which were matched by language, category and id. "
             "That suits two translations or two parts of one benchmark, and nothing else."
+        )
+
+
+def _on_disagreements(name: str, other: str, lines: list[dict[str, Any]]) -> Iterator[str]:
+    if lines:
+        right = sum(line["right"] == name for line in lines)
+        yield (
+            f"They disagree on {counted(len(lines), 'items')}, of which {name} gets {right:,} right and {other} "
+            f"{len(lines) - right:,}. All are in {DISAGREEMENTS_FILE}."
         )
 
 

@@ -69,6 +69,7 @@ class Accuracies(AcrossLanguages):
     cells: dict[str, Estimates]
     """By language, and then by category."""
     truncated_share: Estimates
+    by_truncation: NotRequired[Estimates]
     difficulty: NotRequired[Estimates]
     translation: NotRequired[TranslationAccuracy]
     overall_with_failures_as_half: NotRequired[Estimate]
@@ -270,6 +271,10 @@ class ShownRow(TypedDict):
 class ProblemCounts(TypedDict):
     rows: int
     filtered: NotRequired[int]
+    gathered: NotRequired[int]
+    """Votes that became part of an earlier row's pair."""
+    repeated_votes: NotRequired[int]
+    """Those among the votes that their rater cast again. The last one counts."""
     duplicates: NotRequired[int]
     near_duplicates: NotRequired[int]
     contradictions: NotRequired[int]
@@ -283,6 +288,8 @@ class Profile(TypedDict):
     ties: int
     lists: int
     unlabelled: int
+    rated: NotRequired[int]
+    """Those among the unlabelled rows whose single response has a thumb or a rating."""
     identical: int
     multi_turn: int
     with_tools: int
@@ -295,8 +302,17 @@ class Profile(TypedDict):
     response_words: Spread
 
 
+class Rater(TypedDict):
+    votes: int
+    agreement: Estimate
+    """How often another vote on the same pair is for the same side, or a tie too."""
+    picks_first: Estimate
+    picks_longer: Estimate
+
+
 class Agreement(TypedDict, total=False):
     agreement: Estimates
+    raters: dict[str, Rater]
     note: str
 
 
@@ -377,6 +393,10 @@ def is_judge_check(summary: Mapping[str, Any]) -> TypeGuard[JudgeCheckSummary]:
 
 def is_inspect(summary: Mapping[str, Any]) -> TypeGuard[InspectSummary]:
     return "longer_wins" in summary
+
+
+def is_best_of(summary: Mapping[str, Any]) -> bool:
+    return "curve" in summary
 
 
 def is_pairs(summary: Mapping[str, Any]) -> bool:

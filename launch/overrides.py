@@ -18,9 +18,9 @@ from ..core.shorthands import DATA_KEYS, INTERPOLATION, SUB_KEYS, expanded, poli
 
 # Values of these keys are paths or text. Hydra's grammar would refuse many, such as `prefs (1).csv` or `偏好.jsonl`.
 VERBATIM = re.compile(
-    r"(^|\.)(data|eval_data|benchmark_data|path|model|reference|out|target|samples|config|split|revision|url|chat_template"
-    r"|(policies|runs|benchmarks|columns|tasks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous|resume_from|setup|grader"
-    r"|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label|column))$"
+    r"(^|\.)(data|eval_data|benchmark_data|labelled|suspects|instruction|path|model|reference|out|target|samples|config|split|revision|url"
+    r"|chat_template|(policies|runs|benchmarks|columns|tasks)\.[^.]+|runs|require|winner|tokenizer|few_shots|policy|host|rendezvous"
+    r"|resume_from|setup|grader|(\w*reward|base|parts\.[^.]+)\.(prompts|criteria|label|column))$"
 )
 # A regular expression is taken whole. Its quotes, brackets and commas make no string, list or sweep.
 REGULAR_EXPRESSION = re.compile(r"(^|\.)(\w*reward|base|parts\.[^.]+)\.pattern$")

@@ -67,31 +67,44 @@ def deviations(s: NDArray) -> NDArray:
     return np.where(s.any(axis=0), np.sqrt(np.sum(s**2, axis=0) / max(1, len(s))), 1)
 
 
-def style_slopes(s: NDArray, margins: NDArray) -> NDArray:
+def style_slopes(s: NDArray, margins: NDArray, imagined: NDArray | float = 1) -> NDArray:
     """[features]: by least squares, what a unit of each adds to a reward's margin. `s` is [pairs, features].
 
-    One more pair is imagined for each feature, in which it has no effect, so that a rare one gets no wild slope.
+    More pairs are `imagined` for each feature, in which it has no effect, so that a rare one gets no wild slope.
     """
-    return np.linalg.solve(s.T @ s + np.eye(s.shape[1]), s.T @ margins)
+    return np.linalg.solve(s.T @ s + imagined * np.eye(s.shape[1]), s.T @ margins)
 
 
 def winning_log_odds(
-    s: NDArray, weights: NDArray, known: NDArray | float = 0, prior_sd: float = PRIOR_SD
+    s: NDArray,
+    weights: NDArray,
+    known: NDArray | float = 0,
+    prior_sd: NDArray | float = PRIOR_SD,
+    sums: NDArray | None = None,
 ) -> tuple[NDArray, NDArray]:
-    """The w of σ(known + w · s) and half the width of its interval, from [pairs, features] whose first response won."""
-    w, errors = _logistic(s, np.ones(len(s)), np.arange(len(s)), weights, known, prior_sd)
+    """The w of σ(known + w · s) and half the width of its interval, from [pairs, features] whose first response won.
+
+    With `sums`, [any, features], the intervals are those of `sums @ w`.
+    """
+    w, errors = _logistic(s, np.ones(len(s)), np.arange(len(s)), weights, known, prior_sd, sums)
     return w, Z * errors
 
 
 def _logistic(
-    x: NDArray, y: NDArray, codes: NDArray, weights: NDArray, offset: NDArray | float = 0, prior_sd: float = PRIOR_SD
+    x: NDArray,
+    y: NDArray,
+    codes: NDArray,
+    weights: NDArray,
+    offset: NDArray | float = 0,
+    prior_sd: NDArray | float = PRIOR_SD,
+    sums: NDArray | None = None,
 ) -> tuple[NDArray, NDArray]:
     """The posterior mode, and the larger of the model-based and the cluster-robust standard errors."""
     precision = prior_sd**-2
 
     def objective(w: NDArray) -> tuple[float, NDArray]:
         z = x @ w + offset
-        loss = -weights @ (y * log_expit(z) + (1 - y) * log_expit(-z)) + precision * (w @ w) / 2
+        loss = -weights @ (y * log_expit(z) + (1 - y) * log_expit(-z)) + (precision * w) @ w / 2
         return float(loss), x.T @ (weights * (expit(z) - y)) + precision * w
 
     def hessian(w: NDArray) -> NDArray:
@@ -103,4 +116,6 @@ def _logistic(
     gradients = np.zeros((codes.max() + 1, len(w)))
     np.add.at(gradients, codes, x * (weights * (y - expit(x @ w + offset)))[:, None])
     robust = covariance @ gradients.T @ gradients @ covariance
+    if sums is not None:
+        covariance, robust = sums @ covariance @ sums.T, sums @ robust @ sums.T
     return w, np.sqrt(np.maximum(np.diag(covariance), np.diag(robust)))

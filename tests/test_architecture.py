@@ -43,6 +43,7 @@ def imports(file):
 @pytest.mark.parametrize("package", LEVELS)
 def test_imports_point_down(package):
     files = set((ROOT / package).rglob("*.py")) - {ROOT / "data/inspection.py"}  # Only a public name's home.
+    files -= set((ROOT / "recipes/demo_data").glob("*.py"))  # Rewards, which are loaded as a user's are.
     names = [name.split(".") for file in files for name in imports(file)]
     others = {name[1] for name in names if name[0] == "prefloop"} - {package}
     assert [other for other in others if LEVELS[other] >= LEVELS[package]] == []

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from transformers import set_seed
 
-from ..core.errors import InvalidKeyError, UserError
+from ..core.errors import InvalidKeyError
 from ..core.job import Job
 from ..core.run_folder import RunFolder
 from ..data.cleaning.selection import select
@@ -188,15 +188,9 @@ def _chosen_tokens(row: Tokenised, label: list[Comparison]) -> float:
     return sum(lengths[comparison.better] for comparison in label) / len(label)
 
 
-def _check_best(config: DpoConfig) -> None:
-    if config.monitor.best == "reward" and not config.monitor.training_reward:
-        message = "`reward` needs monitor.training_reward. Without it, it is β times the KL, so the furthest drift wins"
-        raise UserError(message, key="monitor.best")
-
-
 def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSummary:
     if not has_checkpoint(run):  # A run that an earlier release began goes on.
-        _check_best(config)
+        config.monitor.check_best_without_reward()
     args = config.training_arguments(run.path)
     chat = ChatTemplate(config.model, config, config.max_length, reasoning=config.reasoning)
     if config.reference:
@@ -215,7 +209,7 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> Training
 
 
 def dry_run(config: DpoConfig) -> dict[str, Any]:
-    _check_best(config)
+    config.monitor.check_best_without_reward()
     workload = Workload(
         lambda chat: PairData.of(select(config), chat.for_policy, lists=True).train.pairs,
         reasoning=config.reasoning,

@@ -29,6 +29,11 @@ def tie(r_a: Tensor, r_b: Tensor) -> Tensor:
     return -(logsigmoid(r_a - r_b) + logsigmoid(r_b - r_a)) / 2
 
 
+def pointwise(r: Tensor, t: Tensor) -> Tensor:
+    """−t · log σ(r) − (1 − t) · log σ(−r), for a thumb or a rating as a target t from 0 to 1. All are [responses]."""
+    return -t * logsigmoid(r) - (1 - t) * logsigmoid(-r)
+
+
 def centring(r_chosen: Tensor, r_rejected: Tensor) -> Tensor:
     """(r_chosen + r_rejected)², since no preference fixes what is added to all scores. All are [pairs]."""
     return (r_chosen + r_rejected) ** 2
@@ -47,6 +52,16 @@ def ipo(log_ratio_chosen: Tensor, log_ratio_rejected: Tensor, tau: float) -> Ten
 def simpo(mean_log_pi_chosen: Tensor, mean_log_pi_rejected: Tensor, beta: float, gamma: float) -> Tensor:
     """−log σ(β · (log π(y_w)/|y_w| − log π(y_l)/|y_l|) − γ). All are [pairs]."""
     return -logsigmoid(beta * (mean_log_pi_chosen - mean_log_pi_rejected) - gamma)
+
+
+def kto(r: Tensor, z_0: float, desirable: Tensor, beta: float, lambda_d: float, lambda_u: float) -> Tensor:
+    """λ_y − v(x, y), with r = log π/π_ref. All are [responses].
+
+    v is λ_D · σ(β(r − z₀)) for a desirable response, and λ_U · σ(β(z₀ − r)) for an undesirable one.
+    """
+    return torch.where(
+        desirable, lambda_d * (1 - torch.sigmoid(beta * (r - z_0))), lambda_u * (1 - torch.sigmoid(beta * (z_0 - r)))
+    )
 
 
 def load_balancing(router_logits: Tensor, k: int) -> Tensor:

@@ -5,79 +5,44 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any, ClassVar, Never, Self, get_args
+from typing import Any, Never, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from ..core import ranks
-from ..core.config import Fingerprint, PaidJobConfig, QuantizationConfig
 from ..core.errors import InvalidKeyError, MissingKeyError, RunError
 from ..core.job import Findings, Job
 from ..core.run_folder import RunFolder
 from ..core.store import Lazy
-from ..data.readers.samples import SCORED_FILE, samples_file, samples_fingerprint, with_data_of_run
+from ..data.readers.samples import SCORED_FILE, samples_file
 from ..data.records import Group, Sample, distinct_prompts
-from ..data.sources import DataConfig
 from ..data.turns import as_text
-from ..llm.endpoint import EndpointConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import Forecast
-from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig, ChatTemplate
-from ..models.loading.locations import OptionalModelName
-from ..models.sampling.generation import SamplingConfig
 from ..rewards.longreward.reward import Weights
 from ..rewards.registry import RewardConfig
 from ..rewards.saved_scores import SavedScores, read_saved_scores
 from ..stats.intervals import mean
 from .pairing.by_score import Candidates, pair_by_score, score_candidates, worth_scoring
+from .pairing.candidates import CandidatesConfig
 from .pairing.files import check_longreward_format, write_pairs
 from .pairing.rules import Outcome, Pair, PairingRules, Reason, against_winner, length
 from .pairing.summary import PairsSummary, count_samples
 
 
-class CandidateSampling(EngineChoice, EndpointConfig, SamplingConfig):
-    n: int = Field(default=10, ge=2)
-    """Candidates for each prompt."""
-    model: str | None = None
-    """The name by which the server at `url` knows the policy."""
-
-    @model_validator(mode="after")
-    def _both_or_neither(self) -> Self:
-        if (self.url is None) != (self.model is None):
-            raise ValueError("`url` and `model` go together")
-        self.check_engine(self.url)
-        return self
-
-
-class PairsConfig(QuantizationConfig, PairingRules, ChatConfig, PaidJobConfig):
-    has_ranks: ClassVar[bool] = True
-
-    data: DataConfig
-    """The prompts. With `samples` from a run's folder, by default that run's."""
+class PairsConfig(PairingRules, CandidatesConfig):
     reward: RewardConfig | None = None
-    model: OptionalModelName = None
-    """The policy that writes the candidates, unless `samples` or sampling.url gives them."""
-    samples: Annotated[str | None, Fingerprint(samples_fingerprint)] = None
-    """Candidates: an earlier run, LongReward's sampled_responses.jsonl, or rows of `id` and `response`."""
     weights: Weights | None = None
     """Without `reward`, the scores saved in `samples` make the pairs. This weighs their dimensions anew."""
     judge_all: bool = False
     """Also pay a judge for the prompts that cannot give a pair, so that looser rules can use their scores later."""
-    sampling: CandidateSampling = CandidateSampling()
-    max_length: int | None = Field(default=None, ge=16)
-    """Token limit of a prompt with one response; by default the model's window."""
     hide_document: bool = False
     """Show the reward the query without its document: LongReward's baseline with a short-context reward model."""
     winner: PolicyConfig | None = None
     """In place of `reward`: a larger model, or a file of its answers, whose answer wins over one of the policy's."""
     longreward_format: bool = False
     """Also write pairs.longreward.jsonl, in the format of LongReward's authors."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_data(cls, keys: Any) -> Any:
-        return with_data_of_run(keys)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -93,12 +58,8 @@ class PairsConfig(QuantizationConfig, PairingRules, ChatConfig, PaidJobConfig):
             raise InvalidKeyError(
                 "nothing is scored, so unset reward, hide_document, min_gap and max_length_ratio", key="winner"
             )
-        if not (self.model or self.samples or self.sampling.url):
+        if not self.has_source:
             raise MissingKeyError("is required, unless `samples` or `sampling.url` is set", key="model")
-        if self.sampling.url and not self.samples and self.max_length and not self.model:
-            raise MissingKeyError(
-                "is required, for its tokenizer, to hold a served policy's prompts to `max_length`", key="model"
-            )
         if self.reward and not self.samples and self.min_scored > self.sampling.n:
             raise InvalidKeyError(
                 f"{self.min_scored} is more than sampling.n, which is {self.sampling.n}", key="min_scored"
@@ -130,7 +91,7 @@ class _Plan:
         self._hide_document = config.hide_document
         if config.longreward_format:
             check_longreward_format(self.prompts)
-        source = _candidate_source(config)
+        source = config.source()
         if config.winner:
             check_distinct({"sampling": source, "winner": config.winner})
         sampling = config.sampling.model_copy(update={"n": 1}) if config.winner else config.sampling
@@ -148,15 +109,6 @@ class _Plan:
             return whole.without_document() if self._hide_document else whole
 
         return Lazy(group, indices)
-
-
-def _candidate_source(config: PairsConfig) -> PolicyConfig:
-    if config.samples:
-        return PolicyConfig(samples=samples_file(config.samples))
-    if not config.sampling.url:
-        return PolicyConfig(model=config.model)
-    server = config.sampling.model_dump(include={*EndpointConfig.model_fields, "model"})
-    return PolicyConfig(**server, tokenizer=config.model)
 
 
 def pairs(config: PairsConfig, run: RunFolder) -> PairsSummary | dict[str, Never]:

@@ -1,6 +1,6 @@
 """The `rm` job: train a scalar reward model on preferences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -23,6 +23,7 @@ from ..models.loading.weights import load_trainable
 from ..models.passes import TokenGroup, sequence_scores, unwrapped
 from ..models.uploads import upload
 from ..rewards.interface import Evaluations
+from ..stats.significance import sign_beyond_chance
 from . import losses
 from .callbacks.benchmarking import BenchmarkedConfig, Benchmarking
 from .dry_run.plan import Workload, plan
@@ -34,25 +35,28 @@ from .preference.comparisons import Comparisons
 from .preference.pair_data import PairData
 from .preference.preferences import (
     HeldOut,
-    PreferenceConfig,
+    RatingsConfig,
     accuracy_conclusions,
     accuracy_findings,
     report_validation,
     summarise,
     value_table,
 )
-from .preference.style_removal import StyleTerm
+from .preference.rated import HeldOutRatings
+from .preference.style_removal import Factor, StyleTerm
 from .summary import TrainingSummary, last_steps
 
 LOSSES = {"scaled": losses.bradley_terry, "plain": losses.bradley_terry, "margin": losses.margin_bradley_terry}
+VALIDATION_SCORES_FILE = "validation_scores.jsonl"
+FEWEST_LOG_LINES = 5  # Fewer cannot show that a margin is no more than chance.
 
 
-class RmConfig(BenchmarkedConfig, PreferenceConfig):
+class RmConfig(BenchmarkedConfig, RatingsConfig):
     splits_rows: ClassVar[bool] = True
     trainer_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-5}
 
     batch_size: int = Field(default=64, ge=1)
-    """Pairs and ranked lists in each optimiser step, over all processes."""
+    """Pairs, ranked lists and prompts with rated responses in each optimiser step, over all processes."""
     loss: Literal["scaled", "plain", "margin"] = "scaled"
     """Bradley-Terry: `scaled` by a pair's strength, `plain`, or with its `margin` (else its strength) to exceed."""
     use_ties: bool = False
@@ -63,6 +67,8 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
     """Aim at the share of `individual_preference` that is for the chosen response, in place of certainty."""
     style_term: bool = False
     """Add a term for length and markdown to each score in training, so that the model need not learn them."""
+    style_by: list[Factor] = ["language", "source"]
+    """What has a style term of its own, partly pooled. A source is one of `data`, and each `domain` in it."""
     freeze_embeddings: bool = False
     """Leave the token embeddings as they are. In a small multilingual encoder they are most of the weights."""
     reasoning: bool = False
@@ -82,27 +88,32 @@ class RmConfig(BenchmarkedConfig, PreferenceConfig):
 
 
 class BradleyTerry(Objective):
-    """The mean loss over a step's rows. A ranked list's is the mean over its comparisons."""
+    """The mean loss over a step's pairs, lists and rated responses. A list's is the mean over its comparisons."""
 
     trains_tokens = False
 
     def __init__(self, config: RmConfig, data: PairData, max_length: int) -> None:
         self.rows, self.metadata = data.train.pairs, ModelMetadata(max_length=max_length, reasoning=config.reasoning)
         self.held_out = data.held_out and HeldOut(data.held_out, _held_out_scores)
-        self.style = StyleTerm(data.train.groups, config.style_features) if config.style_term else None
+        self.rated = data.rated_held_out and HeldOutRatings(data.rated_held_out, _held_out_scores)
+        self.style = StyleTerm(data.train.groups, config.style_features, config.style_by) if config.style_term else None
         self._config, self._groups = config, data.train.groups
 
     def step(self, engine: Engine, indices: list[int]) -> None:
         rows = [self.rows[index] for index in indices]
         labels = {row.index: self._label(row) for row in rows}
         decided_rows = sum(any(comparison.strength for comparison in labels[row.index]) for row in rows)
+        targets = {row.index: self._groups[row.index].targets for row in rows}
+        labelled = sum(len(targets[row.index]) or 1 for row in rows)
         scored: list[tuple[list[Tokenised], Tensor]] = []
 
         def terms(batch: list[Tokenised]) -> Terms:
             scores = self.forward(engine.model, [row.tokens for row in batch])
             scored.append((batch, scores.detach()))
             pairs = Comparisons.of(batch, [labels[row.index] for row in batch], scores.device)
-            metrics = {"loss": pairs.row_means(self._pair_loss(batch, pairs, scores)) / len(rows)}
+            metrics = {"loss": pairs.row_means(self._pair_loss(batch, pairs, scores)) / labelled}
+            if any(targets.values()):
+                metrics["loss"] = metrics["loss"] + _rating_losses(batch, targets, scores) / labelled
             if decided_rows:
                 margins = scores[pairs.better] - scores[pairs.worse]
                 metrics["accuracy"] = pairs.row_means(margins > 0, ties=False) / decided_rows
@@ -151,9 +162,11 @@ class BradleyTerry(Objective):
         return sequence_scores(model, groups)
 
     def measures(self, engine: Engine) -> dict[str, Any]:
-        assert self.held_out is not None
-        validation, margins = self.held_out.validation, self.held_out.margins(engine)
-        return validation.accuracy(margins) | {"calibration": validation.calibration(margins)}
+        figures = {}
+        if self.held_out:
+            validation, margins = self.held_out.validation, self.held_out.margins(engine)
+            figures = validation.accuracy(margins) | {"calibration": validation.calibration(margins)}
+        return figures | {"ratings": self.rated.measures(engine)} if self.rated else figures
 
     def validate(self, engine: Engine) -> dict[str, Any]:
         return report_validation(engine, self.measures(engine))
@@ -165,6 +178,14 @@ class BradleyTerry(Objective):
     def load(self, checkpoint: Path) -> None:
         if self.style:
             self.style.load(checkpoint)
+
+
+def _rating_losses(batch: list[Tokenised], targets: Mapping[int, Sequence[float]], scores: Tensor) -> Tensor:
+    """[rows]: the summed loss of each row's rated responses, which is 0 for a pair or a list."""
+    sizes = [row.tokens.reply_count() for row in batch]
+    given = [target for row, size in zip(batch, sizes, strict=True) for target in targets[row.index] or [-1.0] * size]
+    t = upload(torch.tensor(given, dtype=scores.dtype), scores.device)
+    return torch.stack([part.sum() for part in (losses.pointwise(scores, t) * (t >= 0)).split(sizes)])
 
 
 def _held_out_scores(engine: Engine, pairs: Sequence[Tokenised]) -> Tensor:
@@ -209,7 +230,10 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSu
     if config.soft_labels and all(support(group) is None for group in selection.train):
         raise UserError("no row of `data` has an `individual_preference`", key="soft_labels")
     data = PairData.of(selection, chat.for_scorer, lists=True, ties=config.use_ties)
-    if data.held_out and args.metric_for_best_model is None:
+    if config.removes_style and "rated" in data.train.counts:
+        message = "removes style from pairs, and `data` has thumbs or ratings. Use reward=debiased on the trained model"
+        raise UserError(message, key="style_term" if config.style_term else "rebalance")
+    if config.validates and args.metric_for_best_model is None:
         args.metric_for_best_model, args.greater_is_better = "accuracy", True
     set_seed(config.seed)
     model = load_trainable(chat, config.lora, args.bf16, scorer=True, quantization=config.quantization)
@@ -218,7 +242,7 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSu
     objective = BradleyTerry(config, data, chat.max_length)
     engine = Engine(model, args, config, chat, run, objective)
     benchmarking = Benchmarking(engine, evaluations)
-    keep_best = [KeepBest(validates_at_checkpoints="eval_strategy" not in config.trainer)] if data.held_out else []
+    keep_best = [KeepBest(validates_at_checkpoints="eval_strategy" not in config.trainer)] if config.validates else []
     engine.fit(benchmarking, *keep_best)
 
     summary = _summary(engine, objective, data) | benchmarking.summary()
@@ -227,7 +251,7 @@ def rm(config: RmConfig, run: RunFolder, evaluations: Evaluations) -> TrainingSu
     if ranks.is_first() and (held_out := objective.held_out):
         scored = zip(held_out.pairs.pairs, held_out.rewards(engine).tolist(), strict=True)
         rows = ({"id": pair.id, "scores": scores, "truncated": pair.tokens.truncated} for pair, scores in scored)
-        write_jsonl(run.path / "validation_scores.jsonl", rows)
+        write_jsonl(run.path / VALIDATION_SCORES_FILE, rows)
     return summary
 
 
@@ -236,11 +260,32 @@ def _summary(engine: Engine, objective: BradleyTerry, data: PairData) -> Trainin
     if (held_out := objective.held_out) and (validation := summary.get("validation")):
         summary["calibration"] = validation.pop("calibration")
         validation["style"] = held_out.validation.style(held_out.margins(engine))
+    if explanations := list(_explanations(engine, objective, summary)):
+        summary["findings"] = explanations
     if best := engine.state.best_model_checkpoint:
         summary["best_checkpoint"] = f"checkpoints/{Path(best).name}"
     if objective.style:
         summary["style_term"] = objective.style.estimates()
+        if by_language := objective.style.estimates_by_language():
+            summary["style_term_by_language"] = by_language
     return summary
+
+
+def _explanations(engine: Engine, objective: BradleyTerry, summary: TrainingSummary) -> Iterator[str]:
+    """Say what a poor result means. Where no pair is held out, the training margin can still show that it is one."""
+    if held_out := objective.held_out:
+        yield from held_out.validation.explanations(held_out.margins(engine))
+    elif ratings := summary.get("validation", {}).get("ratings"):
+        if sign_beyond_chance(ratings["accuracy"], 0.5) <= 0:
+            yield "The held-out ratings do not show that the reward has learned anything."
+        elif sign_beyond_chance(ratings["gain_over_longer"]) <= 0:
+            yield "The held-out ratings do not show that the reward is better than picking the longer response."
+    elif (
+        (margin := summary.get("last_steps", {}).get("margin"))
+        and margin["n"] >= FEWEST_LOG_LINES
+        and sign_beyond_chance(margin) <= 0
+    ):
+        yield "The reward has learned nothing: in the last steps, chosen responses still had no clear lead."
 
 
 def dry_run(config: RmConfig) -> dict[str, Any]:
@@ -255,7 +300,7 @@ JOB = Job(
     RmConfig,
     rm,
     accuracy_findings,
-    conclusions=accuracy_conclusions,
+    conclusions=lambda summary: [*accuracy_conclusions(summary), *summary.get("findings", ())],
     plan=dry_run,
     trains_reward_model=True,
     leaves_out_problems=True,

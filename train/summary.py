@@ -46,6 +46,7 @@ class TrainingSummary(TypedDict, total=False):
     validation: dict[str, Any]
     calibration: dict[str, Any]
     style_term: dict[str, Estimate]
+    style_term_by_language: dict[str, dict[str, Estimate]]
     monitor: MonitorSummary
     benchmarks: dict[str, dict[str, Any]]
     best_checkpoint: str

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ...core.files import digest
 from ..labels import comparisons
+from ..ratings import is_rated, rating_of
 from ..records import Group
 from ..turns import as_text
 from .similarity import candidates, folded, near, signatures
@@ -27,7 +28,8 @@ def duplicate_key(group: Group) -> str:
     responses, label = [digest(response) for response in group.responses], comparisons(group)
     # The order of a tie means nothing. The reverse of a preference is a contradiction, and no duplicate.
     preferences = sorted((responses[better], responses[worse]) for better, worse, strength in label if strength)
-    return digest([group.prompt_key(), sorted(responses), preferences])
+    opinion = [group.liked, rating_of(group)] if is_rated(group) else []
+    return digest([group.prompt_key(), sorted(responses), preferences, *opinion])
 
 
 def leak_key(group: Group) -> str:

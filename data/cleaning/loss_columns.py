@@ -11,9 +11,11 @@ from ...core.store import Lazy
 from ..formats.other_columns import is_in, renaming_advice
 from ..labels import margin_of, number_in, value_of
 from ..messages import is_empty, read_response
+from ..ratings import RATING_COLUMNS
 from ..records import Group, column_key
-from ..thumbs import THUMB_COLUMNS, thumb_of
+from ..thumbs import DOWN_COLUMNS, OPINION_COLUMNS, THUMB_COLUMNS, thumb_of
 from ..turns import REASONING_FIELDS, Response, Turn, as_messages, as_text
+from .votes import RATER_COLUMNS
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,24 @@ UNUSED: dict[str, str] = dict.fromkeys(
 UNUSED |= dict.fromkeys(THUMB_COLUMNS, "The pair alone says which response is better")
 UNUSED |= dict.fromkeys(REASONING_FIELDS, "A response's reasoning belongs in its message")
 UNUSED |= {"margin": "Only `rm loss=margin` takes it, from a column of its own beside a pair"}
+# The columns that hold a row's responses, or say something of them.
+OF_RESPONSES = {*UNUSED, *DOWN_COLUMNS, *OPINION_COLUMNS, *RATING_COLUMNS, *RATER_COLUMNS, "ranks", "scores", "winner"}
+OF_RESPONSES |= {
+    "response_a",
+    "response_b",
+    "model_a",
+    "model_b",
+    "completion",
+    "output",
+    "chosen_score",
+    "rejected_score",
+}
+OF_RESPONSES |= {"overall_preference", "individual_preference", "helpfulness1", "helpfulness2"}
+
+
+def without_labels(meta: dict[str, Any]) -> dict[str, Any]:
+    """A row's `meta` for its prompt with other responses, to which an old label must not seem to apply."""
+    return {name: value for name, value in meta.items() if column_key(name) not in OF_RESPONSES}
 
 
 def for_imitation(rows: Sequence[Group]) -> tuple[Sequence[Group], str | None]:

@@ -2,29 +2,32 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self, TypedDict
+from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
 
-from ...core.config import Config
+from ...core.config import Fingerprint
 from ...core.errors import UserError, under_key
 from ...core.store import Lazy, subset
-from ..labels import labelled_comparisons, support
+from ..labels import comparisons, labelled_comparisons, support
+from ..ratings import Scale, is_rated
 from ..records import Group, clusters
-from ..sources import DataConfig, Rows, repeated
+from ..sources import DataConfig, repeated
 from ..text.style_features import FEATURES, Feature
 from ..turns import without_reasoning
 from . import hygiene
 from .loss_columns import unused_columns
+from .suspects import suspects_among, suspects_fingerprint
+from .votes import VotesConfig, awaits_vote
 
 log = logging.getLogger(__name__)
 
 Problem = Literal["duplicates", "near_duplicates", "leaks", "near_leaks", "contradictions"]
 
 
-class SelectionConfig(Config):
+class SelectionConfig(VotesConfig):
     data: DataConfig
     """The training rows."""
     eval_data: DataConfig | None = None
@@ -37,6 +40,10 @@ class SelectionConfig(Config):
     """What training leaves out, of duplicates, near_duplicates, leaks, near_leaks and contradictions."""
     min_agreement: float = Field(default=0, ge=0, le=1)
     """Leave out a pair if less than this share of its `individual_preference` is for the chosen response."""
+    suspects: Annotated[str | None, Fingerprint(suspects_fingerprint)] = None
+    """An `audit` run, or its suspects.jsonl. The rows at the top of its list are left out."""
+    suspect_share: float = Field(default=0.05, gt=0, le=1)
+    """That top, as a share of the list. Only rows whose label the audit's model disputes are left out."""
     language_temperature: float = Field(default=1, gt=0)
     """Draw each language in proportion to its rows to the power 1/T. Above 1, rare languages count more."""
     rebalance: bool = False
@@ -55,6 +62,15 @@ class SelectionConfig(Config):
         return False
 
     @property
+    def takes_ratings(self) -> bool:
+        """Whether the job learns from thumbs and ratings on single responses."""
+        return False
+
+    def scale(self, groups: Sequence[Group]) -> Scale:
+        """That of the ratings among these rows."""
+        return Scale()
+
+    @property
     def reads_reasoning(self) -> bool:
         """Whether the model is given the responses' reasoning. If not, rows that differ only in it are the same."""
         return True
@@ -65,6 +81,8 @@ class SelectionConfig(Config):
             raise ValueError("set `eval_data` or `validation_share`, and not both")
         if set(self.style_features) != set(FEATURES) and not self.removes_style:
             raise ValueError("`style_features` has no effect without `rebalance`, or `style_term` in `rm`")
+        if self.suspect_share != SelectionConfig.model_fields["suspect_share"].default and not self.suspects:
+            raise ValueError("`suspect_share` has no effect without `suspects`")
         return self
 
 
@@ -76,7 +94,7 @@ class LeftOutRow(TypedDict):
 @dataclass(frozen=True)
 class Selection:
     train: Sequence[Group]
-    """Pairs, ties and ranked lists, each as often as its source's weight says."""
+    """Pairs, ties, ranked lists and rated responses, each as often as its source's weight says."""
     held_out: Sequence[Group] | None
     left_out: list[LeftOutRow]
     """The `id` and the first `reason` of each row that passed the filters and is not trained on."""
@@ -86,15 +104,16 @@ class Selection:
     note: str | None
     balanced: Sequence[Feature] = ()
     """The features that rebalancing evens out."""
+    scale: Scale = Scale()  # noqa: RUF009
 
 
 def select(config: SelectionConfig) -> Selection:
     """Read the data, and leave out the rows that the config asks to."""
-    rows, note = config.data.load(), None
-    groups = rows.groups
-    _check_labels("data", groups)
-    held_out = config.eval_data and config.eval_data.read()
-    _check_labels("eval_data", held_out or ())
+    rows, note, on_votes = config.data.load(), None, None
+    gathered = config.gathered(config.data, rows)
+    groups = gathered.groups
+    unvoted = _check_labels("data", groups, config.takes_ratings)
+    held_out = config.eval_data and _held_out(config, config.eval_data)
     compared = groups if config.reads_reasoning else Lazy(_with_answers_alone, groups)
     reasons: dict[int, str] = {}
     counts = {"filtered": rows.filtered} if rows.filtered else {}
@@ -104,22 +123,29 @@ def select(config: SelectionConfig) -> Selection:
         counts[reason] = counts.get(reason, 0) + len(new)
         reasons.update(new)
 
+    for reason, indices in {"gathered": gathered.merged, "unvoted": unvoted}.items():
+        if indices:
+            leave_out(reason, indices)
+    # Without this, a pair would be a duplicate of its own later votes, or be contradicted by them.
+    counted = [index for index in range(len(groups)) if index not in reasons]
     if "duplicates" in config.remove:
-        leave_out("duplicates", _duplicates(config.data, rows, compared))
+        duplicates, on_votes = _duplicates(config.data, compared, counted)
+        leave_out("duplicates", duplicates)
     if config.validation_share:
         leave_out("held_out", _split(groups, config.validation_share))
         held_out = subset(groups, (index for index, reason in reasons.items() if reason == "held_out"))
     if "near_duplicates" in config.remove:
-        exact = hygiene.repeats(map(hygiene.duplicate_key, compared))
-        leave_out("near_duplicates", hygiene.near_duplicates(compared, exact))
+        exact = hygiene.repeats(map(hygiene.duplicate_key, subset(compared, counted)))
+        near = hygiene.near_duplicates(subset(compared, counted), exact)
+        leave_out("near_duplicates", (counted[place] for place in near))
     if "contradictions" in config.remove:
-        leave_out("contradictions", hygiene.contradictions(compared))
+        leave_out("contradictions", (counted[place] for place in hygiene.contradictions(subset(compared, counted))))
     benchmark = config.benchmark_data and config.benchmark_data.read()
     for key, unseen in {"eval_data": held_out, "benchmark_data": benchmark}.items():
         if not unseen:
             continue
         leaked = hygiene.leaks(groups, unseen)
-        if key == "eval_data" and len(leaked) == len(groups):  # As when one checks that a model can learn at all.
+        if key == "eval_data" and leaked.keys() >= set(counted):  # As when one checks that a model can learn at all.
             note = "Every training prompt is in eval_data too. None was removed, and the accuracy is not held out."
             continue
         if "leaks" in config.remove:
@@ -133,16 +159,20 @@ def select(config: SelectionConfig) -> Selection:
         if all(share is None for share in shares.values()):
             raise UserError("no row of `data` has an `individual_preference`", key="min_agreement")
         leave_out("disputed", (i for i, share in shares.items() if share is not None and share < config.min_agreement))
+    if config.suspects:
+        leave_out("suspects", suspects_among(groups, config.suspects, config.suspect_share))
     if len(reasons) == len(groups):
         raise UserError(f"no row is left to train on, after {describe(counts)}", key="data")
-    if note:
+    if note := " ".join(filter(None, [note, on_votes])):
         log.warning(note)
     with under_key("data"):
         note = " ".join(filter(None, [note, unused_columns(groups, config.uses_margin)])) or None
     train = subset(groups, config.data.mixture(rows, reasons))
     left_out = [LeftOutRow(id=groups[index].id, reason=reason) for index, reason in sorted(reasons.items())]
     balanced = config.style_features if config.rebalance else ()
-    return Selection(train, held_out, left_out, counts, config.language_temperature, note, balanced)
+    return Selection(
+        train, held_out, left_out, counts, config.language_temperature, note, balanced, config.scale(groups)
+    )
 
 
 def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:
@@ -165,38 +195,56 @@ def describe(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
 
 
-def _check_labels(key: str, groups: Iterable[Group]) -> None:
+def _held_out(config: SelectionConfig, data: DataConfig) -> Sequence[Group]:
+    rows = data.load()
+    gathered = config.gathered(data, rows, "eval_data")
+    if unvoted := _check_labels("eval_data", gathered.groups, config.takes_ratings):
+        log.warning("eval_data: %d rows have no vote yet, and are left out.", len(unvoted))
+    return subset(gathered.groups, data.mixture(rows, {*gathered.merged, *unvoted}))
+
+
+def _check_labels(key: str, groups: Sequence[Group], takes_ratings: bool) -> list[int]:
+    """Refuse a row without a label. Returns the places of those that wait for a vote, in a source that has votes."""
+    unvoted, voted_sources = {}, set()
     with under_key(key):
-        for group in groups:
-            labelled_comparisons(group)
+        for index, group in enumerate(groups):
+            if awaits_vote(group) and not comparisons(group):
+                unvoted[index] = group.source
+            elif not (takes_ratings and is_rated(group)):
+                labelled_comparisons(group)
+                voted_sources.add(group.source)
+        for index, source in unvoted.items():
+            if source not in voted_sources:
+                labelled_comparisons(groups[index])
+    return list(unvoted)
 
 
 def _with_answers_alone(group: Group) -> Group:
     return replace(group, responses=list(map(without_reasoning, group.responses)))
 
 
-def _duplicates(data: DataConfig, rows: Rows, groups: Sequence[Group]) -> hygiene.Found:
-    """Duplicate rows, within and across sources. `groups` are the rows as they are compared.
+def _duplicates(data: DataConfig, groups: Sequence[Group], counted: list[int]) -> tuple[list[int], str | None]:
+    """The duplicates among the `counted` rows, and a note if some are kept. `groups` are the rows as they are compared.
 
-    A source that is listed again, or has another weight, repeats rows on purpose.
+    A repeated thumb or rating is one more opinion, and no duplicate.
     """
-    names = [(source.path, source.config, source.split) for source in data.sources]
-
-    def keys() -> Iterator[str]:
-        for place, (source, span) in enumerate(zip(data.sources, rows.spans, strict=True)):
-            times_listed_before = names[:place].count(names[place])
-            for index in span:
-                yield f"{times_listed_before} {source.weight} {hygiene.duplicate_key(groups[index])}"
-
-    found = hygiene.repeats(keys())
+    lots, groups = data.lots(), subset(groups, counted)
+    keys = (
+        str(place) if is_rated(group) else f"{lots[group.source]} {hygiene.duplicate_key(group)}"
+        for place, group in enumerate(groups)
+    )
+    found = hygiene.repeats(keys).keys()
     # Where a row is one person's vote, a single copy of four would be cancelled by the one vote against.
-    if votes := found and found.keys() & hygiene.contradictions(groups).keys():
-        log.warning("%d duplicates are kept as votes, since other rows contradict them.", len(votes))
-    return {index: earlier for index, earlier in found.items() if index not in votes}
+    kept = found & hygiene.contradictions(groups).keys() if found else set()
+    note = (
+        f"{len(kept)} duplicates are kept as votes, since other rows contradict them. Votes that all agree count once, "
+        "and so less than split ones. gather_votes=true makes one pair of the votes on each."
+    )
+    return [counted[place] for place in found if place not in kept], note if kept else None
 
 
-def _split(groups: Sequence[Group], share: float) -> list[int]:
-    """The rows to hold out. They depend on the prompts alone, so that runs with other seeds can be compared."""
+def independent_lots(groups: Sequence[Group]) -> list[str]:
+    """A hash for each row, which it shares with those that are not independent of it. It depends on prompts alone."""
     # An id stands for translations of one item only across languages: files also number their rows alike.
     ids = Counter(name for name, _ in {(str(group.id), group.language) for group in groups})
 
@@ -208,7 +256,14 @@ def _split(groups: Sequence[Group], share: float) -> list[int]:
     lots: dict[int, str] = {}  # A cluster's lot is the least hash of its prompts.
     for cluster, key in zip(cluster_of, map(hygiene.leak_key, groups), strict=True):
         lots[cluster] = min(lots.get(cluster, key), key)
-    drawn = set(sorted(lots, key=lots.__getitem__)[: round(share * len(lots))])
-    if not 0 < len(drawn) < len(lots):
-        raise UserError(f"{share} of {len(lots)} prompts leaves one side empty", key="validation_share")
-    return [index for index, cluster in enumerate(cluster_of) if cluster in drawn]
+    return [lots[cluster] for cluster in cluster_of]
+
+
+def _split(groups: Sequence[Group], share: float) -> list[int]:
+    """The rows to hold out. The seed has no part in it, so that runs with other seeds can be compared."""
+    lots = independent_lots(groups)
+    distinct = sorted(set(lots))
+    drawn = set(distinct[: round(share * len(distinct))])
+    if not 0 < len(drawn) < len(distinct):
+        raise UserError(f"{share} of {len(distinct)} prompts leaves one side empty", key="validation_share")
+    return [index for index, lot in enumerate(lots) if lot in drawn]

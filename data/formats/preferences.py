@@ -31,6 +31,9 @@ class HelpSteer3(Schema):
         # A negative preference means that response 1 is better.
         return Content(self.context, both[::-1] if self.overall_preference > 0 else both, abs(self.overall_preference))
 
+    def chosen_came_first(self) -> bool:
+        return self.overall_preference <= 0
+
     def kept_columns(self) -> dict[str, Any]:
         """Keep the preference where other columns refer to response 1 and 2: its sign tells which was chosen."""
         filled = {name.strip().lower() for name, value in (self.model_extra or {}).items() if value}

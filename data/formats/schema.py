@@ -53,6 +53,10 @@ class Schema(BaseModel):
     def content(self) -> Content:
         raise NotImplementedError
 
+    def chosen_came_first(self) -> bool | None:
+        """Whether the first response of `content` is the one that a rater saw first, if the format tells."""
+        return None
+
     def kept_columns(self) -> dict[str, Any]:
         """What the format adds to `meta` from its fields."""
         return {}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -51,9 +52,18 @@ class Arena(_TwoSides):
     winner_model_b: bool = False
     winner_tie: bool = False
 
+    @classmethod
+    def matches(cls, row: Mapping[str, Any]) -> bool:
+        """An empty `winner` is a vote that nobody has cast yet."""
+        is_open = row.keys() & WINNER_COLUMNS == {"winner"} and row["winner"] in (None, "") and "prompt" in row
+        return super().matches(row) and not is_open
+
     def content(self) -> Content:
         side = self._side()
         return self._pair(side, float(side != "tie"))
+
+    def chosen_came_first(self) -> bool:
+        return self._side() != "b"
 
     def _side(self) -> str:
         """The winner: "a", "b" or "tie"."""
@@ -74,7 +84,7 @@ class TwoResponses(_TwoSides):
     """Two answers that nobody has judged yet."""
 
     needs = ({"prompt"}, {"response_a"}, {"response_b"})
-    unless = DECISIVE - {"prompt", "context", "input"} | WINNER_COLUMNS | {"response", "responses", "completion"}
+    unless = DECISIVE - {"prompt", "context", "input"} | {"winner_model_a", "response", "responses", "completion"}
     also_meta = {"response_a", "response_b"}
 
     def content(self) -> Content:
@@ -102,6 +112,9 @@ class JudgeBench(Schema):
     def content(self) -> Content:
         both = (self.response_a, self.response_b)
         return Content(self.question, both if self.label == "A>B" else both[::-1], 1)
+
+    def chosen_came_first(self) -> bool:
+        return self.label == "A>B"
 
     def kept_columns(self) -> dict[str, Any]:
         return {"pair_id": self.own_id, "label": self.label}

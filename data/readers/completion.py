@@ -12,6 +12,7 @@ from ..formats.preferences import ResponseLists
 from .recognition import recognise
 from .rows import Row, read_rows
 from .samples import prompt_id_of
+from .vote_sheets import SheetReader
 
 RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_filtered)?\b", re.IGNORECASE)
 
@@ -19,9 +20,10 @@ RM_BENCH_FILE = re.compile(r"(chat|code|math|safety-refuse|safety-response)(_fil
 def completed(rows: Iterator[Row]) -> Iterator[Row]:
     """The rows, with the columns that their data set keeps elsewhere."""
     documents: dict[Path, _Documents] = {}
+    sheets = SheetReader()
     for row in rows:
         try:
-            whole = _with_domain(_with_document(row, documents))
+            whole = sheets.restored(_with_domain(_with_document(row, documents)))
         except ValueError as error:
             bad_rows.reject(row.where, error, row.columns)
         else:

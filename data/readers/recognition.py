@@ -52,6 +52,15 @@ def recognise(row: dict[str, Any]) -> type[Schema]:
     )
 
 
+def family(row: dict[str, Any]) -> set[object]:
+    """What a row must have some of in common with the others of its source: usually just its format.
+
+    A sheet of votes may have rows that still wait for theirs, and the records that jobs write may be of any kind.
+    """
+    schema = recognise(row)
+    return {votes.Arena if schema is votes.TwoResponses else schema} | ({"record"} if _is_our_record(row) else set())
+
+
 def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:
     """The row as a run's identity hashes it: with the usual columns in lower case, and the others as they were."""
     schema = _format_of(row) or Schema
@@ -93,6 +102,7 @@ def to_group(row: dict[str, Any], default_id: int) -> Group:
         liked=liked,
         margin=margin,
         sampled_ids=tuple(record.sampled_ids or ()),
+        chosen_came_first=record.chosen_came_first(),
     )
     json_line(group.to_row()).encode()  # Refuses half of a surrogate pair in any column.
     return group

@@ -28,7 +28,8 @@ TOO_LARGE, TOO_DEEP = f"has more than {LARGEST_ROW:,} characters", f"is nested m
 HIDDEN = re.compile(r"(^|/)(\.|~\$)")  # Excel keeps ~$NAME beside a workbook that is open.
 BATCH_ROWS = 256
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
-RUN_FILES = ("pairs.jsonl", "records.jsonl", "prompts.jsonl")
+BEST_FILE, SHEET_FILE = "best.jsonl", "selected.csv"
+RUN_FILES = ("pairs.jsonl", "records.jsonl", "prompts.jsonl", BEST_FILE, SHEET_FILE)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 

@@ -6,6 +6,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from ..records import Group
 from ..turns import Response, as_text
+from .language_names import language_key
 from .segmentation import words
 from .style_features import MARKDOWN
 
@@ -38,6 +39,15 @@ def plausible_languages(text: str) -> set[str]:
         return set()
     ranked = _identifier().rank(prose)
     return {language for language, p in ranked if p >= NEAR_THE_LIKELIEST * ranked[0][1]}
+
+
+@cache
+def detectable(label: str) -> str | None:
+    """What `plausible_languages` calls the language with this name or code, or None if it cannot detect it."""
+    codes = {
+        language_key(code).partition("-")[0]: code for code in sorted(_identifier().nb_classes, key=len, reverse=True)
+    }
+    return codes.get(language_key(label).partition("-")[0])
 
 
 @cache

@@ -30,6 +30,12 @@ def covers(name: str, label: str) -> bool:
     return language_key(name) in (language_key(label), language_key(label, with_region=bool(names_region)))
 
 
+def display_name(label: str) -> str | None:
+    """The language's name in English, such as `Chinese (Traditional)`, or None if the label is no language."""
+    language = _language(label_key(label))
+    return language.simplify_script().display_name() if language else None
+
+
 def _language(key: str) -> langcodes.Language | None:
     language = langcodes.Language.get(key) if langcodes.tag_is_valid(key) else _named(key)
     return None if language is None or language.language in (None, UNKNOWN_LANGUAGE) else language

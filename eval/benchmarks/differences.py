@@ -13,13 +13,16 @@ from .results import Results
 from .rules.base import Rule
 
 
+def matched_places(both: Results, ours: int) -> NDArray:
+    """[2, couples]: the places of the items that two runs have both scored. The first `ours` items are of one run."""
+    is_ours = np.arange(len(both.items)) < ours
+    return both.shared(both.places(is_ours, "language", "category"), both.places(~is_ours, "language", "category"))
+
+
 def paired_differences(ours: Sequence[Item], theirs: Sequence[Item], rule: Rule) -> PairedDifferences | None:
     """Our accuracy less theirs, on the items that both scored. None if there is no such item."""
     both = Results([*ours, *theirs], rule)
-    is_ours = np.arange(len(both.items)) < len(ours)
-    our_places, their_places = both.shared(
-        both.places(is_ours, "language", "category"), both.places(~is_ours, "language", "category")
-    )
+    our_places, their_places = matched_places(both, len(ours))
     if not len(our_places):
         return None
     # Where a run has not recorded its subsets, the other may have.

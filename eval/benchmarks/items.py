@@ -1,21 +1,24 @@
 """From a benchmark's rows to the groups that a reward scores, and from the scores to one item for each row."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...core.errors import UserError
 from ...core.store import Lazy
 from ...core.user_code import CODE
 from ...data.benchmarks import TRANSLATION, BenchmarkConfig
+from ...data.cases import first_of_each, shortened
 from ...data.labels import as_pairs, comparisons
 from ...data.records import UNKNOWN_LANGUAGE, Group, clusters, one_spelling
 from ...data.sources import DataConfig
 from ...data.turns import as_text
 from ...rewards.interface import RewardKind, Score, order_disagreement
+from ...stats.diagnosis import Diagnosis
 from ..summaries import BenchSummary, GradedBy, RowCounts
 from .accuracy import accuracies, check_columns, in_sentences
 from .languages import ENGLISH, is_english
@@ -27,7 +30,7 @@ from .rules.grader import GraderRule
 log = logging.getLogger(__name__)
 
 ID_COLUMNS = {"id", "idx", "pair_id"}
-LONGEST_LABEL, WORST_SHOWN, SHOWN_CHARACTERS = 100, 10, 3000
+LONGEST_LABEL = 100
 
 
 class _Place(NamedTuple):
@@ -73,38 +76,52 @@ class Benchmark:
             graded_by["grader"] = CODE.of(self._config.grader)
         figures = accuracies(items, self._rule, self._config.group_by)
         summary: BenchSummary = {**graded_by, **self._counts, **figures, "findings": list(in_sentences(figures))}
+        self._explain(summary, items)
         if found := order_disagreement(scores, [self._labels[n]["cluster"] for n, _ in self._orders]):
             summary["order_disagreement"] = found["order_disagreement"]
         return summary
+
+    def _explain(self, summary: BenchSummary, items: list[Item]) -> None:
+        """Add the accuracy by truncation, and sentences on what a poor result means."""
+        graded = [n for n, item in enumerate(items) if item["correct"] is not None and "task" not in item]
+        if not graded:
+            return
+        wins, truncated, languages, independent = (
+            np.array([items[n][key] for n in graded]) for key in ("correct", "truncated", "language", "cluster")
+        )
+        diagnosis = Diagnosis(wins.astype(float).clip(0, 1), truncated, languages.tolist(), independent.tolist())
+        if by_truncation := diagnosis.by_truncation():
+            summary["by_truncation"] = by_truncation
+        if not self._rule.has_lists and not self._config.grader:  # Chance is one half only for pairs.
+            lengths = np.array([[len(as_text(response)) for response in self._rows[n].responses] for n in graded])
+            summary["findings"] += diagnosis.on_learning(lengths[:, 0] > lengths[:, 1])
+        summary["findings"] += diagnosis.on_truncation()
 
     def summary(self, scores: Sequence[list[Score]]) -> dict[str, Any]:
         """The summary for a trainer, which sees a benchmark as an `Evaluation` and keeps no items."""
         return dict(self.summarise(scores, self.items(scores)))
 
-    def worst(self, scores: Sequence[list[Score]]) -> Iterator[Mistake]:
-        """The pairs that the reward got most wrong. Each language's worst comes before any language's second."""
+    def mistakes(self, scores: Sequence[list[Score]]) -> Iterator[Mistake]:
+        """Each wrong row's worst pair, from the worst on. Each language's worst comes before any language's second."""
         wrong = []
         for n, row_scores in self._by_row(scores):
             if not _failure(row_scores):
                 margin, pair = min((margin, pair) for pair, margin in margins(self._rows[n], row_scores).items())
                 if margin <= 0:
                     wrong.append((margin, pair, n))
-        seen: Counter[str] = Counter()
-        ranked = []
-        for margin, pair, n in sorted(wrong):
-            language = self._labels[n]["language"]
-            seen[language] += 1
-            ranked.append((seen[language], margin, pair, n))
-        for _, margin, (chosen, rejected), n in sorted(ranked)[:WORST_SHOWN]:
+        wrong.sort()
+        for place in first_of_each([self._labels[n]["language"] for *_, n in wrong], len(wrong)):
+            margin, (chosen, rejected), n = wrong[place]
             row, label = self._rows[n], self._labels[n]
             yield {
+                "item": n,
                 "id": label["id"],
                 "language": label["language"],
                 "category": label["category"],
                 "margin": margin,
-                "prompt": _shortened(row.prompt[-1]["content"]),
-                "chosen": _shortened(as_text(row.responses[chosen])),
-                "rejected": _shortened(as_text(row.responses[rejected])),
+                "prompt": shortened(row.prompt[-1]["content"]),
+                "chosen": shortened(as_text(row.responses[chosen])),
+                "rejected": shortened(as_text(row.responses[rejected])),
             }
 
     def _read(self, data: DataConfig) -> list[_Place]:
@@ -201,8 +218,3 @@ def _failure(scores: RowScores) -> str | None:
 def _is_label(value: Any) -> bool:
     """Whether a column's value is short, and not NaN."""
     return isinstance(value, str | int | float) and value == value and len(str(value)) <= LONGEST_LABEL
-
-
-def _shortened(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]}\n[…]\n{text[-half:]}"

@@ -2,6 +2,8 @@
 
 from typing import NotRequired, TypedDict
 
+MISTAKES_FILE = "mistakes.jsonl"
+
 Label = str | int | float
 Scores = list[float | None]
 
@@ -43,8 +45,10 @@ class Item(LabelledRow, Grade):
 
 
 class Mistake(TypedDict):
-    """A line of worst.jsonl."""
+    """A line of mistakes.jsonl, or of worst.jsonl."""
 
+    item: NotRequired[int]
+    """Its line in items.jsonl, from 0. Some stored runs lack it."""
     id: int | str
     language: str
     category: str

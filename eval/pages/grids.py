@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import yaml
 
@@ -20,11 +20,14 @@ from ..summaries import (
     BenchSummary,
     CompareSummary,
     Estimates,
+    InspectSummary,
     JudgeCheckSummary,
     ReportSummary,
     StyleSummary,
     is_bench,
+    is_best_of,
     is_compare,
+    is_inspect,
     is_judge_check,
     is_report,
     is_style,
@@ -32,6 +35,7 @@ from ..summaries import (
 from .changed_pairs import WORDING
 
 PUBLISHED = Path(__file__).parents[1] / "benchmarks" / "published.yaml"
+SHOWN_RATERS = 50
 Cell = Estimate | float | str | None
 Cells = Mapping[str, Mapping[str, Cell]]
 """By row, and then by column."""
@@ -105,7 +109,22 @@ def _layout(summary: Summary) -> _Layout:
         return _Layout(_faults, ["faults.*.drop", "variants"])
     if is_report(summary):
         return _Layout(_side_by_side, ["measures", "languages", "by", "differences", "pair_differences"])
-    return _Layout(_training, ["validation.longer", "monitor.start", "monitor.mean", "monitor.change", "benchmarks"])
+    if is_inspect(summary):
+        return _Layout(_raters, ["raters"])
+    if is_best_of(summary):
+        return _Layout(_best_of, ["curve"])
+    return _Layout(
+        _training,
+        [
+            "validation.longer",
+            "validation.ratings.longer",
+            "monitor.start",
+            "monitor.mean",
+            "monitor.change",
+            "benchmarks",
+            "style_term_by_language",
+        ],
+    )
 
 
 def _without(part: dict[str, Any], key: str, *inner_keys: str) -> dict[str, Any]:
@@ -216,14 +235,39 @@ def _faults(summary: JudgeCheckSummary) -> Iterator[Grid]:
     yield Grid("by how much each dimension fell", drops)
 
 
+def _raters(summary: InspectSummary) -> Iterator[Grid]:
+    raters = summary.get("raters", {})
+    busiest = sorted(raters, key=lambda name: -raters[name]["votes"])[:SHOWN_RATERS]
+    rows = {
+        name: {key.replace("_", " "): cell for key, cell in rater.items()}
+        for name, rater in raters.items()
+        if name in busiest
+    }
+    yield Grid(
+        "raters" if len(rows) == len(raters) else f"the {len(rows)} busiest of {len(raters):,} raters",
+        cast(Cells, rows),
+    )
+
+
+def _best_of(summary: Summary) -> Iterator[Grid]:
+    rows = {n: {name.replace("_", " "): cell for name, cell in point.items()} for n, point in summary["curve"].items()}
+    yield Grid("the best of so many candidates", rows)
+
+
 def _training(summary: Summary) -> Iterator[Grid]:
     validation = summary.get("validation", {})
-    if longer := validation.get("longer"):
-        rows = {"all": {"model": validation["accuracy"], "pick the longer": longer["accuracy"]}}
-        for key in ("languages", "domains", "strengths"):
-            for label, accuracy in validation[key].items():
-                rows[f"{key.removesuffix('s')} {label}"] = {"model": accuracy, "pick the longer": longer[key][label]}
-        yield Grid("validation accuracy, beside picking the longer response", rows)
+    for on_what, figures in {"": validation, " on rated responses": validation.get("ratings", {})}.items():
+        if longer := figures.get("longer"):
+            rows = {"all": {"model": figures["accuracy"], "pick the longer": longer["accuracy"]}}
+            for key in ("languages", "domains", "strengths"):
+                for label, accuracy in figures.get(key, {}).items():
+                    rows[f"{key.removesuffix('s')} {label}"] = {
+                        "model": accuracy,
+                        "pick the longer": longer[key][label],
+                    }
+            yield Grid(f"validation accuracy{on_what}, beside picking the longer response", rows)
+    terms = {code: known(term) for code, term in summary.get("style_term_by_language", {}).items()}
+    yield Grid("the style term, in points for each doubling", terms, 0)
     if monitor := summary.get("monitor"):
         titles = {"start": "at the start", "mean": f"at step {monitor['step']}", "change": "change"}
         measures = _transposed({title: monitor[key] for key, title in titles.items()})

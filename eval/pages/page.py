@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from ...core.files import read_jsonl
 from ...core.job import Summary, load_job
 from ...core.run_folder import RunFolder
+from ...data.cases import CASES_FILE, Case
 from ...data.turns import as_text
 from ...models.chat.display import visible
 from ..benchmarks.records import Mistake
@@ -37,6 +38,7 @@ class Section:
     tables: list[Table]
     figures: dict[str, Figure]
     worst: list[Mistake]
+    cases: list[Case]
     pairs: list[dict[str, Any]]
     changed_pairs: list[ChangedPairs]
     questions: list[dict[str, Any]]
@@ -56,6 +58,7 @@ class Section:
             "held-out curves": plots.monitor_curves(logs),
             "scores by dimension": plots.distributions(pairs.dimensions),
             "style": plots.style_chain(summary),
+            "best of n": plots.best_of_curves(summary),
         }
         return cls(
             name=name,
@@ -70,6 +73,7 @@ class Section:
             changed_pairs=sample_changes(folder, summary),
             questions=read_jsonl(folder / "prompts.jsonl", EXAMPLES),
             responses=sample_responses(folder, summary) if record.aligns_policy else [],
+            cases=read_jsonl(folder / CASES_FILE),
             examples=read_jsonl(folder / EXAMPLES_FILE),
             shown_rows=read_jsonl(folder / SHOWN_ROWS_FILE),
             config=(folder / "config.yaml").read_text(encoding="utf-8"),

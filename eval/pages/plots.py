@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..summaries import Estimates, is_style
+from ..summaries import Estimates, is_best_of, is_style
 from .grids import known
 
 COLOURS = ("#2563a8", "#e07b28", "#2e8b4f", "#8a56b0", "#c6372a", "#5b6675")
@@ -96,6 +96,23 @@ def style_chain(summary: Mapping[str, Any]) -> Figure | None:
     for axes, (title, unit, rows) in zip(all_axes, panels, strict=True):
         _intervals(axes, rows)
         _label(axes, title, unit)
+    return figure
+
+
+def best_of_curves(summary: Mapping[str, Any]) -> Figure | None:
+    """Each measure of the best of n candidates, against n."""
+    if not is_best_of(summary):
+        return None
+    sizes, points = list(map(int, summary["curve"])), list(summary["curve"].values())
+    figure, panels = _panels(len(points[0]), 2.4)
+    for axes, name in zip(panels, points[0], strict=True):
+        value, low, high = ([point[name][end] for point in points] for end in ("value", "low", "high"))
+        axes.plot(sizes, value, color=COLOURS[0], marker="o", ms=4)
+        if None not in low:
+            axes.fill_between(sizes, low, high, color=COLOURS[0], alpha=0.15, lw=0)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(sizes, list(map(str, sizes)))
+        _label(axes, name.replace("_", " "), "candidates")
     return figure
 
 

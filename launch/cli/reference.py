@@ -29,7 +29,7 @@ OPENING = """\
 | --- | --- |"""
 # The keys whose sub-keys the page lists once for all jobs, and the section in which it does.
 SHARED = {name: name for name in ("data", "reward", "judge", "retriever", "monitor", "deepspeed", "lora", "benchmarks")}
-SHARED |= {"eval_data": "data", "benchmark_data": "data"}
+SHARED |= {"eval_data": "data", "benchmark_data": "data", "labelled": "data"}
 NAMED = ("policies", "parts", "benchmarks")
 REWARDS = ("base", "second_reward", "training_reward")
 

@@ -16,8 +16,10 @@ from ...core.saved_work import Chunk, as_chunks
 from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
+from ...data.text.language_names import language_key
 from ...data.text.style_features import FEATURES, Feature, style_levels
 from ...llm.spending import Forecast
+from ...stats.pooling import IMAGINED_PAIRS, Pooling, in_blocks
 from ...stats.regression import style_slopes
 from ..interface import GROUPS_PER_CHUNK, RewardKind, Score, moved_key, reward_at
 
@@ -37,6 +39,8 @@ class DebiasedRewardConfig(RewardKind, Generic[Base]):
     """Prompts with several responses each, on which its taste is measured when it loads. No labels are needed."""
     features: list[Feature] = Field(default=list(FEATURES), min_length=1)
     """What is removed, of length, headings, bold, lists, tables, code_blocks and emoji."""
+    by_language: bool = True
+    """Give each language of `data` its own correction, partly pooled. Rows in any other get the shared one."""
     prefer: dict[Feature, float] = {}
     """Points to add for each doubling of a feature, as prefer.length=-0.5."""
 
@@ -90,9 +94,9 @@ class DebiasedReward:
             raise UserError(f"row {single.id} needs at least two responses to compare", key="reward.data")
         with reward_at("reward.base"):
             self.base: Any = config.base.load()
-        self._points = np.array([config.prefer.get(feature, 0.0) for feature in FEATURES])
-        if rows:
-            self._points -= self._taste(rows, config.features)
+        self._preferred = np.array([config.prefer.get(feature, 0.0) for feature in FEATURES])
+        self._pooling = Pooling([[language_key(group.language) for group in rows]] if config.by_language else [])
+        self._slopes = self._taste(rows, config.features) if rows else np.zeros((1, len(FEATURES)))
 
     def score(self, groups: Sequence[Group]) -> list[list[Score]]:
         with reward_at("reward.base"):
@@ -100,7 +104,8 @@ class DebiasedReward:
 
     def corrected(self, group: Group, scores: Sequence[Score]) -> list[Score]:
         """Add the points for each response's style to the base's scores. A failure stays as it is."""
-        changes = (style_levels(group.responses) * self._points).sum(axis=1).tolist()
+        points = self._preferred - self._membership(group) @ self._slopes
+        changes = (style_levels(group.responses) * points).sum(axis=1).tolist()
         corrected = []
         for score, change in zip(scores, changes, strict=True):
             if score.value is not None:
@@ -108,9 +113,12 @@ class DebiasedReward:
             corrected.append(score)
         return corrected
 
+    def _membership(self, group: Group) -> np.ndarray:
+        return self._pooling.membership([language_key(group.language)])
+
     def _taste(self, rows: Sequence[Group], features: Sequence[Feature]) -> np.ndarray:
-        """Measure the base's points for each doubling of a feature, between responses to one prompt."""
-        differences, margins, failed = [], [], 0
+        """[blocks, FEATURES]: the base's points for each doubling of a feature, between responses to one prompt."""
+        differences, memberships, margins, failed = [], [], [], 0
         scored = chain.from_iterable(map(self.base.score, in_chunks(rows, GROUPS_PER_CHUNK)))
         with reward_at("reward.base"), progress("measuring the reward's bias", len(rows)) as advance:
             for group, scores in zip(rows, scored, strict=True):
@@ -119,14 +127,22 @@ class DebiasedReward:
                 failed += len(scores) - len(known)
                 for (a, a_value), (b, b_value) in combinations(known, 2):
                     differences.append(a - b)
+                    memberships.append(self._membership(group))
                     margins.append(a_value - b_value)
                 advance(1)
         if len(margins) < FEWEST_PAIRS:
             raise UserError(
                 f"gives {len(margins)} scored pairs, and a correction needs {FEWEST_PAIRS}", key="reward.data"
             )
-        slopes = style_slopes(np.array(differences), np.array(margins))
-        taste = ", ".join(f"{name} {slope:+.4g}" for name, slope in zip(FEATURES, slopes, strict=True) if slope)
+        columns = in_blocks(np.array(differences), np.array(memberships))
+        imagined = self._pooling.per_column(1, IMAGINED_PAIRS, len(FEATURES))
+        slopes = style_slopes(columns, np.array(margins), imagined).reshape(-1, len(FEATURES))
         message = "Removing these points for each doubling, from %d pairs with %d responses unscored: %s"
-        log.info(message, len(margins), failed, taste or "none")
+        log.info(message, len(margins), failed, _in_words(slopes[0]))
+        for language, block in self._pooling.blocks_of(0).items():
+            log.info("In %s they are: %s", language, _in_words(slopes[0] + slopes[block]))
         return slopes
+
+
+def _in_words(slopes: np.ndarray) -> str:
+    return ", ".join(f"{name} {slope:+.4g}" for name, slope in zip(FEATURES, slopes, strict=True) if slope) or "none"

@@ -39,6 +39,17 @@ def test_pairs_starts_the_policy_and_then_the_judge(run, model, caplog):
     assert caplog.text.count("Starting vLLM") == 2
 
 
+def test_translate_starts_its_translator_and_accounts_for_every_row(run, model):
+    """SmolLM2 can hardly translate, so this shows the checks at work on a real model's mistakes."""
+    questions = ["How many legs does a spider have in all?", "In which year did the first people land on the moon?"]
+    rows = [{"prompt": question, "chosen": "8", "rejected": "1969"} for question in [*questions, "4 + 4"]]
+    keys = [f"translator.model={tiny.SMOLLM}", "translator.max_new_tokens=48", "languages=th", "keep_source=false"]
+    data = tiny.write_rows(Path("rows.jsonl"), rows)
+    result = run("translate", *keys, *real_vllm.started_by_the_job("translator"), data=data)
+    assert column(result, "records.jsonl", "id") == [2] and column(result, "set_aside.jsonl", "id") == [0, 1]
+    assert all(column(result, "set_aside.jsonl", "translation")) and not real_vllm.engines_of(os.getpid())
+
+
 def test_compare_gets_the_greedy_answers_that_it_would_sample_itself(run, model, preferences, function_reward):
     training = ["lora.rank=4", "trainer.max_steps=2", "trainer.learning_rate=3e-2"]
     adapter = run("dpo", *training, model=model, data=preferences).folder

@@ -6,13 +6,16 @@ import planted
 import pytest
 import tiny
 import weights
+from scipy.special import expit
+from statsmodels.genmod.families import Binomial
+from statsmodels.genmod.generalized_linear_model import GLM
 
 from prefloop.core.errors import UserError
 from prefloop.data.records import Group
 from prefloop.data.sources import DataConfig
 from prefloop.data.text.style_features import FEATURES, style_levels
 from prefloop.launch.recipes import load_recipe
-from prefloop.train.preference.style_removal import rebalanced
+from prefloop.train.preference.style_removal import StyleTerm, rebalanced
 
 
 @pytest.mark.slow
@@ -83,3 +86,51 @@ def test_the_style_term_takes_ties_and_lists_and_survives_a_resume(run, policy):
     assert run("rm", *keys, "style_term=true", out="cut").summary == whole.summary
     weights.assert_same("cut", "whole", atol=1e-7)
     assert weights.largest_change(weights.saved("whole"), weights.saved(run("rm", *keys).folder)) > 1e-3
+
+
+def two_tastes(count=1500):
+    """Length is worth 1.2 log-odds for each doubling in `zh` and nothing in `en`. `th` has four pairs."""
+    random, groups = np.random.default_rng(0), []
+    for index in range(count):
+        language = "th" if index < 4 else ("zh", "en")[index % 2]
+        sizes = random.integers(1, 40, 2)
+        first_wins = random.random() < expit((language == "zh") * 1.2 * np.subtract(*np.log2(1 + sizes)))
+        responses = ["w " * size for size in sizes[:: 1 if first_wins else -1]]
+        groups.append(Group(index, [{"role": "user", "content": f"Q{index}"}], responses, 1, language))
+    return groups
+
+
+def test_each_language_gets_its_own_term_and_a_rare_one_stays_near_the_others(tmp_path):
+    groups = two_tastes()
+    pooled, single = StyleTerm(groups, FEATURES, ["language", "source"]), StyleTerm(groups, FEATURES, [])
+    for term in (pooled, single):
+        term.observe(((row, [0.0, 0.0]) for row in range(len(groups))), by_strength=False)
+    by_language = {code: term["length"] for code, term in pooled.estimates_by_language().items()}
+    for code in ("zh", "en"):
+        gaps = [np.subtract(*style_levels(group.responses))[0] for group in groups if group.language == code]
+        alone = GLM(np.ones(len(gaps)), np.array(gaps), Binomial()).fit()
+        assert by_language[code]["value"] == pytest.approx(alone.params[0], abs=0.03)
+        assert by_language[code]["high"] - by_language[code]["value"] == pytest.approx(1.96 * alone.bse[0], rel=0.2)
+    assert 0 < by_language["th"]["value"] < 1.2 and 0.3 < single.estimates()["length"]["value"] < 0.7
+    for saved in (single, pooled):  # A checkpoint with one term for all goes on with one.
+        saved.save(tmp_path)
+        resumed = StyleTerm(groups, FEATURES, ["language", "source"])
+        resumed.load(tmp_path)
+        assert [resumed.of(row) for row in range(8)] == [saved.of(row) for row in range(8)]
+
+
+def test_the_wrapper_corrects_each_language_by_its_own_slope(function_reward):
+    base = function_reward(
+        "__import__('math').log2(1 + len(r.split())) * (2 if int(prompt[0]['content'][1:]) % 2 else 0)"
+    )
+    data = tiny.write_rows(Path("rows.jsonl"), [group.to_row() for group in two_tastes()[4:]])
+    keys = ("reward=debiased", *(key.replace("reward", "reward.base", 1) for key in base), f"reward.data={data}")
+    reward = load_recipe("score", *keys, f"data={data}").reward.load()
+
+    def left(prompt, language):
+        short, long = reward.score(
+            [Group(0, [{"role": "user", "content": prompt}], ["w", "w w w"], language=language)]
+        )[0]
+        return long.value - short.value
+
+    assert [left("Q1", "English"), left("Q2", "zho_Hans"), left("Q1", "und")] == pytest.approx([0, 0, 1], abs=0.05)

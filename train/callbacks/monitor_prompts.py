@@ -44,7 +44,7 @@ class MonitorConfig(DriftLimits):
     second_reward: RewardConfig | None = None
     """A reward that is not trained on, given as `reward` is."""
     training_reward: RewardConfig | None = None
-    """For `dpo`: the reward that ranked its pairs; by default its implicit reward, β · log π/π_ref."""
+    """For `dpo` and `kto`: the reward behind the labels; by default its implicit reward, β · log π/π_ref."""
     sampling: MonitorSampling = MonitorSampling()
     stop: bool = False
     """End training at the first warning."""
@@ -59,6 +59,14 @@ class MonitorConfig(DriftLimits):
         if self.best == "second_reward" and not self.second_reward:
             raise ValueError("best=second_reward needs `second_reward`")
         return self
+
+    def check_best_without_reward(self) -> None:
+        """For a job that trains on no reward, such as `dpo`."""
+        if self.best == "reward" and not self.training_reward:
+            message = (
+                "`reward` needs monitor.training_reward. Without it, it is β times the KL, so the furthest drift wins"
+            )
+            raise UserError(message, key="monitor.best")
 
     def rewards(self) -> dict[str, RewardKind]:
         """Those that are set, by their keys."""

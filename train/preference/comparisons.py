@@ -36,8 +36,10 @@ class Comparisons:
                 places.append((row, first + better, first + worse))
                 weights.append((strength, 1 / len(label), 1 / decided if strength > 0 else 0))
             first += example.tokens.reply_count()
-        row, better, worse = upload(torch.tensor(places), device).unbind(1)
-        strength, share, share_of_decided = upload(torch.tensor(weights, dtype=torch.float32), device).unbind(1)
+        row, better, worse = upload(torch.tensor(places, dtype=torch.long).view(-1, 3), device).unbind(1)
+        strength, share, share_of_decided = upload(
+            torch.tensor(weights, dtype=torch.float32).view(-1, 3), device
+        ).unbind(1)
         return cls(len(batch), row, better, worse, strength, share, share_of_decided)
 
     def row_means(self, values: Tensor, ties: bool = True) -> Tensor:

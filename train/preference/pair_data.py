@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...core.errors import UserError
 from ...core.store import subset
 from ...data.cleaning.selection import Selection, by_temperature, describe
 from ...data.labels import as_pairs, comparisons
+from ...data.ratings import Scale, is_rated, joined_by_prompt
 from ...data.records import Group, without_ties
 from ...models.passes import TokenGroup
 from ..engine.tokenised import Tokenised, tokenise
@@ -32,16 +35,22 @@ class PairData:
     train: PairSet
     held_out: PairSet | None
     note: str | None
+    rated_held_out: PairSet | None = None
+    """The held-out responses with thumbs or ratings, joined by their prompts."""
 
     @classmethod
     def of(cls, selection: Selection, encode: Encode, lists: bool = False, ties: bool = False) -> "PairData":
         """Tokenise the rows. `lists` keeps a ranked list as one group, in place of its pairs, and `ties` keeps ties."""
         train = _for_training(selection, encode, lists, ties)
-        return cls(train, _held_out(selection.held_out, encode) if selection.held_out else None, selection.note)
+        unseen = selection.held_out or ()
+        rated = [is_rated(row) for row in unseen]
+        pairs, singles = (subset(unseen, np.flatnonzero(np.array(rated) == kind).tolist()) for kind in (False, True))
+        held_out = _held_out(pairs, encode) if pairs else None
+        return cls(train, held_out, selection.note, _rated(singles, selection.scale, encode) if singles else None)
 
 
 def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool) -> PairSet:
-    rows = selection.train if lists else as_pairs(selection.train)
+    rows = joined_by_prompt(selection.train, selection.scale) if lists else as_pairs(selection.train)
     kinds = list(map(_kind, rows))
     used = [index for index, kind in enumerate(kinds) if ties or kind != "ties"]
     if set(kinds) == {"ties"}:
@@ -49,14 +58,15 @@ def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool)
     groups = subset(rows, used)
     pairs = tokenise("data", groups, encode)
     # Identical responses teach nothing.
-    kept = [pair.index for pair in pairs if not _identical(pair)]
+    kept = [pair.index for pair in pairs if kinds[used[pair.index]] == "rated" or not _identical(pair)]
     counts = Counter(kinds[used[index]] for index in kept)
-    if not counts["pairs"] + counts["lists"]:
+    if not counts["pairs"] + counts["lists"] + counts["rated"]:
         raise UserError("in every pair, both responses have the same tokens", key="data")
     ranked = counts["lists"] if lists else sum(group.strength is None for group in selection.train)
     summary = (
         {"rows": len(selection.train) + sum(selection.counts.values()), "pairs": counts["pairs"]}
         | ({"lists": ranked} if ranked else {})
+        | ({"rated": sum(len(group.targets) for group in groups)} if counts["rated"] else {})
         | {"ties": counts["ties"] if ties else kinds.count("ties"), "identical": len(used) - len(kept)}
         | selection.counts
         | {"truncated": sum(pairs[index].tokens.truncated for index in kept)}
@@ -82,7 +92,19 @@ def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
     return PairSet(groups, pairs, counts)
 
 
+def _rated(singles: Sequence[Group], scale: Scale, encode: Encode) -> PairSet:
+    groups = joined_by_prompt(singles, scale)
+    if len({target for group in groups for target in group.targets}) < 2:
+        raise UserError(
+            "the held-out responses all have the same thumb or rating, so nothing can be measured", key="eval_data"
+        )
+    rows = tokenise("eval_data", groups, encode)
+    return PairSet(groups, rows, {"rated": len(singles), "truncated": sum(row.tokens.truncated for row in rows)})
+
+
 def _kind(group: Group) -> str:
+    if group.targets:
+        return "rated"
     if not any(comparison.strength for comparison in comparisons(group)):
         return "ties"
     return "lists" if group.strength is None else "pairs"

@@ -11,10 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...core import ranks
 from ...core.errors import RunError
-from ...core.files import write_jsonl
+from ...core.files import read_jsonl, write_jsonl
 from ...core.job import Findings
 from ...core.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ...data.cleaning.selection import Selection, SelectionConfig, select
+from ...data.ratings import Scale
+from ...data.records import Group
 from ...stats.significance import sign_beyond_chance
 from ...stats.wording import figure, percent
 from ..engine.checkpoints import has_checkpoint
@@ -41,9 +43,33 @@ class PreferenceConfig(SelectionConfig, TrainConfig):
             log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
             return select(self.model_copy(update={"remove": []}))
         selection = select(self)
+        if has_checkpoint(run) and "gathered" in selection.counts and not _has_gathered(run):
+            log.warning("This run began with a row for each vote, and goes on so.")
+            return select(self.model_copy(update={"gather_votes": False}))
         if ranks.is_first():
             write_jsonl(path, selection.left_out)
         return selection
+
+
+class RatingsConfig(PreferenceConfig):
+    """For the jobs that also learn from thumbs and ratings on single responses."""
+
+    rating_scale: tuple[float, float] | None = None
+    """The worst and the best of the ratings on single responses, as [1,5]; by default the lowest and the highest."""
+
+    @property
+    def takes_ratings(self) -> bool:
+        return True
+
+    def scale(self, groups: Sequence[Group]) -> Scale:
+        return Scale.of(groups, self.rating_scale)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({"rating_scale": list(self.rating_scale)} if self.rating_scale else {})
+
+
+def _has_gathered(run: RunFolder) -> bool:
+    return any(row["reason"] == "gathered" for row in read_jsonl(run.path / LEFT_OUT_FILE))
 
 
 def value_table(engine: Engine, label: str, rows: Sequence[Tokenised], values: Values) -> Tensor:
@@ -59,7 +85,7 @@ class HeldOut:
 
     def __init__(self, pairs: PairSet, rewards: Callable[[Engine, Sequence[Tokenised]], Tensor]) -> None:
         """`rewards` gives [pairs, 2], for the chosen and the rejected response."""
-        self.pairs, self.validation = pairs, Validation(pairs.groups)
+        self.pairs, self.validation = pairs, Validation(pairs.groups, [pair.tokens.truncated for pair in pairs.pairs])
         self._compute = rewards
         self._latest: tuple[tuple[int, bool], Tensor] | None = None
 
@@ -78,17 +104,20 @@ def report_validation(engine: Engine, measures: dict[str, Any]) -> dict[str, Any
     """Append a validation's measures to the run's file, and return those that are logged as metrics."""
     if ranks.is_first():
         engine.run.append(VALIDATIONS_FILE, [{"step": engine.state.global_step} | measures])
-    metrics = with_interval("accuracy", measures["accuracy"]) | {"longer": measures["longer"]["accuracy"]["value"]}
+    main = measures if "accuracy" in measures else measures["ratings"]
+    metrics = with_interval("accuracy", main["accuracy"]) | {"longer": main["longer"]["accuracy"]["value"]}
     for name in ("languages", "domains", "strengths"):
-        metrics |= {f"{name}/{label}": estimate["value"] for label, estimate in measures[name].items()}
+        metrics |= {f"{name}/{label}": estimate["value"] for label, estimate in main.get(name, {}).items()}
+    if "ratings" in measures and main is measures:
+        metrics |= with_interval("ratings_accuracy", measures["ratings"]["accuracy"])
     return metrics
 
 
 def summarise(engine: Engine, data: PairData, measures: Callable[[Engine], dict[str, Any]]) -> TrainingSummary:
     """The counts of the rows, and the `measures` of the held-out pairs if there are any."""
     summary = counted(data.train.counts, engine.state.global_step)
-    if data.held_out:
-        summary["validation"] = data.held_out.counts | measures(engine)
+    if data.held_out or data.rated_held_out:
+        summary["validation"] = (data.held_out.counts if data.held_out else {}) | measures(engine)
     if data.note:
         summary["note"] = data.note
     return summary
@@ -96,23 +125,33 @@ def summarise(engine: Engine, data: PairData, measures: Callable[[Engine], dict[
 
 def accuracy_findings(summary: TrainingSummary, beside_length: bool = True) -> Findings:
     """The validation accuracy, or where nothing is held out the margin in training."""
-    if validation := summary.get("validation"):
-        yield "validation accuracy", validation["accuracy"]
-        if beside_length and "longer" in validation:
-            yield "accuracy of picking the longer", validation["longer"]["accuracy"]
-    elif "last_steps" in summary:
+    validation = summary.get("validation", {})
+    for figures, on_what in ((validation, ""), (validation.get("ratings", {}), ", on rated responses")):
+        if "accuracy" in figures:
+            yield f"validation accuracy{on_what}", figures["accuracy"]
+        if beside_length and "longer" in figures:
+            yield f"accuracy of picking the longer{on_what}", figures["longer"]["accuracy"]
+    if not validation and "last_steps" in summary and summary["last_steps"]["margin"]["n"]:
         yield "training margin, last steps", summary["last_steps"]["margin"]
 
 
 def accuracy_conclusions(summary: TrainingSummary) -> Iterator[str]:
     """Say whether a reward model knows more than "pick the longer"."""
-    if not (validation := summary.get("validation")):
-        return
-    accuracy, gain = validation["accuracy"], validation["gain_over_longer"]
+    validation = summary.get("validation", {})
+    if "accuracy" in validation:
+        yield _beside_length(validation, f"of {validation['accuracy']['n']:,} held-out pairs right")
+    if ratings := validation.get("ratings"):
+        yield _beside_length(
+            ratings, f"right of the pairs among {ratings['rated']:,} held-out responses that are rated differently"
+        )
+
+
+def _beside_length(figures: dict[str, Any], of_what: str) -> str:
+    accuracy, gain = figures["accuracy"], figures["gain_over_longer"]
     sign = sign_beyond_chance(gain)
     size = figure(gain, ".1f", " points", 100 * sign)
     standing = {1: f"beats it by {size}", 0: "cannot be told from it", -1: f"is behind it by {size}"}[sign]
-    yield (
-        f"The reward model gets {percent(accuracy)} of {accuracy['n']:,} held-out pairs right. Picking the longer "
-        f"response gets {percent(validation['longer']['accuracy'])}, and the model {standing}."
+    return (
+        f"The reward model gets {percent(accuracy)} {of_what}. Picking the longer "
+        f"response gets {percent(figures['longer']['accuracy'])}, and the model {standing}."
     )

@@ -12,6 +12,7 @@ from ...data.records import Group, clusters, one_spelling
 from ...data.text.style_features import FEATURES, style_counts
 from ...data.turns import as_text
 from ...stats.bootstrap import accuracy_by_length
+from ...stats.diagnosis import Diagnosis
 from ...stats.intervals import Estimate, mean, rate
 from ...stats.regression import normalised_difference, style_coefficients
 
@@ -24,7 +25,8 @@ class Validation:
     `margins` are [pairs]: by how much the model prefers each pair's chosen response. A margin of 0 is no win.
     """
 
-    def __init__(self, pairs: Sequence[Group]) -> None:
+    def __init__(self, pairs: Sequence[Group], truncated: Sequence[bool] = ()) -> None:
+        self._truncated = np.array(truncated or [False] * len(pairs))
         self._pairs, self._cluster = pairs, np.array(clusters(pairs))
         languages, domains, strengths, chosen_is_longer = [], [], [], []
         for pair in pairs:
@@ -38,11 +40,24 @@ class Validation:
 
     def accuracy(self, margins: NDArray) -> dict[str, Any]:
         wins, cluster = margins > 0, self._cluster.tolist()
-        return self._by_slice(wins) | {
+        figures = self._by_slice(wins) | {
             "longer": self._by_slice(self._longer),
             "gain_over_longer": mean(wins.astype(float) - self._longer, cluster),
             "by_length": accuracy_by_length(wins, self._longer, cluster),
         }
+        by_truncation = self._diagnosis(margins).by_truncation()
+        return figures | {"by_truncation": by_truncation} if by_truncation else figures
+
+    def explanations(self, margins: NDArray) -> list[str]:
+        diagnosis = self._diagnosis(margins)
+        return [*diagnosis.on_learning(self._longer), *diagnosis.on_truncation()]
+
+    def is_poor(self, margins: NDArray) -> bool:
+        """Whether the margins show no judgment, or none beyond length."""
+        return any(self._diagnosis(margins).on_learning(self._longer))
+
+    def _diagnosis(self, margins: NDArray) -> Diagnosis:
+        return Diagnosis(margins > 0, self._truncated, self._slices["languages"], self._cluster.tolist())
 
     def share(self, hits: NDArray) -> Estimate:
         return rate(hits, self._cluster.tolist())

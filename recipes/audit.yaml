@@ -1,0 +1,2 @@
+# List the training rows whose labels are likeliest to be wrong.
+job: audit

@@ -1,0 +1,2 @@
+# Align a policy on thumbs up and down, by KTO.
+job: kto

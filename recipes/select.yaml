@@ -1,0 +1,2 @@
+# Choose the pairs most worth a vote, as a spreadsheet.
+job: select

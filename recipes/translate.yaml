@@ -1,0 +1,2 @@
+# Have an LLM translate a data set, and check the translations.
+job: translate

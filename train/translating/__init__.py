@@ -1,0 +1,1 @@
+"""Translating a data set, and checking that nothing was lost."""
