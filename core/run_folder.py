@@ -147,6 +147,13 @@ class RunFolder:
             self._update(served=served | {model: weights})
         return served.get(model, weights)
 
+    def begin_with(self, behaviour: str) -> None:
+        """Record a default that earlier releases lacked, so that their runs can be resumed without it."""
+        self._update(began_with=sorted({behaviour, *(self.record() or {}).get("began_with", ())}))
+
+    def began_with(self, behaviour: str) -> bool:
+        return behaviour in (self.record() or {}).get("began_with", ())
+
     def _update(self, **fields: Any) -> None:
         write_json(self.path / "run.json", read_json(self.path / "run.json") | fields)
 
@@ -164,7 +171,7 @@ class RunFolder:
             "seconds": before.get("seconds", 0),
         }
         if self.holds(job, identity) or has_results(self.progress_folder):
-            record |= {name: before[name] for name in ("served", "has_finished") if name in before}
+            record |= {name: before[name] for name in ("served", "has_finished", "began_with") if name in before}
         write_json(self.path / "run.json", record)
 
     def started(self) -> datetime:

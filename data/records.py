@@ -40,7 +40,7 @@ class Group:
     chosen_came_first: bool | None = field(default=None, compare=False, repr=False)
     """For a vote on a response A and a response B: whether it went to A, which the rater saw first."""
     targets: Sequence[float] = ()
-    """Where single responses with thumbs or ratings were joined by their prompt: each one's, from 0 to 1."""
+    """In training on thumbs and ratings: each response's, from 0 to 1."""
 
     def with_responses(self, responses: Sequence[Response], strength: float | None = None) -> "Group":
         """This prompt with other responses, and with nothing that described the old ones."""

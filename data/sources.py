@@ -231,11 +231,12 @@ class DataConfig(Config):
 
         return Rows(Lazy(whole, rows), spans, sum(filtered))
 
-    def mixture(self, rows: Rows, left_out: Container[int] = ()) -> list[int]:
-        """The place of each row, as often as its source's weight says."""
+    def mixture(self, rows: Rows, left_out: Container[int] = (), merged: Container[int] = ()) -> list[int]:
+        """The place of each row, as often as its source's weight says. `merged` rows are now part of others."""
         places: list[int] = []
         for source, span in zip(self.sources, rows.spans, strict=True):
-            places += source.weighted([index for index in span if index not in left_out])
+            if separate := [index for index in span if index not in merged]:
+                places += source.weighted([index for index in separate if index not in left_out])
         return places
 
     def read_preferences(self) -> Sequence[Group]:

@@ -84,7 +84,7 @@ class _Problem(NamedTuple):
 def inspect(config: InspectConfig, run: RunFolder) -> InspectSummary:
     loaded = config.data.load()
     gathered = config.gathered(config.data, loaded)
-    groups = subset(gathered.groups, config.data.mixture(loaded, set(gathered.merged)))
+    groups = subset(gathered.groups, config.data.mixture(loaded, merged=set(gathered.merged)))
     by_key = {"eval_data": config.eval_data, "benchmark_data": config.benchmark_data}
     held_out = {key: data.read() for key, data in by_key.items() if data}
     cluster = np.array(clusters(groups))

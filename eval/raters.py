@@ -5,16 +5,22 @@ from itertools import permutations
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import binomtest
 
 from ..data.labels import annotations, swapped
 from ..data.records import Group, one_spelling
 from ..data.turns import as_text
 from ..stats.intervals import Estimate, cluster_codes, difference, mean, rate
 from ..stats.significance import LEVEL, holm, p_value, sign_beyond_chance
-from ..stats.wording import percent
+from ..stats.wording import listed, percent
 from .summaries import Rater
 
-FEWEST_SHARED = 20  # A rater is tested only with this many votes on pairs that others voted on too.
+FEWEST_VOTES = 20  # That a test of a rater needs.
+FIRST = "the response that is shown first"
+
+Test = tuple[float, str]
+"""A p-value, and what to say of the rater if it is low."""
+NOTHING: Test = (1, "")
 
 
 class Votes:
@@ -44,31 +50,29 @@ class Votes:
     def raters(self) -> dict[str, Rater]:
         """Each rater's figures, from the lowest agreement to the highest."""
         raters = {name: self._figures(code) for name, code in self._codes().items()}
-        return dict(
-            sorted(
-                raters.items(),
-                key=lambda item: (item[1]["agreement"]["value"] is None, item[1]["agreement"]["value"] or 0),
-            )
-        )
+        agreements = {name: rater["agreement"]["value"] for name, rater in raters.items()}
+        known = {name: value for name, value in agreements.items() if value is not None}
+        return {name: raters[name] for name in sorted(known, key=known.__getitem__)} | raters
 
     def findings(self, raters: dict[str, Rater]) -> Iterator[str]:
         """Name the raters who may guess or who are biased. Holm's correction is over all raters and tests."""
-        sentences, p_values = {}, {}
+        tests: dict[tuple[str, str], Test] = {}
         for name, code in self._codes().items():
             figures = raters[name]
-            if figures["agreement"]["n"] < FEWEST_SHARED:
-                continue
-            tests = {
-                "guesses": self._guessing(code, figures["agreement"]),
-                "first": self._bias(code, self._first, figures["picks_first"], "the response that is shown first"),
-                "longer": self._bias(code, self._longer, figures["picks_longer"], "the longer response"),
-            }
-            for test, (p, sentence) in tests.items():
-                p_values[name, test], sentences[name, test] = p, sentence and f"Rater {name} {sentence}"
-        found = [sentences[test] for test, p in holm(p_values).items() if p < LEVEL and sentences[test]]
+            if figures["agreement"]["n"] >= FEWEST_VOTES:
+                if guessing := self._guessing(code, figures["agreement"]):
+                    tests[name, "agreement"] = guessing
+                tests[name, "side"] = self._bias(code, self._first, figures["picks_first"], FIRST)
+                tests[name, "length"] = self._bias(code, self._longer, figures["picks_longer"], "the longer response")
+            elif figures["picks_first"]["n"] >= FEWEST_VOTES:
+                tests[name, "side"] = _side_alone(figures["picks_first"])
+        adjusted = holm({key: p for key, (p, _) in tests.items()})
+        found = [f"Rater {key[0]} {sentence}" for key, (_, sentence) in tests.items() if adjusted[key] < LEVEL]
         yield from found
-        if p_values and not found:
-            yield "No rater stands out from the others beyond chance, in agreement, side or length."
+        if tests and not found:
+            yield f"No rater stands out beyond chance. Tested: {listed(sorted({kind for _, kind in tests}))}."
+        if all(kind != "agreement" for _, kind in tests):
+            yield f"To tell who guesses, three raters need {FEWEST_VOTES} votes each on pairs that others voted on too."
 
     def _codes(self) -> dict[str, int]:
         return {name: code for code, name in enumerate(dict.fromkeys(self._names)) if name}
@@ -89,7 +93,7 @@ class Votes:
         votes, places = np.unique(self._vote[couples], return_inverse=True)
         return np.bincount(places, values[couples]) / np.bincount(places), self._cluster[votes].tolist()
 
-    def _guessing(self, code: int, agreement: Estimate) -> tuple[float, str]:
+    def _guessing(self, code: int, agreement: Estimate) -> Test | None:
         """Test whether the rater agrees less than the others do among themselves, in the rater's languages.
 
         Honest raters differ too, so it counts only if the agreement is nearer to chance than to the others'.
@@ -99,18 +103,18 @@ class Votes:
         without_them = (in_their_languages & ~is_theirs)[self._vote] & ~is_theirs[self._other]
         others = mean(*self._by_vote(without_them, self._agree))
         if others["value"] is None or agreement["value"] is None:
-            return 1, ""
+            return None
         their_ties, other_ties = (np.mean(self._side[part] == 0) for part in (is_theirs, ~is_theirs))
         chance = their_ties * other_ties + (1 - their_ties) * (1 - other_ties) / 2
         p = p_value(difference(mean(*self._by_vote(is_theirs[self._vote], self._agree)), others))
         if p is None or agreement["value"] >= min(others["value"], (chance + others["value"]) / 2):
-            return 1, ""
+            return NOTHING
         return p, (
             f"may be guessing, or judging by another standard. They agree with the others on {percent(agreement)} of "
             f"their votes, where the others agree on {others['value']:.1%} and a coin would on {chance:.0%}."
         )
 
-    def _bias(self, code: int, cue: NDArray, picks: Estimate, wording: str) -> tuple[float, str]:
+    def _bias(self, code: int, cue: NDArray, picks: Estimate, wording: str) -> Test:
         """Test whether the rater follows a cue more, or less, than the others do on the same pairs."""
         side, other_side, vote_cue = self._side[self._vote], self._side[self._other], cue[self._vote]
         couples = (self._rater[self._vote] == code) & (side * other_side * vote_cue != 0)
@@ -119,6 +123,14 @@ class Votes:
         p, sign = p_value(excess, len(set(clusters))), sign_beyond_chance(excess)
         # Beside one biased rater, all the others lean the other way. So the rater must lean by themselves too.
         if p is None or not sign or sign != sign_beyond_chance(picks, 0.5):
-            return 1, ""
+            return NOTHING
         size = f"{100 * abs(excess['value'] or 0):.0f} points {'more' if sign > 0 else 'less'}"
         return p, f"picks {wording} in {percent(picks)} of their votes, {size} than the others do on the same pairs."
+
+
+def _side_alone(picks_first: Estimate) -> Test:
+    """Where nobody else voted on a rater's pairs, test their share against one half."""
+    firsts = round((picks_first["value"] or 0) * picks_first["n"])
+    return binomtest(firsts, picks_first["n"]).pvalue, (
+        f"picks {FIRST} in {percent(picks_first)} of their votes. That is a bias if the sides came in a random order."
+    )

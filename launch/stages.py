@@ -42,7 +42,7 @@ class StagesConfig(QuantizationConfig, ChatConfig, PaidJobConfig):
     rounds: int = Field(default=1, ge=1, le=1000)
     """How often the stages run, each time from the newest promoted policy."""
     promote: str | None = None
-    """The stage whose policy a round puts forward; by default the last `dpo`, `ppo`, `rloo` or `grpo`."""
+    """The stage whose policy a round puts forward; by default the last `dpo`, `kto`, `ppo`, `rloo` or `grpo`."""
     gates: Gates = Gates()
 
     @property

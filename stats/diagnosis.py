@@ -38,8 +38,8 @@ class Diagnosis:
         likes_length = sign_beyond_chance(longer, 0.5) > 0 and sign_beyond_chance(by_length["gap"]) > 0
         if likes_length and sign_beyond_chance(others, 0.5) <= 0 and not beats_length:
             yield (
-                f"The reward shows no judgment beyond length. It is right on {percent(longer)} of the pairs whose "
-                f"winner is longer, and on {percent(others)} of the rest."
+                f"The reward mostly follows length, and is no better than picking the longer. It is right on "
+                f"{percent(longer)} of the pairs whose winner is longer, and on {percent(others)} of the rest."
             )
         elif sign_beyond_chance(accuracy, 0.5) < 0:
             yield (

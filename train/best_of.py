@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
+from statistics import median_high
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..core.errors import RunError
 from ..core.files import write_jsonl
 from ..core.job import Findings, Job, Summary
 from ..core.run_folder import RunFolder
-from ..core.store import Lazy, subset
+from ..core.store import subset
 from ..data.cleaning.loss_columns import without_labels
 from ..data.readers.rows import BEST_FILE
 from ..data.readers.samples import SCORED_FILE
@@ -26,7 +27,7 @@ from ..stats.best_of_n import chances_of_winning
 from ..stats.intervals import Estimate, mean
 from ..stats.significance import sign_beyond_chance
 from ..stats.wording import figure
-from .pairing.candidates import CandidatesConfig, Pool
+from .pairing.candidates import CandidatesConfig, Pool, usable_ones
 from .pairing.rules import length
 from .pairing.summary import count_samples
 
@@ -40,9 +41,6 @@ class BestOfConfig(CandidatesConfig):
 
     def rewards(self) -> Mapping[str, RewardKind]:
         return {"reward": self.reward} | ({"second_reward": self.second_reward} if self.second_reward else {})
-
-    def usable(self, samples: list[Sample]) -> list[Sample]:
-        return [one for one in samples if not one.error and (self.allow_cut_off or one.finished is not False)]
 
 
 class _Ranked(NamedTuple):
@@ -64,7 +62,7 @@ def best_of(config: BestOfConfig, run: RunFolder) -> Mapping[str, Any]:
         with reward_at(key):
             reward.check(pool.bare_prompts())
     sampled = pool.candidates(run)
-    usable = Lazy(config.usable, sampled)
+    usable = usable_ones(sampled, config.allow_cut_off)
     if not (answered := [index for index, samples in enumerate(usable) if samples]):
         run.forget("sampling")
         raise RunError("Every candidate was cut off. Raise sampling.max_new_tokens, or set allow_cut_off=true.")
@@ -114,7 +112,7 @@ class _Curves:
     """The expected measures of the response with the highest reward among n, for n = 1, 2, 4 and so on."""
 
     def __init__(self, ranked: list[_Ranked], prompt_clusters: list[int]) -> None:
-        most = max(one.draws for one in ranked)
+        most = median_high(one.draws for one in ranked)  # Beyond it, most prompts could add nothing.
         self._sizes = sorted({*(2**power for power in range(most.bit_length())), most})
         self._clusters = np.array(prompt_clusters)
         chances = [[chances_of_winning(one.measures["reward"], one.draws, n) for n in self._sizes] for one in ranked]
@@ -150,8 +148,9 @@ class _Curves:
         steps = [self._gain("second_reward", *step) for step in pairwise(range(len(sizes)))]
         helps_until = max((place for place, step in enumerate(steps, 1) if sign_beyond_chance(step) > 0), default=0)
         rise, after = self._gain("second_reward", 0, helps_until), self._gain("second_reward", helps_until, last)
-        if helps_until == last > 0:
-            yield f"The second reward changes by {figure(rise, '+.3f')}, and is still rising at {sizes[-1]}."
+        if helps_until == last > 0 or sign_beyond_chance(after) > 0:
+            in_all = figure(gains["second_reward"], "+.3f")
+            yield f"The second reward changes by {in_all}, and is still rising at {sizes[-1]}."
         elif helps_until:
             yield (
                 f"Optimising stops helping at about {sizes[helps_until]} candidates. The second reward changes by "
@@ -166,7 +165,7 @@ class _Curves:
 def forecast(config: BestOfConfig) -> dict[str, Forecast]:
     pool = Pool(config)
     candidates, spent = pool.rehearse()
-    usable = Lazy(config.usable, candidates)
+    usable = usable_ones(candidates, config.allow_cut_off)
     groups = pool.groups(usable, [index for index, samples in enumerate(usable) if samples])
     for place, reward in config.rewards().items():
         spent |= {moved_key(key, place): cost for key, cost in reward.forecast(groups).items()}

@@ -165,13 +165,13 @@ def _after(prompt: Tensor, replies: list[list[Branch]]) -> TokenGroup:
 def _thumbs_data(selection: Selection, chat: ChatTemplate, config: KtoConfig) -> PairData:
     """The rows as prompts with their liked and disliked responses."""
     with under_key("data"):
-        train, undecided = as_thumbs(selection.train, selection.scale)
+        train, undecided = as_thumbs(selection.train)
     with under_key("eval_data"):
-        held_out, held_out_undecided = as_thumbs(selection.held_out or (), selection.scale)
+        held_out, held_out_undecided = as_thumbs(selection.held_out or ())
     if len({row.prompt_key() for row in train}) < 2:
         raise UserError("needs thumbs on at least two prompts", key="data")
     data = PairData.of(replace(selection, train=train, held_out=held_out), chat.for_policy, lists=True)
-    liked = sum(bool(row.liked) for row in train)
+    liked = sum(row.targets[0] == 1 for row in train)
     counts = {
         name: count for name, count in data.train.counts.items() if name not in ("pairs", "ties", "identical", "rated")
     }

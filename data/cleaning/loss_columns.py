@@ -1,6 +1,7 @@
 """Columns that matter only to a loss. A job that trains uses them, refuses them, or says that it does neither."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,9 +12,9 @@ from ...core.store import Lazy
 from ..formats.other_columns import is_in, renaming_advice
 from ..labels import margin_of, number_in, value_of
 from ..messages import is_empty, read_response
-from ..ratings import RATING_COLUMNS
+from ..ratings import ALL_COLUMNS
 from ..records import Group, column_key
-from ..thumbs import DOWN_COLUMNS, OPINION_COLUMNS, THUMB_COLUMNS, thumb_of
+from ..thumbs import THUMB_COLUMNS, thumb_of
 from ..turns import REASONING_FIELDS, Response, Turn, as_messages, as_text
 from .votes import RATER_COLUMNS
 
@@ -28,23 +29,14 @@ UNUSED |= dict.fromkeys(THUMB_COLUMNS, "The pair alone says which response is be
 UNUSED |= dict.fromkeys(REASONING_FIELDS, "A response's reasoning belongs in its message")
 UNUSED |= {"margin": "Only `rm loss=margin` takes it, from a column of its own beside a pair"}
 # The columns that hold a row's responses, or say something of them.
-OF_RESPONSES = {*UNUSED, *DOWN_COLUMNS, *OPINION_COLUMNS, *RATING_COLUMNS, *RATER_COLUMNS, "ranks", "scores", "winner"}
-OF_RESPONSES |= {
-    "response_a",
-    "response_b",
-    "model_a",
-    "model_b",
-    "completion",
-    "output",
-    "chosen_score",
-    "rejected_score",
-}
-OF_RESPONSES |= {"overall_preference", "individual_preference", "helpfulness1", "helpfulness2"}
+OF_RESPONSES = {*UNUSED, *ALL_COLUMNS, *RATER_COLUMNS, "ranks", "scores", "completion", "output"}
+OF_A_SIDE = re.compile(r"chosen|rejected|winner|_preference$|^(response|model)_[ab]$|^helpfulness[12]$")
 
 
 def without_labels(meta: dict[str, Any]) -> dict[str, Any]:
     """A row's `meta` for its prompt with other responses, to which an old label must not seem to apply."""
-    return {name: value for name, value in meta.items() if column_key(name) not in OF_RESPONSES}
+    keys = {name: column_key(name) for name in meta}
+    return {name: meta[name] for name, key in keys.items() if key not in OF_RESPONSES and not OF_A_SIDE.search(key)}
 
 
 def for_imitation(rows: Sequence[Group]) -> tuple[Sequence[Group], str | None]:

@@ -12,7 +12,7 @@ from ...core.config import Fingerprint
 from ...core.errors import UserError, under_key
 from ...core.store import Lazy, subset
 from ..labels import comparisons, labelled_comparisons, support
-from ..ratings import Scale, is_rated
+from ..ratings import awaits_rating, is_rated
 from ..records import Group, clusters
 from ..sources import DataConfig, repeated
 from ..text.style_features import FEATURES, Feature
@@ -66,9 +66,9 @@ class SelectionConfig(VotesConfig):
         """Whether the job learns from thumbs and ratings on single responses."""
         return False
 
-    def scale(self, groups: Sequence[Group]) -> Scale:
-        """That of the ratings among these rows."""
-        return Scale()
+    def with_targets(self, rows: Sequence[Group], key: str) -> tuple[Sequence[Group], str | None]:
+        """The rows under this key with the targets of their thumbs and ratings, and a note on any scale's guess."""
+        return rows, None
 
     @property
     def reads_reasoning(self) -> bool:
@@ -104,14 +104,13 @@ class Selection:
     note: str | None
     balanced: Sequence[Feature] = ()
     """The features that rebalancing evens out."""
-    scale: Scale = Scale()  # noqa: RUF009
 
 
 def select(config: SelectionConfig) -> Selection:
     """Read the data, and leave out the rows that the config asks to."""
     rows, note, on_votes = config.data.load(), None, None
     gathered = config.gathered(config.data, rows)
-    groups = gathered.groups
+    groups, on_scales = config.with_targets(gathered.groups, "data")
     unvoted = _check_labels("data", groups, config.takes_ratings)
     held_out = config.eval_data and _held_out(config, config.eval_data)
     compared = groups if config.reads_reasoning else Lazy(_with_answers_alone, groups)
@@ -137,7 +136,7 @@ def select(config: SelectionConfig) -> Selection:
     if "near_duplicates" in config.remove:
         exact = hygiene.repeats(map(hygiene.duplicate_key, subset(compared, counted)))
         near = hygiene.near_duplicates(subset(compared, counted), exact)
-        leave_out("near_duplicates", (counted[place] for place in near))
+        leave_out("near_duplicates", (counted[place] for place in near if not groups[counted[place]].targets))
     if "contradictions" in config.remove:
         leave_out("contradictions", (counted[place] for place in hygiene.contradictions(subset(compared, counted))))
     benchmark = config.benchmark_data and config.benchmark_data.read()
@@ -163,16 +162,14 @@ def select(config: SelectionConfig) -> Selection:
         leave_out("suspects", suspects_among(groups, config.suspects, config.suspect_share))
     if len(reasons) == len(groups):
         raise UserError(f"no row is left to train on, after {describe(counts)}", key="data")
-    if note := " ".join(filter(None, [note, on_votes])):
+    if note := " ".join(filter(None, [note, on_votes, gathered.note(), on_scales])):
         log.warning(note)
     with under_key("data"):
         note = " ".join(filter(None, [note, unused_columns(groups, config.uses_margin)])) or None
-    train = subset(groups, config.data.mixture(rows, reasons))
+    train = subset(groups, config.data.mixture(rows, reasons, set(gathered.merged)))
     left_out = [LeftOutRow(id=groups[index].id, reason=reason) for index, reason in sorted(reasons.items())]
     balanced = config.style_features if config.rebalance else ()
-    return Selection(
-        train, held_out, left_out, counts, config.language_temperature, note, balanced, config.scale(groups)
-    )
+    return Selection(train, held_out, left_out, counts, config.language_temperature, note, balanced)
 
 
 def by_temperature(languages: Sequence[str], temperature: float) -> list[int]:
@@ -200,7 +197,8 @@ def _held_out(config: SelectionConfig, data: DataConfig) -> Sequence[Group]:
     gathered = config.gathered(data, rows, "eval_data")
     if unvoted := _check_labels("eval_data", gathered.groups, config.takes_ratings):
         log.warning("eval_data: %d rows have no vote yet, and are left out.", len(unvoted))
-    return subset(gathered.groups, data.mixture(rows, {*gathered.merged, *unvoted}))
+    groups = config.with_targets(gathered.groups, "eval_data")[0]
+    return subset(groups, data.mixture(rows, set(unvoted), set(gathered.merged)))
 
 
 def _check_labels(key: str, groups: Sequence[Group], takes_ratings: bool) -> list[int]:
@@ -208,11 +206,12 @@ def _check_labels(key: str, groups: Sequence[Group], takes_ratings: bool) -> lis
     unvoted, voted_sources = {}, set()
     with under_key(key):
         for index, group in enumerate(groups):
-            if awaits_vote(group) and not comparisons(group):
+            if (awaits_vote(group) and not comparisons(group)) or (takes_ratings and awaits_rating(group)):
                 unvoted[index] = group.source
-            elif not (takes_ratings and is_rated(group)):
+                continue
+            if not (takes_ratings and is_rated(group)):
                 labelled_comparisons(group)
-                voted_sources.add(group.source)
+            voted_sources.add(group.source)
         for index, source in unvoted.items():
             if source not in voted_sources:
                 labelled_comparisons(groups[index])

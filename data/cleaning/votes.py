@@ -11,9 +11,10 @@ import numpy as np
 from ...core.config import Config
 from ...core.errors import UserError
 from ...core.files import digest
-from ...core.store import Lazy, subset
+from ...core.store import Lazy
 from ...stats.intervals import cluster_codes
 from ...stats.reliability import rater_log_odds
+from ...stats.wording import counted
 from ..labels import STRONGEST, annotations, swapped, value_of
 from ..records import Group, column_key, label_key
 from ..sources import DataConfig, Rows
@@ -33,6 +34,10 @@ class Gathered:
     """The places of the later votes."""
     repeated: int = 0
     """How many votes were replaced by a later one of the same rater."""
+
+    def note(self) -> str | None:
+        if self.repeated:
+            return f"{counted(self.repeated, 'votes')} gave way to the same rater's later vote on the same pair."
 
 
 class VotesConfig(Config):
@@ -64,23 +69,31 @@ def awaits_vote(group: Group) -> bool:
 def _gather(data: DataConfig, rows: Rows, mode: Literal[True, "auto"]) -> Gathered:
     groups = rows.groups
     ballots: dict[tuple[str, str], list[int]] = {}
+    raters: set[str] = set()
     for span, lot in zip(rows.spans, data.lots(), strict=True):
-        for pair, places in _votes_in(groups, span, mode).items():
+        for pair, places in _votes_in(groups, span, mode, raters).items():
             ballots.setdefault((lot, pair), []).extend(places)
     by_first = {places[0]: places for places in ballots.values()}
     merged = sorted(place for places in ballots.values() for place in places[1:])
     if merged:
         log.info("%d votes are on %d pairs.", len(merged) + len(ballots), len(ballots))
 
-    def group_at(index: int) -> Group:
-        return _pair_of([groups[place] for place in by_first[index]]) if index in by_first else groups[index]
+    def counted_votes(places: list[int]) -> Sequence[Group]:
+        """Of each rater's votes the last. A name that all rows have, such as `crowd`, is not one person's."""
+        votes = [groups[place] for place in places]
+        return _last_votes(votes) if len(raters) > 1 else votes
 
-    repeated = sum(len(places) - len(_last_votes(subset(groups, places))) for places in ballots.values() if places[1:])
+    def group_at(index: int) -> Group:
+        return _pair_of(groups[index], counted_votes(by_first[index])) if index in by_first else groups[index]
+
+    repeated = sum(len(places) - len(counted_votes(places)) for places in ballots.values() if places[1:])
     return Gathered(Lazy(group_at, range(len(groups))) if ballots else groups, merged, repeated)
 
 
-def _votes_in(groups: Sequence[Group], span: range, mode: Literal[True, "auto"]) -> dict[str, list[int]]:
-    """The places of one source's votes, by a hash of their pair."""
+def _votes_in(
+    groups: Sequence[Group], span: range, mode: Literal[True, "auto"], raters: set[str]
+) -> dict[str, list[int]]:
+    """The places of one source's votes, by a hash of their pair. Its raters are added to `raters`."""
     places: dict[str, list[int]] = {}
     first_winner: dict[str, str | None] = {}
     has_raters = has_dissent = False
@@ -92,7 +105,9 @@ def _votes_in(groups: Sequence[Group], span: range, mode: Literal[True, "auto"])
         pair, winner = digest([group.prompt_key(), sorted(responses)]), responses[0] if group.strength else None
         places.setdefault(pair, []).append(index)
         has_dissent |= first_winner.setdefault(pair, winner) != winner
-        has_raters |= rater_of(group) is not None
+        if rater := rater_of(group):
+            has_raters = True
+            raters.add(label_key(rater))
     # Any large data set has a few duplicates and contradictions, which do not make it a file of votes.
     repeated = sum(len(rows) > 1 for rows in places.values())
     mostly_repeats = has_dissent and repeated >= FEWEST_REPEATED_PAIRS and 2 * repeated > len(places)
@@ -100,21 +115,20 @@ def _votes_in(groups: Sequence[Group], span: range, mode: Literal[True, "auto"])
 
 
 def _last_votes(rows: Sequence[Group]) -> list[Group]:
-    """The votes on one pair, with only the last of each rater's."""
     return list({label_key(rater_of(row) or "") or place: row for place, row in enumerate(rows)}.values())
 
 
-def _pair_of(rows: list[Group]) -> Group:
-    """The pair that these rows vote on, with the majority's verdict."""
-    votes, first = _last_votes(rows), rows[0].responses[0]
+def _pair_of(first_row: Group, votes: Sequence[Group]) -> Group:
+    """The pair with the majority's verdict, under the id of its first row."""
+    first = first_row.responses[0]
     strength = _verdict([_score_for(first, vote) for vote in votes], [1] * len(votes))
     sign = np.sign(strength)
-    pair = next((vote for vote in votes if np.sign(_score_for(first, vote)) == sign), rows[0])
+    pair = next((vote for vote in votes if np.sign(_score_for(first, vote)) == sign), first_row)
     meta = {name: value for name, value in pair.meta.items() if column_key(name) not in RATER_COLUMNS}
     direction = 1 if swapped(pair) else -1  # A negative score is for response 1.
     entries = [_entry(vote, pair, direction) for vote in votes]
     meta |= {"overall_preference": direction * abs(strength), "individual_preference": entries}
-    return replace(pair, id=rows[0].id, strength=abs(strength), meta=meta, chosen_came_first=None)
+    return replace(pair, id=first_row.id, strength=abs(strength), meta=meta, chosen_came_first=None)
 
 
 def _score_for(response: Any, vote: Group) -> float:

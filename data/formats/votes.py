@@ -87,6 +87,10 @@ class TwoResponses(_TwoSides):
     unless = DECISIVE - {"prompt", "context", "input"} | {"winner_model_a", "response", "responses", "completion"}
     also_meta = {"response_a", "response_b"}
 
+    @classmethod
+    def matches(cls, row: Mapping[str, Any]) -> bool:
+        return super().matches(row) and row.get("winner") in (None, "")
+
     def content(self) -> Content:
         return self._pair("a", None)
 

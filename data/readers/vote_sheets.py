@@ -53,6 +53,12 @@ def write_sheet(folder: Path, pairs: Sequence[Group]) -> None:
         writer.writerows(map(_cells, pairs))
 
 
+def is_shortened(pair: Group) -> bool:
+    """Whether a rater sees less than a whole text of the pair."""
+    parts = (pair.prompt[:-1], pair.prompt[-1:], *pair.responses)
+    return any(len(as_text(part, reasoning=True)) > LONGEST_CELL for part in parts)
+
+
 def _whole_row(pair: Group) -> dict[str, Any]:
     a, b = pair.responses
     row = {"id": pair.id, "prompt": pair.prompt, "response_a": a, "response_b": b, "language": pair.language}
@@ -105,18 +111,18 @@ class SheetReader:
         unescaped = columns | {
             key: cell.removeprefix("'") for key in ESCAPED if isinstance(cell := columns.get(key), str)
         }
+        if row.file and "meta" not in columns and (whole := self._beside(row.file).get(check)):
+            texts = {key: whole[key] for key in ("prompt", "response_a", "response_b", "meta")}
+            return row._replace(columns=_without_history(unescaped) | texts)
         for candidate in (columns, unescaped) if "meta" in columns else (unescaped, columns):
             with suppress(ValueError, KeyError):
                 texts = _texts(candidate)
                 if _check(*texts.values()) == check:
                     return row._replace(columns=_without_history(candidate) | texts)
-        if not row.file or not (whole := self._beside(row.file).get(check)):
-            raise ValueError(
-                "its texts are not those that `select` wrote: a cell was edited, or was too long for a spreadsheet. "
-                f"Put that run's {ROWS_FILE} in the same folder, or empty the row's `check` to take it as it is"
-            )
-        texts = {key: whole[key] for key in ("prompt", "response_a", "response_b", "meta")}
-        return row._replace(columns=_without_history(unescaped) | texts)
+        raise ValueError(
+            "its texts are not those that `select` wrote: a cell was edited, or was too long for a spreadsheet. "
+            f"Put that run's {ROWS_FILE} in the same folder, or empty the row's `check` to take it as it is"
+        )
 
     def _beside(self, file: Path) -> dict[str, Any]:
         if file.parent not in self._whole_rows:

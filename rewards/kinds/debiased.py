@@ -39,7 +39,7 @@ class DebiasedRewardConfig(RewardKind, Generic[Base]):
     """Prompts with several responses each, on which its taste is measured when it loads. No labels are needed."""
     features: list[Feature] = Field(default=list(FEATURES), min_length=1)
     """What is removed, of length, headings, bold, lists, tables, code_blocks and emoji."""
-    by_language: bool = True
+    by_language: bool = False
     """Give each language of `data` its own correction, partly pooled. Rows in any other get the shared one."""
     prefer: dict[Feature, float] = {}
     """Points to add for each doubling of a feature, as prefer.length=-0.5."""

@@ -103,7 +103,7 @@ def test_a_run_that_began_with_a_row_for_each_vote_goes_on_so(run, scorer):
     folder = run("rm", *keys, "gather_votes=false", out="old").folder
     expected = weights.saved(folder)
     record = json.loads((folder / "run.json").read_text())
-    del record["identity"]["gather_votes"]
+    del record["identity"]["gather_votes"], record["began_with"]
     (folder / "run.json").write_text(json.dumps(record))
     weights.interrupt(folder, after=2)
     assert "gathered" not in run("rm", *keys, out="old").summary
@@ -120,6 +120,14 @@ def test_raters_who_guess_or_lean_are_named(run):
     assert "Rater <b>wordy picks the longer response in" in said
     assert not any(f"Rater {name} " in said for name in HONEST)
     assert "<b>wordy" not in (page := (result.folder / "report.html").read_text()) and "&lt;b&gt;wordy" in page
+
+
+def test_what_few_raters_can_show_and_what_they_cannot(run):
+    alone = voting.votes({"left": voting.always_first, "ana": HONEST["ana"]}, 80, seed=0, per_pair=1)
+    side, advice = run("inspect", data=voting.write_csv("alone.csv", alone)).summary["findings"]
+    assert side.startswith("Rater left picks the response that is shown first in 100") and "three raters" in advice
+    crowd = [vote("P", "x", "y", winner, "crowd") for winner in "aab"]
+    assert select(SelectionConfig(data=voting.write_csv("crowd.csv", crowd))).train[0].responses == ("x", "y")
 
 
 def simulated_findings(raters, pairs, seed, per_pair):

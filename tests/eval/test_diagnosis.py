@@ -20,7 +20,7 @@ def chance(share):
     ("wins", "said"),
     [
         (np.arange(600) % 2 == 0, "has learned nothing"),
-        (chance(np.where(LONGER, 0.85, 0.15)), "no judgment beyond length"),
+        (chance(np.where(LONGER, 0.85, 0.15)), "mostly follows length"),
         (chance(np.where(LONGER, 0.9, 0.7)), None),
         (chance(0.62), None),
         (chance(0.3), "below chance"),

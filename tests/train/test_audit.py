@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -60,19 +59,20 @@ def test_no_model_judges_a_prompt_or_a_translation_that_it_trained_on(run, polic
     ]
     keys = (f"data.sources=[{{path:{files[0]},weight:2}},{files[1]}]", f"model={policy}", "validation_share=0.2")
     audit = run("audit", *keys, "trainer.learning_rate=0")
-    folds = [
-        {str(row["id"]) for row in tiny.read_rows(audit.folder / f"folds/rows-{number}.jsonl")} for number in (1, 2, 3)
-    ]
-    assert sum(map(len, folds)) == 11 and all(("0" in fold) == ("5" in fold) for fold in folds)
     for number in (1, 2, 3):
-        trained_on = json.loads((audit.folder / f"folds/{number}/summary.json").read_text())
-        assert "note" not in trained_on  # It would say so if a held-out prompt were in its data.
+        judged, trained = (
+            {str(row["id"]) for file in audit.folder.glob(f"folds/{number}-{kind}*") for row in tiny.read_rows(file)}
+            for kind in ("judged", "source")
+        )
+        assert judged.isdisjoint(trained) and len(judged | trained) == 11 and ("0" in judged) == ("5" in judged)
     summary = audit.summary
     assert (summary["audited"], summary["not_audited"], summary["validation"]["accuracy"]["n"]) == (20, 21, 21)
     assert "says little about the labels" in summary["findings"][-1] and "validation_share" in summary["note"]
     assert "2 times its steps" in run("audit", *keys, dry_run=True).summary["plan"]["notes"][-1]
     with pytest.raises(UserError, match=r"suspects: .* lists none of the rows"):
         run("rm", model=policy, data=preferences, suspects=audit.folder)
+    with pytest.raises(UserError, match=r"model: .* has trained on these labels"):
+        run("audit", data=preferences, model=run("rm", model=policy, data=preferences).folder)
     with pytest.raises(UserError, match="folds: `data` has too few prompts"):
         run("audit", *keys, folds=7)
 

@@ -125,7 +125,7 @@ def test_the_wrapper_corrects_each_language_by_its_own_slope(function_reward):
     )
     data = tiny.write_rows(Path("rows.jsonl"), [group.to_row() for group in two_tastes()[4:]])
     keys = ("reward=debiased", *(key.replace("reward", "reward.base", 1) for key in base), f"reward.data={data}")
-    reward = load_recipe("score", *keys, f"data={data}").reward.load()
+    reward = load_recipe("score", *keys, "reward.by_language=true", f"data={data}").reward.load()
 
     def left(prompt, language):
         short, long = reward.score(

@@ -10,6 +10,7 @@ import pytest
 import served
 import tiny
 import trl
+import voting
 import weights
 from datasets import Dataset
 from hypothesis import given
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefloop.core.errors import UserError
+from prefloop.data.cleaning.selection import select
+from prefloop.launch.recipes import load_recipe
 from prefloop.stats.concordance import concordance
 
 ANSWERS = {"yes it is": True, "no way": False, "yes": True}
@@ -130,6 +133,15 @@ def test_a_reward_models_loss_on_thumbs_ratings_and_pairs_together(run, scorer):
     }.items():
         with pytest.raises(UserError, match=message):
             run("rm", *keys, mistake)
+
+
+def test_each_source_has_its_own_scale_and_rows_without_a_rating_are_counted(policy):
+    sources = {"signs.csv": [1, -1, ""], "stars.csv": [5, 2, 1]}
+    for name, ratings in sources.items():
+        voting.write_csv(name, [{"prompt": name, "response": f"r{stars}", "rating": stars} for stars in ratings])
+    selection = select(load_recipe("kto", f"model={policy}", "data.sources=[signs.csv,stars.csv]"))
+    assert [row.targets[0] for row in selection.train] == [1, 0, 1, 0.25, 0] and selection.counts["unvoted"] == 1
+    assert "from -1 to 1 and from 1 to 5" in selection.note
 
 
 def test_a_reward_model_learns_from_thumbs_alone(run, policy):

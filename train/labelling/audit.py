@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,7 @@ from pydantic import Field, model_validator
 from scipy.special import expit
 
 from ...core import ranks
+from ...core.config import nested_identity
 from ...core.errors import InvalidKeyError, UserError
 from ...core.files import read_jsonl, write_jsonl
 from ...core.job import Job, Summary
@@ -20,6 +22,7 @@ from ...core.run_folder import FOLDS_FOLDER, LEFT_OUT_FILE, RunFolder
 from ...core.store import subset
 from ...data.cases import CASES_FILE, Case, case_of, first_of_each
 from ...data.cleaning.hygiene import duplicate_key, repeats
+from ...data.cleaning.loss_columns import without_labels
 from ...data.cleaning.selection import Selection, independent_lots, select
 from ...data.cleaning.suspects import SUSPECTS_FILE
 from ...data.labels import as_pairs, comparisons
@@ -85,30 +88,53 @@ def _folds(rows: Sequence[Group], config: AuditConfig) -> list[_Fold]:
             fold.judged.append(index)
     if not all(fold.judged for fold in folds):
         raise UserError(
-            f"`data` has too few prompts with a preference to give {config.folds} folds some each", key="folds"
+            f"`data` has too few prompts with a pair or a ranked list to give {config.folds} folds some each",
+            key="folds",
         )
     return folds
 
 
 def earlier_jobs(config: AuditConfig, run: RunFolder) -> Iterator[rm.RmConfig]:
     """An `rm` run for each fold. Only its scores are needed, so its weights are deleted once it has finished."""
-    selection, folder = config.all_rows(), run.path / FOLDS_FOLDER
-    folds = _folds(selection.train, config)
-    if ranks.is_first():
-        folder.mkdir(exist_ok=True)
-        for number, fold in enumerate(folds, 1):
-            for name, indices in {f"rows-{number}.jsonl": fold.rows, f"judged-{number}.jsonl": fold.judged}.items():
-                write_jsonl(folder / name, (row.to_row() for row in subset(selection.train, indices)))
-    ranks.wait()
+    _refuse_trained_model(config)
+    rows, folder = config.all_rows().train, run.path / FOLDS_FOLDER
+    folds = _folds(rows, config)
     keys = config.model_dump(include=rm.RmConfig.model_fields.keys() - NOT_FOR_FOLDS)
     trainer = {name: value for name, value in config.trainer.items() if not name.startswith("eval_")}
     keys |= {"remove": [], "gather_votes": False, "trainer": trainer | {"eval_strategy": "no"}}
-    for number in range(1, config.folds + 1):
-        others = [str(folder / f"rows-{other}.jsonl") for other in range(1, config.folds + 1) if other != number]
-        files = {"data": {"sources": others}, "eval_data": str(folder / f"judged-{number}.jsonl")}
-        yield rm.RmConfig.model_validate(keys | files | {"out": str(folder / str(number))})
+    for number, fold in enumerate(folds, 1):
+        by_file: dict[Path, list[int]] = {}
+        for index in sorted(set(range(len(rows))) - set(fold.rows)):
+            by_file.setdefault(folder / f"{number}-source-{rows[index].source}.jsonl", []).append(index)
+        judged = folder / f"{number}-judged.jsonl"
+        if ranks.is_first():
+            folder.mkdir(exist_ok=True)
+            for file, indices in (by_file | {judged: fold.judged}).items():
+                write_jsonl(file, map(_for_a_fold, subset(rows, indices)))
+        ranks.wait()
+        has_ratings = any(rows[index].targets for indices in by_file.values() for index in indices)
+        paths = {"data": {"sources": list(by_file)}, "eval_data": judged, "out": folder / str(number)}
+        yield rm.RmConfig.model_validate(keys | paths | {"rating_scale": (0, 1) if has_ratings else None})
         for weights in ("model", "checkpoints") if ranks.is_first() else ():
             shutil.rmtree(folder / str(number) / weights, ignore_errors=True)
+
+
+def _refuse_trained_model(config: AuditConfig) -> None:
+    """Refuse, as `model`, a run that was trained on one of these sources."""
+
+    def sources(identity: dict[str, Any]) -> set[str]:
+        return {value for key, value in identity.items() if key.startswith("data.") and key.endswith(".path")}
+
+    record = RunFolder(Path(config.model).expanduser()).record()
+    if record and sources(record["identity"]) & sources(nested_identity("data", config.data)):
+        raise UserError(f"{config.model} has trained on these labels. Start from the model that it did", key="model")
+
+
+def _for_a_fold(row: Group) -> dict[str, Any]:
+    """A row's line. A rated one has its target as its rating, since a fold may not hold the whole scale."""
+    if row.targets:
+        row = replace(row, liked=None, meta=without_labels(row.meta) | {"rating": row.targets[0]})
+    return row.to_row()
 
 
 def audit(config: AuditConfig, run: RunFolder, evaluations: Evaluations) -> Summary:
@@ -186,6 +212,8 @@ def _advice(explanations: list[str], is_poor: bool, disputed: int, audited: int)
 
 
 def dry_run(config: AuditConfig) -> dict[str, Any]:
+    _refuse_trained_model(config)
+    _folds(config.all_rows().train, config)
     plan = rm.dry_run(config.model_copy(update={"validation_share": 0}))
     note = (
         f"This is for one model on all rows. The {config.folds} folds take {config.folds - 1} times its steps in all."

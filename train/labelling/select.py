@@ -16,11 +16,12 @@ from ...core.job import Findings, Job, Summary
 from ...core.run_folder import RunFolder
 from ...core.store import Lazy
 from ...data.cases import CASES_FILE, SHOWN_CASES, case_of
+from ...data.cleaning.hygiene import leak_key
 from ...data.cleaning.loss_columns import without_labels
 from ...data.cleaning.similarity import folded
 from ...data.labels import comparisons
 from ...data.readers.rows import SHEET_FILE
-from ...data.readers.vote_sheets import write_sheet
+from ...data.readers.vote_sheets import is_shortened, write_sheet
 from ...data.records import Group, Sample, clusters
 from ...data.sources import DataConfig
 from ...data.turns import as_text
@@ -29,7 +30,7 @@ from ...rewards.interface import Score, Scorer
 from ...rewards.registry import RewardConfig
 from ...stats.intervals import mean
 from ...stats.wording import counted
-from ..pairing.candidates import CandidatesConfig, Pool
+from ..pairing.candidates import CandidatesConfig, Pool, usable_ones
 from ..pairing.summary import count_samples
 
 
@@ -61,6 +62,8 @@ class _Pair(NamedTuple):
 
 def select(config: SelectConfig, run: RunFolder) -> Mapping[str, Any]:
     """All ranks sample and score. The first alone returns a summary."""
+    if (run.path / "summary.json").is_file():  # It was reopened for a server's faults, and the sheet may hold votes.
+        return run.summary()
     pool, voted = Pool(config), _voted_pairs(config.labelled)
     if config.reward:
         config.reward.check(pool.bare_prompts())
@@ -94,7 +97,12 @@ def select(config: SelectConfig, run: RunFolder) -> Mapping[str, Any]:
     write_jsonl(run.path / CASES_FILE, cases)
 
     summary: Summary = {"rows": len(pool.rows), **(count_samples(sampled) if config.has_source else {})}
-    summary |= {"pairs": len(pairs), "selected": len(chosen), **+left_out}
+    summary |= {
+        "pairs": len(pairs),
+        "selected": len(chosen),
+        "shortened": sum(map(is_shortened, selected)),
+        **+left_out,
+    }
     summary["languages"] = dict(Counter(row.language for row in selected).most_common())
     if scores:
         summary["scored_truncated"] = sum(score.truncated for group_scores in scores for score in group_scores)
@@ -104,7 +112,7 @@ def select(config: SelectConfig, run: RunFolder) -> Mapping[str, Any]:
         }
     summary["findings"] = [
         f"{SHEET_FILE} has {counted(len(chosen), 'pairs')} of {len(pairs):,}. Write a, b or tie under `winner`, and a "
-        "name under `rater`. Any job then reads it as `data`."
+        "name under `rater`. `inspect` and training then read it as `data`."
     ]
     if not config.has_source and (with_label := sum(bool(comparisons(row)) for row in pool.rows)):
         summary["note"] = f"{counted(with_label, 'rows')} of `data` had a label, which was neither used nor shown"
@@ -113,7 +121,7 @@ def select(config: SelectConfig, run: RunFolder) -> Mapping[str, Any]:
 
 def _groups(pool: Pool, sampled: Sequence[list[Sample]]) -> Sequence[Group]:
     """The prompts that have two or more whole responses, with those."""
-    usable = Lazy(lambda samples: [one for one in samples if not one.error and one.finished is not False], sampled)
+    usable = usable_ones(sampled, allow_cut_off=False)
     return pool.groups(usable, [index for index, samples in enumerate(usable) if len(samples) > 1])
 
 
@@ -128,7 +136,7 @@ def _pair_key(prompt_key: str, a: str, b: str) -> str:
 def _voted_pairs(labelled: DataConfig | None) -> set[str]:
     keys = set()
     for row in labelled.read() if labelled else ():
-        prompt, texts = row.prompt_key(), _texts(row)
+        prompt, texts = leak_key(row), _texts(row)
         keys |= {_pair_key(prompt, texts[better], texts[worse]) for better, worse, _ in comparisons(row)}
     return keys
 
@@ -139,7 +147,7 @@ def _open_pairs(
     """Any two responses to a prompt that are worth a vote. The others are counted in `left_out`."""
     seen = set()
     for index, group in enumerate(groups):
-        prompt, texts = group.prompt_key(), _texts(group)
+        prompt, texts = leak_key(group), _texts(group)
         values = [score.value for score in scores[index]] if scores else []
         for a, b in combinations(range(len(texts)), 2):
             key = _pair_key(prompt, texts[a], texts[b])
@@ -205,5 +213,8 @@ JOB = Job(
     forecast=forecast,
     inherits_policy=False,
     introduction="Pairs for people to vote on, spread over languages and prompts, with the sides in a random order.",
-    caveats=lambda summary: [(summary.get("single", 0), "prompts passed over for lack of two whole responses")],
+    caveats=lambda summary: [
+        (summary.get("single", 0), "prompts passed over for lack of two whole responses"),
+        (summary["shortened"], "pairs shown to raters without the middle of a long text"),
+    ],
 )

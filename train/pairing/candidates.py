@@ -19,6 +19,7 @@ from ...llm.vllm.config import EngineChoice
 from ...models.chat.template import ChatConfig
 from ...models.loading.locations import OptionalModelName
 from ...models.sampling.generation import SamplingConfig
+from .rules import PairingRules
 
 
 class CandidateSampling(EngineChoice, EndpointConfig, SamplingConfig):
@@ -104,6 +105,12 @@ class Pool:
 
     def bare_prompts(self) -> Sequence[Group]:
         return Lazy(lambda prompt: prompt.with_responses([]), self.prompts)
+
+
+def usable_ones(sampled: Sequence[list[Sample]], allow_cut_off: bool) -> Sequence[list[Sample]]:
+    """Each prompt's samples that did not fail, and that came to their end unless `allow_cut_off`."""
+    may_use = PairingRules(allow_cut_off=allow_cut_off).may_pair
+    return Lazy(lambda samples: list(filter(may_use, samples)), sampled)
 
 
 def _given(row: Group) -> list[Sample]:

@@ -11,7 +11,7 @@ from ...core.errors import UserError
 from ...core.store import subset
 from ...data.cleaning.selection import Selection, by_temperature, describe
 from ...data.labels import as_pairs, comparisons
-from ...data.ratings import Scale, is_rated, joined_by_prompt
+from ...data.ratings import joined_by_prompt
 from ...data.records import Group, without_ties
 from ...models.passes import TokenGroup
 from ..engine.tokenised import Tokenised, tokenise
@@ -42,15 +42,23 @@ class PairData:
     def of(cls, selection: Selection, encode: Encode, lists: bool = False, ties: bool = False) -> "PairData":
         """Tokenise the rows. `lists` keeps a ranked list as one group, in place of its pairs, and `ties` keeps ties."""
         train = _for_training(selection, encode, lists, ties)
-        unseen = selection.held_out or ()
-        rated = [is_rated(row) for row in unseen]
-        pairs, singles = (subset(unseen, np.flatnonzero(np.array(rated) == kind).tolist()) for kind in (False, True))
-        held_out = _held_out(pairs, encode) if pairs else None
-        return cls(train, held_out, selection.note, _rated(singles, selection.scale, encode) if singles else None)
+        unseen, note = selection.held_out or (), selection.note
+        is_rated = np.array([bool(row.targets) for row in unseen], dtype=bool)
+        pairs, singles = (subset(unseen, np.flatnonzero(part).tolist()) for part in (~is_rated, is_rated))
+        if len({row.targets[0] for row in singles}) == 1:
+            alike = (
+                f"The {len(singles)} held-out single responses all have the same thumb or rating, and measure nothing."
+            )
+            if not pairs:
+                raise UserError(f"{alike} Hold out more, by `eval_data` or `validation_share`")
+            singles, note = (), " ".join(filter(None, [note, alike]))
+        return cls(
+            train, _held_out(pairs, encode) if pairs else None, note, _rated(singles, encode) if singles else None
+        )
 
 
 def _for_training(selection: Selection, encode: Encode, lists: bool, ties: bool) -> PairSet:
-    rows = joined_by_prompt(selection.train, selection.scale) if lists else as_pairs(selection.train)
+    rows = joined_by_prompt(selection.train) if lists else as_pairs(selection.train)
     kinds = list(map(_kind, rows))
     used = [index for index, kind in enumerate(kinds) if ties or kind != "ties"]
     if set(kinds) == {"ties"}:
@@ -92,12 +100,8 @@ def _held_out(selected: Sequence[Group], encode: Encode) -> PairSet:
     return PairSet(groups, pairs, counts)
 
 
-def _rated(singles: Sequence[Group], scale: Scale, encode: Encode) -> PairSet:
-    groups = joined_by_prompt(singles, scale)
-    if len({target for group in groups for target in group.targets}) < 2:
-        raise UserError(
-            "the held-out responses all have the same thumb or rating, so nothing can be measured", key="eval_data"
-        )
+def _rated(singles: Sequence[Group], encode: Encode) -> PairSet:
+    groups = joined_by_prompt(singles)
     rows = tokenise("eval_data", groups, encode)
     return PairSet(groups, rows, {"rated": len(singles), "truncated": sum(row.tokens.truncated for row in rows)})
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core import ranks
-from ...core.errors import RunError
-from ...core.files import read_jsonl, write_jsonl
+from ...core.errors import RunError, UserError
+from ...core.files import write_jsonl
 from ...core.job import Findings
 from ...core.run_folder import LEFT_OUT_FILE, VALIDATIONS_FILE, RunFolder
 from ...data.cleaning.selection import Selection, SelectionConfig, select
-from ...data.ratings import Scale
+from ...data.ratings import RATING_COLUMNS, Scale, scales_of, with_targets
 from ...data.records import Group
 from ...stats.significance import sign_beyond_chance
-from ...stats.wording import figure, percent
+from ...stats.wording import figure, listed, percent
 from ..engine.checkpoints import has_checkpoint
 from ..engine.config import TrainConfig
 from ..engine.inference import Values, values_of_rows
@@ -30,6 +30,8 @@ from .validation import Validation
 
 log = logging.getLogger(__name__)
 
+GATHERING = "gathered votes"
+
 
 class PreferenceConfig(SelectionConfig, TrainConfig):
     @property
@@ -38,38 +40,39 @@ class PreferenceConfig(SelectionConfig, TrainConfig):
 
     def selection(self, run: RunFolder) -> Selection:
         """The rows to train on. Those left out are listed in the run's folder."""
-        path = run.path / LEFT_OUT_FILE
-        if has_checkpoint(run) and not path.exists():
+        path, resumes, as_begun = run.path / LEFT_OUT_FILE, has_checkpoint(run), {}
+        if resumes and not run.began_with(GATHERING):
+            as_begun["gather_votes"] = False
+        if resumes and not path.exists():
             log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
-            return select(self.model_copy(update={"remove": []}))
-        selection = select(self)
-        if has_checkpoint(run) and "gathered" in selection.counts and not _has_gathered(run):
-            log.warning("This run began with a row for each vote, and goes on so.")
-            return select(self.model_copy(update={"gather_votes": False}))
+            return select(self.model_copy(update=as_begun | {"remove": []}))
+        selection = select(self.model_copy(update=as_begun))
         if ranks.is_first():
             write_jsonl(path, selection.left_out)
+            if not resumes:
+                run.begin_with(GATHERING)
         return selection
 
 
 class RatingsConfig(PreferenceConfig):
     """For the jobs that also learn from thumbs and ratings on single responses."""
 
-    rating_scale: tuple[float, float] | None = None
-    """The worst and the best of the ratings on single responses, as [1,5]; by default the lowest and the highest."""
+    rating_scale: Scale | None = None
+    """The worst and the best of the ratings on single responses, as [1,5]; by default each source's range."""
 
     @property
     def takes_ratings(self) -> bool:
         return True
 
-    def scale(self, groups: Sequence[Group]) -> Scale:
-        return Scale.of(groups, self.rating_scale)
+    def with_targets(self, rows: Sequence[Group], key: str) -> tuple[Sequence[Group], str | None]:
+        scales = scales_of(rows, self.rating_scale)
+        if self.rating_scale and not scales and key == "data" and not self.eval_data:
+            raise UserError(f"no row has a number in {', '.join(RATING_COLUMNS)}", key="rating_scale")
+        guessed = listed([f"from {worst:g} to {best:g}" for worst, best in scales.values() if not self.rating_scale])
+        return with_targets(rows, scales), guessed and f"Ratings were taken to run {guessed}. rating_scale sets that."
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | ({"rating_scale": list(self.rating_scale)} if self.rating_scale else {})
-
-
-def _has_gathered(run: RunFolder) -> bool:
-    return any(row["reason"] == "gathered" for row in read_jsonl(run.path / LEFT_OUT_FILE))
 
 
 def value_table(engine: Engine, label: str, rows: Sequence[Tokenised], values: Values) -> Tensor:

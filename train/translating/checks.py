@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from ...data.text.language import detectable, plausible_languages
+from ...data.text.language_names import language_key
 from ...data.text.segmentation import words
 from ...data.text.style_features import MARKDOWN, style_features
 
@@ -12,7 +13,9 @@ Kind = Literal["code", "numbers", "markdown", "length", "language"]
 
 PLACEHOLDER = re.compile(r"⟦\d+⟧")
 URL = re.compile(r"https?://[\x21-\x7e]*[\w/]", re.ASCII)
+ENGLISH_WORDS = re.compile(r"[A-Za-z][a-z]*( [a-z]+)+[.!?]?|[a-z]{4,}")
 MARKS = ".,٫٬'’"
+NEGATIVE = re.compile(r"(?<![0-9A-Za-z)\]])[-−](?=\d)")
 NUMBER = re.compile(rf"\d+(?:[{MARKS}]\d+)*")
 THOUSANDS_MARK = re.compile(rf"(?<=\d)[{MARKS}](?=\d{{3}}(?!\d))")
 THOUSANDS_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009](?=\d{3}(?!\d))")
@@ -34,6 +37,8 @@ def first_loss(source: str, translation: str, language: str) -> Loss | None:
     kept = _numbers(translation) | _numbers(THOUSANDS_SPACE.sub("", translation))
     if lost := min(_numbers(source) - kept, _numbers(THOUSANDS_SPACE.sub("", source)) - kept, key=len):
         return Loss("numbers", f"{min(lost)} is missing")
+    if len(NEGATIVE.findall(source)) > len(re.findall(r"[-−–]\d|\d-", translation)):
+        return Loss("numbers", "a minus sign is missing")
     before, after = style_features(source), style_features(translation)
     lengths = before.pop("length"), after.pop("length")
     if feature := next((name for name in before if before[name] != after[name]), None):
@@ -42,6 +47,9 @@ def first_loss(source: str, translation: str, language: str) -> Loss | None:
         return Loss("length", "{} words became {}".format(*lengths))
     if (code := detectable(language)) and (found := plausible_languages(translation)) and code not in found:
         return Loss("language", f"it reads as {' or '.join(sorted(found))}")
+    # Too few words hide their language, but ordinary English ones cannot stay as they are in another script.
+    if translation == source and ENGLISH_WORDS.fullmatch(source) and "-Latn" not in language_key(language):
+        return Loss("language", "it is unchanged")
     return None
 
 
@@ -57,7 +65,7 @@ def _code(text: str) -> Counter[str]:
     return Counter([*inline, *URL.findall(text), *PLACEHOLDER.findall(text)])
 
 
-def _numbers(text: str) -> set[str]:
+def _numbers(text: str) -> Counter[str]:
     """The numbers that are written in digits, in one form for all scripts and marks: 1.000,5 is 1000.5."""
     found = NUMBER.findall(THOUSANDS_MARK.sub("", PLACEHOLDER.sub("", text)))
-    return {"".join(str(int(character)) if character.isdecimal() else "." for character in number) for number in found}
+    return Counter("".join(str(int(sign)) if sign.isdecimal() else "." for sign in number) for number in found)
