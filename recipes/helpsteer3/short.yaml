@@ -5,4 +5,5 @@
 defaults: [small, _self_]
 
 batch_size: 16
-trainer: {learning_rate: 1e-4, warmup_steps: 10, num_train_epochs: 2}
+# The loss stays at ln 2 for about 70 steps, until the model starts to relate an answer to its question.
+trainer: {learning_rate: 7e-5, num_train_epochs: 4}
