@@ -11,11 +11,12 @@ from ..data.labels import annotations, swapped
 from ..data.records import Group, one_spelling
 from ..data.turns import as_text
 from ..stats.intervals import Estimate, cluster_codes, difference, mean, rate
-from ..stats.significance import LEVEL, holm, p_value, sign_beyond_chance
+from ..stats.significance import holm, p_value, sign_beyond_chance
 from ..stats.wording import listed, percent
 from .summaries import Rater
 
 FEWEST_VOTES = 20  # That a test of a rater needs.
+LEVEL = 0.02  # Stricter than elsewhere, since a finding is about a person.
 FIRST = "the response that is shown first"
 
 Test = tuple[float, str]

@@ -18,6 +18,7 @@ from ...stats.wording import counted
 from ..labels import STRONGEST, annotations, swapped, value_of
 from ..records import Group, column_key, label_key
 from ..sources import DataConfig, Rows
+from ..turns import Response, as_text
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +102,8 @@ def _votes_in(
         group = groups[index]
         if group.strength is None or value_of(group, "individual_preference"):
             continue
-        responses = list(map(digest, group.responses))
-        pair, winner = digest([group.prompt_key(), sorted(responses)]), responses[0] if group.strength else None
+        sides, prompt = _sides(group), [(message["role"], _unspaced([message])) for message in group.prompt]
+        pair, winner = digest([prompt, group.tools, sorted(sides)]), sides[0] if group.strength else None
         places.setdefault(pair, []).append(index)
         has_dissent |= first_winner.setdefault(pair, winner) != winner
         if rater := rater_of(group):
@@ -120,7 +121,7 @@ def _last_votes(rows: Sequence[Group]) -> list[Group]:
 
 def _pair_of(first_row: Group, votes: Sequence[Group]) -> Group:
     """The pair with the majority's verdict, under the id of its first row."""
-    first = first_row.responses[0]
+    first = _sides(first_row)[0]
     strength = _verdict([_score_for(first, vote) for vote in votes], [1] * len(votes))
     sign = np.sign(strength)
     pair = next((vote for vote in votes if np.sign(_score_for(first, vote)) == sign), first_row)
@@ -131,9 +132,19 @@ def _pair_of(first_row: Group, votes: Sequence[Group]) -> Group:
     return replace(pair, id=first_row.id, strength=abs(strength), meta=meta, chosen_came_first=None)
 
 
-def _score_for(response: Any, vote: Group) -> float:
+def _sides(vote: Group) -> list[str]:
+    """A hash of each response. Spacing counts only where nothing else tells the two apart, as spreadsheets vary it."""
+    a, b = map(_unspaced, vote.responses)
+    return [a, b] if a != b else list(map(digest, vote.responses))
+
+
+def _unspaced(text: Response) -> str:
+    return digest(as_text(text, reasoning=True).split())
+
+
+def _score_for(side: str, vote: Group) -> float:
     """The vote's strength, which is negative if it went to the other response."""
-    return (vote.strength or 0) * (1 if vote.responses[0] == response else -1)
+    return (vote.strength or 0) * (1 if _sides(vote)[0] == side else -1)
 
 
 def _verdict(scores: Sequence[float], weights: Sequence[float]) -> float:
@@ -145,12 +156,12 @@ def _verdict(scores: Sequence[float], weights: Sequence[float]) -> float:
 
 def _entry(vote: Group, pair: Group, direction: int) -> dict[str, Any]:
     """A vote as an entry of the pair's `individual_preference`, with the columns in which it differs from the pair."""
-    score = direction * _score_for(pair.responses[0], vote)
+    score = direction * _score_for(_sides(pair)[0], vote)
     entry: dict[str, Any] = {"score": max(-STRONGEST, min(STRONGEST, score)) or 0, "id": vote.id}
     if rater := rater_of(vote):
         entry["rater"] = rater
     if vote.chosen_came_first is not None:
-        saw_chosen_first = vote.chosen_came_first == (vote.responses[0] == pair.responses[0])
+        saw_chosen_first = vote.chosen_came_first == (_sides(vote)[0] == _sides(pair)[0])
         entry["shown_first"] = 1 if saw_chosen_first != swapped(pair) else 2
     columns = {name: value for name, value in vote.meta.items() if column_key(name) not in RATER_COLUMNS}
     differing = {name: value for name, value in columns.items() if pair.meta.get(name) != value}

@@ -27,7 +27,7 @@ def vote(prompt, a, b, winner, rater):
 
 BALLOTS = [
     vote("P", "yes it is", "no", "a", "Ana"),
-    vote("P", "no", "yes it is", "b", "Bo"),
+    vote("P ", "no", "yes\xa0it is ", "b", "Bo"),
     vote("P", "no", "yes it is", "a", "Cy"),
     vote("Q", "one", "three", "a", "Ana"),
     vote("Q", "one", "three", "B", "ana "),  # She has changed her mind.

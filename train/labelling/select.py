@@ -40,15 +40,15 @@ class SelectConfig(CandidatesConfig):
     reward: RewardConfig | None = None
     count: int = Field(default=200, ge=1)
     """How many pairs to choose."""
-    method: Literal["uncertain", "random"] = "uncertain"
-    """`uncertain` takes the pairs whose scores by `reward` are nearest. `random` needs no reward."""
+    method: Literal["uncertain", "random"] | None = None
+    """`uncertain` takes the pairs whose two scores are nearest. It is the default where there is a `reward`."""
     labelled: DataConfig | None = None
     """The votes that you have. Their pairs are not chosen again."""
 
     @model_validator(mode="after")
     def _can_be_uncertain(self) -> Self:
         if self.method == "uncertain" and not self.reward:
-            raise MissingKeyError("is required, unless method=random", key="reward")
+            raise MissingKeyError("is required with method=uncertain", key="reward")
         return self
 
 
@@ -82,7 +82,7 @@ def select(config: SelectConfig, run: RunFolder) -> Mapping[str, Any]:
         raise UserError(f"no pair is left to choose from: {dict(+left_out)}", key="data")
     random = Random(config.seed)
     random.shuffle(pairs)
-    if config.method == "uncertain":
+    if config.method != "random":  # Without a reward, all gaps are alike.
         pairs.sort(key=lambda pair: pair.gap or 0)
     independent = clusters(groups)
     chosen = _spread(pairs, [group.language for group in groups], independent, config.count)
