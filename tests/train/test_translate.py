@@ -126,6 +126,8 @@ def test_a_long_document_goes_in_pieces_and_reasoning_and_tools_keep_their_place
         ("about −5 °C", "etwa 5 °C", "de", "numbers"),
         ("four", "four", "th", "language"),
         ("Kony Ealy", "Kony Ealy", "th", None),
+        ("8 February 2007", "8. Februar 2007", "de", None),
+        ("Who is it?", "<p>Wer ist es?</p>", "de", "code"),
         ("308 points", "30 Punkte", "de", "numbers"),
         ("See https://example.org/a.", "Siehe https://example.org/b.", "de", "code"),
         ("- one\n- two", "eins, zwei", "de", "markdown"),

@@ -14,6 +14,8 @@ Kind = Literal["code", "numbers", "markdown", "length", "language"]
 PLACEHOLDER = re.compile(r"⟦\d+⟧")
 URL = re.compile(r"https?://[\x21-\x7e]*[\w/]", re.ASCII)
 ENGLISH_WORDS = re.compile(r"[A-Za-z][a-z]*( [a-z]+)+[.!?]?|[a-z]{4,}")
+ORDINAL = re.compile(r"^(\d+)\.", re.MULTILINE)
+TAG = re.compile(r"</?[a-z][a-z0-9]*(?=[ >/])")
 MARKS = ".,٫٬'’"
 NEGATIVE = re.compile(r"(?<![0-9A-Za-z)\]])[-−](?=\d)")
 NUMBER = re.compile(rf"\d+(?:[{MARKS}]\d+)*")
@@ -39,7 +41,9 @@ def first_loss(source: str, translation: str, language: str) -> Loss | None:
         return Loss("numbers", f"{min(lost)} is missing")
     if len(NEGATIVE.findall(source)) > len(re.findall(r"[-−–]\d|\d-", translation)):
         return Loss("numbers", "a minus sign is missing")
-    before, after = style_features(source), style_features(translation)
+    before = style_features(source)
+    # A German date such as "8. Februar" would be a list at the start of a line.
+    after = style_features(translation if before["lists"] else ORDINAL.sub(r"\1", translation))
     lengths = before.pop("length"), after.pop("length")
     if feature := next((name for name in before if before[name] != after[name]), None):
         return Loss("markdown", f"{feature.replace('_', ' ')}: {before[feature]} became {after[feature]}")
@@ -59,10 +63,10 @@ def has_prose(text: str) -> bool:
 
 
 def _code(text: str) -> Counter[str]:
-    """Inline code, addresses, and the placeholders of code blocks."""
+    """Inline code, addresses, HTML tags, and the placeholders of code blocks."""
     spans = (token for block in MARKDOWN.parse(text) for token in block.children or ())
     inline = [token.content for token in spans if token.type == "code_inline"]
-    return Counter([*inline, *URL.findall(text), *PLACEHOLDER.findall(text)])
+    return Counter([*inline, *URL.findall(text), *TAG.findall(text), *PLACEHOLDER.findall(text)])
 
 
 def _numbers(text: str) -> Counter[str]:
