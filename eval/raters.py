@@ -132,6 +132,6 @@ class Votes:
 def _side_alone(picks_first: Estimate) -> Test:
     """Where nobody else voted on a rater's pairs, test their share against one half."""
     firsts = round((picks_first["value"] or 0) * picks_first["n"])
-    return binomtest(firsts, picks_first["n"]).pvalue, (
+    return float(binomtest(firsts, picks_first["n"]).pvalue), (
         f"picks {FIRST} in {percent(picks_first)} of their votes. That is a bias if the sides came in a random order."
     )

@@ -58,7 +58,8 @@ def family(row: dict[str, Any]) -> set[object]:
     A sheet of votes may have rows that still wait for theirs, and the records that jobs write may be of any kind.
     """
     schema = recognise(row)
-    return {votes.Arena if schema is votes.TwoResponses else schema} | ({"record"} if _is_our_record(row) else set())
+    kind = votes.Arena if schema is votes.TwoResponses else schema
+    return {kind, "record"} if _is_our_record(row) else {kind}
 
 
 def tidy_columns(row: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def _inputs(_in_a_scratch_folder):
 @pytest.fixture
 def run_case(run, on_two_ranks):
     """Runs a stored config, on as many ranks as it was recorded with."""
-    return lambda case: (on_two_ranks if case in ZERO3 else run)(str(STORED / case / "config.yaml"))
+    return lambda case, *keys: (on_two_ranks if case in ZERO3 else run)(str(STORED / case / "config.yaml"), *keys)
 
 
 def differences(actual, recorded, place, tolerance):
@@ -101,7 +101,7 @@ def test_the_steps_after_the_checkpoint_moved_the_weights_far_beyond_the_toleran
 
 @pytest.mark.parametrize("case", slow_but_for(WHOLE))
 def test_a_fresh_run_gives_the_recorded_logs_and_weights(run_case, case):
-    run_case(case)
+    run_case(case, *["style_by=[]"] * (case == "rm-lora"))  # The release had one style term for both its sources.
     assert_as_recorded(case)
 
 

@@ -121,7 +121,7 @@ class StyleTerm:
         sums = np.kron(self._recent_memberships[part].mean(0), np.eye(len(FEATURES)))
         half_widths = self._fit(sums) / self._scale
         values = sums @ self._w / self._scale
-        differs = self._recent[part, :-2].any(0).tolist()
+        differs = [column.any() for column in self._recent[part, :-2].T]
         return {
             name: Estimate(value=value, low=value - half, high=value + half, n=n) if known else unknown(n)
             for name, value, half, known in zip(FEATURES, values.tolist(), half_widths.tolist(), differs, strict=True)
