@@ -262,6 +262,6 @@ def test_a_document_is_embedded_once_wherever_its_rows_stand_and_never_in_a_reru
         assert sum("messages" in request and kind(request) == "extract" for request in requests) == 6
         requests.clear()
         run("score", *keys, "reward.weights.logicality=2", data=data)
-    assert [request.get("input") for request in requests] == [["Hello"]]  # The check of the server.
+    assert requests == []
     found = [row["details"][0]["statements"][0]["statement"] for row in tiny.read_rows(folder / "scores.jsonl")]
     assert found == [row["answer"] for row in rows]
