@@ -130,7 +130,7 @@ def findings(summary: InspectSummary) -> Findings:
 def _on_votes(summary: InspectSummary) -> Iterator[str]:
     if "gathered" in summary:
         left = summary["rows"] - summary["gathered"]
-        yield f"The votes on each pair are gathered, which makes {left:,} of {counted(summary['rows'], 'rows')}."
+        yield f"The votes on each pair are gathered, so {counted(summary['rows'], 'rows')} become {left:,}."
     elif summary.get("duplicates") and summary.get("contradictions"):
         yield (
             "If the duplicates and contradictions are votes, set gather_votes=true. Otherwise training counts votes "
