@@ -43,6 +43,14 @@ class Engines:
 
 
 @dataclass(frozen=True)
+class Activity:
+    """What a job is doing, for its log and its report. Each entry says one thing in a few words."""
+
+    under_way: list[Callable[[], str]] = field(default_factory=list)
+    spending: list[Callable[[], str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class JobContext:
     """The defaults hold outside any job."""
 
@@ -65,6 +73,10 @@ class JobContext:
     engines: Engines = field(default_factory=Engines)
     before_sampling: list[Callable[[bool], None]] | None = None
     """The checks of servers that wait until a policy is about to sample. See `llm.endpoint.before_sampling`."""
+    held_inputs: dict[str, str] = field(default_factory=dict)
+    """What the run's inputs were when it began. See `core/caching/held_inputs.py`."""
+    records_inputs: bool = False
+    activity: Activity = field(default_factory=Activity)
 
 
 _context = ContextVar("job context", default=JobContext())  # noqa: B039 (it is frozen)

@@ -30,6 +30,13 @@ class IncompleteRecipeError(UserError):
     """A recipe whose only fault is that it lacks required keys."""
 
 
+class DamagedFileError(UserError, ValueError):
+    """A stored file that is no longer as it was written."""
+
+    def __init__(self, file: object, advice: str = "Restore it, or start again with a new `out`") -> None:
+        super().__init__(f"{file} is missing or damaged. {advice}")
+
+
 class RunError(JobError):
     """A run that cannot go on and stay right, such as one with a NaN gradient. The command exits with status 1."""
 

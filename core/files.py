@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Any
 import xxhash
 
 from .caching.file_hashes import content_hash
-from .errors import UserError
+from .caching.held_inputs import hold_file
+from .errors import DamagedFileError, RunError, UserError
 
 
 @contextmanager
@@ -20,8 +21,12 @@ def replacing(path: Path) -> Generator[Path]:
     """Yields a temporary name for a file or folder, which takes the place of `path` once the block has ended well."""
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    yield partial
-    flush(partial)
+    try:
+        yield partial
+        flush(partial)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write does not say of which file.
+        raise
     if path.is_dir():
         shutil.rmtree(path)
     partial.replace(path)
@@ -45,7 +50,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, ensure_ascii=False, indent=2, allow_nan=False) + "\n")
+    try:
+        text = json.dumps(value, ensure_ascii=False, indent=2, allow_nan=False)
+    except ValueError as error:
+        raise RunError(f"{path} cannot be written, since one of its figures is not finite.") from error
+    write_text(path, text + "\n")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
@@ -56,6 +65,7 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 def read_text(path: Path) -> str:
     """Read a text file that the user named, with a message if that fails."""
     try:
+        hold_file(path.expanduser())
         return path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from error
@@ -64,21 +74,34 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DamagedFileError(path) from error
 
 
 def read_jsonl(path: Path, limit: int | None = None) -> list[Any]:
+    return list(islice(jsonl_rows(path), limit))
+
+
+def jsonl_rows(path: Path) -> Iterator[Any]:
     """The whole lines of a file that a run appends to: a killed run may have left half of its last one."""
     if not path.exists():
-        return []
+        return
     with path.open("rb") as stream:
-        return [json.loads(line) for line in islice(stream, limit) if line.endswith(b"\n")]
+        for number, line in enumerate(stream, 1):
+            try:
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+            except ValueError as error:
+                raise DamagedFileError(f"{path}, line {number},") from error
 
 
 def file_fingerprint(path: str | Path) -> str:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UserError(f"{path}: no such file")
+    hold_file(file)
     return f"xxh3:{content_hash(file)}"
 
 

@@ -39,6 +39,8 @@ class Job:
     """The jobs that must finish, inside its folder, before it starts."""
     stages: Callable[[Any], Iterable[JobConfig]] | None = None
     """For a loop: from its config to those of its stages, which have the processes, devices and results."""
+    only_shows_runs: bool = False
+    """Whether all that it writes follows from other runs, so that a new run may take the place of an earlier one."""
     has_folder: bool = True
     """A job without a run folder takes its config alone."""
     show: Callable[[Summary], None] = lambda summary: None

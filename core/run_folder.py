@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 
 from . import ranks
 from .best_checkpoint import CHOOSES_BEST, candidate_keys
-from .errors import UserError
+from .errors import DamagedFileError, UserError
 from .files import json_line, read_json, read_jsonl, write_json, write_jsonl
-from .saved_work import Chunks, SavedWork, has_results, has_retries, holds_only_samples
+from .saved_work import Chunks, SavedWork, forget_all_but_samples, has_results, has_retries, holds_only_samples
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ PACKAGES = ("prefloop", "torch", "transformers", "peft", "accelerate", "datasets
 LEFT_OUT_FILE = "left_out.jsonl"
 WARM_START_FILE, WARM_START_FOLDER = "warm_start.jsonl", "warm_start"
 FOLDS_FOLDER = "folds"
+REPORT_FILE, ACTIVITY_FILE = "report.html", ".activity-v1.json"
 BAD_ROWS_FILE = "bad_rows.jsonl"
 SLURM_FOLDER, VLLM_FOLDER = "slurm", "vllm"
 VALIDATIONS_FILE = "validations.jsonl"
@@ -34,6 +35,7 @@ STEP_LOGS = ("metrics.jsonl", "rollouts.jsonl", VALIDATIONS_FILE, BENCHMARKS_FIL
 # What a run leaves behind before it has any result worth protecting.
 BOOKKEEPING = {"run.json", "config.yaml", "wandb", "reference.safetensors", "usage.jsonl", VLLM_FOLDER, *STEP_LOGS}
 BOOKKEEPING |= {
+    REPORT_FILE,
     BAD_ROWS_FILE,
     LEFT_OUT_FILE,
     WARM_START_FILE,
@@ -50,6 +52,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.progress_folder = path, path / "progress"
         self.metric_listeners: list[Callable[[dict[str, Any]], None]] = []
+        self._labels_so_far: set[str] = set()
 
     def record(self) -> dict[str, Any] | None:
         """The contents of run.json, or None for a folder that no run has used."""
@@ -63,7 +66,9 @@ class RunFolder:
         return record
 
     def summary(self) -> dict[str, Any]:
-        return read_json(self.path / "summary.json")
+        if not (file := self.path / "summary.json").is_file():
+            raise DamagedFileError(file)
+        return read_json(file)
 
     @contextmanager
     def locked(self) -> Generator[None]:
@@ -88,13 +93,14 @@ class RunFolder:
         """A record's identity, with the keys that the first release left out of it. Its config.yaml has them."""
         identity, config = record["identity"], self.path / "config.yaml"
         if identity.get(CHOOSES_BEST) and config.is_file():
-            return candidate_keys(yaml.safe_load(config.read_bytes())["trainer"]) | identity
+            with suppress(yaml.YAMLError, KeyError, TypeError, AttributeError):  # The next start writes it again.
+                return candidate_keys(yaml.safe_load(config.read_bytes())["trainer"]) | identity
         return identity
 
-    def is_finished(self, job: str, identity: dict[str, Any], has_stages: bool = False) -> bool:
+    def is_finished(self, job: str, identity: dict[str, Any], may_change: bool = False) -> bool:
         """Whether this very run has finished here. Refuses a folder that holds anything else.
 
-        A job that `has_stages` may change its settings: its results are in its stages, and it keeps the earlier ones.
+        `may_change` lets the job change its settings, as one may whose results are all in other runs' folders.
         A run that has sampled and scored nothing may change its judge.
         """
         record = self.record()
@@ -107,14 +113,14 @@ class RunFolder:
         }
         if record is None:
             if contents:
-                raise UserError(f"{self.path} is not empty, and is not a run folder", key="out")
+                raise UserError(f"{self.path} is not empty, and is not a run folder: it has no run.json", key="out")
             return False
         if not has_results(self.progress_folder):
             contents.discard(self.progress_folder.name)
         finished = record["status"] == "finished"
         if self.holds(job, identity):
             return finished
-        if (has_stages and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
+        if (may_change and record["job"] == job) or (not finished and contents <= BOOKKEEPING):
             return False
         has_only_sampled = contents - BOOKKEEPING == {self.progress_folder.name} and holds_only_samples(
             self.progress_folder
@@ -137,7 +143,27 @@ class RunFolder:
     def reopen_for_retries(self, job: str, identity: dict[str, Any]) -> None:
         """If this run has finished with failures that may have passed since, let it be resumed to try them again."""
         if has_retries(self.progress_folder) and self.holds(job, identity, finished=True):
-            self._update(status="interrupted", has_finished=True)
+            self.reopen()
+
+    def reopen(self) -> None:
+        """Let a finished run be resumed. However that ends, it keeps its results and stays finished."""
+        self._update(status="interrupted", has_finished=True)
+
+    def lost_results(self, expected: Sequence[str] = ()) -> list[Path]:
+        """The files that a finished run wrote and no longer has. `expected` is for a record that does not list them."""
+        names = (self.record() or {}).get("results", expected)
+        return [self.path / name for name in names if not (self.path / name).exists()]
+
+    def remove_weights(self) -> None:
+        """Free the disk of a finished run whose scores are all that is needed."""
+        for name in ("model", "checkpoints"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        self._update(results=self._results())
+
+    def _results(self) -> list[str]:
+        files = filter(Path.is_file, [*self.path.iterdir(), *self.path.glob("model/*")])
+        names = (str(file.relative_to(self.path)) for file in files if not file.name.startswith("."))
+        return sorted(name for name in names if name not in BOOKKEEPING)
 
     def served_weights(self, model: str, weights: str) -> str:
         """The weights with which this run first used a served model. If it has not yet, these become them."""
@@ -146,6 +172,10 @@ class RunFolder:
         if record and model not in served and ranks.is_first():
             self._update(served=served | {model: weights})
         return served.get(model, weights)
+
+    def note_stages(self, folders: Sequence[str]) -> None:
+        """Record a loop's stages that have begun. Other folders beside them may be of earlier settings."""
+        self._update(stages=list(folders))
 
     def begin_with(self, behaviour: str) -> None:
         """Record a default that earlier releases lacked, so that their runs can be resumed without it."""
@@ -182,7 +212,10 @@ class RunFolder:
         """Record how the run has ended. One that had finished before still has its results, and stays finished."""
         record = read_json(self.path / "run.json")
         lasting = "finished" if record.get("has_finished") else status
-        self._update(status=lasting, seconds=round(record["seconds"] + seconds, 1))
+        results = {"results": self._results()} if status == "finished" else {}
+        self._update(status=lasting, seconds=round(record["seconds"] + seconds, 1), **results)
+        if status == "finished":
+            (self.path / ACTIVITY_FILE).unlink(missing_ok=True)
         if status == "finished" and not has_retries(self.progress_folder):
             shutil.rmtree(self.progress_folder, ignore_errors=True)
 
@@ -215,7 +248,15 @@ class RunFolder:
         `work` gets this rank's share, by `cost`, of the items that an earlier start did not finish, and yields their
         results in chunks. A result for which `retry` holds is computed again by the next start, even of a finished run.
         """
-        return SavedWork(self.progress_folder, label, retry).results(items, work, cost)
+        saved = SavedWork(self.progress_folder, label, retry)
+        self._labels_so_far.add(label)
+        if ranks.is_first() and saved.has_lost_results(len(items)):
+            # New samples may differ from the lost ones, and must not get their scores.
+            log.warning(
+                "%s: results are missing from %s. They and what follows are made again.", label, self.progress_folder
+            )
+            forget_all_but_samples(self.progress_folder, self._labels_so_far)
+        return saved.results(items, work, cost)
 
     def keep_across_judges(self, label: str, from_other_runs: bool) -> None:
         """Declare that `resumable` saves samples under this label, which a change of judge or reward leaves valid.

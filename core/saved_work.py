@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import orjson
 
 from . import ranks
-from .errors import BudgetError, RunError
+from .errors import BudgetError, DamagedFileError, RunError
 from .files import digest, replacing
 from .progress import progress
 from .store import Lazy, subset
@@ -20,7 +20,7 @@ from .store import Lazy, subset
 log = logging.getLogger(__name__)
 
 # The endings of the empty files that say something about a stage's results.
-HAS_RETRIES, IS_SAMPLES = ".retry", ".samples"
+HAS_RETRIES, IS_SAMPLES, WAS_WHOLE = ".retry", ".samples", ".whole"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -106,12 +106,17 @@ class SavedWork:
             log.info("%s: trying the failures of %d prompts again.", self._label, len(failed))
             among_ranks(failed, self._compute_again)
         places, read_line = self._places(), lru_cache(maxsize=1)(_results_in_line)
+        self._mark(WAS_WHOLE, bool(items))
         self._mark(HAS_RETRIES, any(place.retry for place in places.values()))
 
         def result(place: Place) -> Any:
             return read_line(place.file, place.line_offset)[place.index_in_line]
 
         return Lazy(result, [places[index] for index in range(len(items))])
+
+    def has_lost_results(self, count: int) -> bool:
+        """Whether it once had the results of all its items, and no longer has."""
+        return (self._folder / f"{self._name}{WAS_WHOLE}").exists() and len(self._places()) < count
 
     def forget(self) -> None:
         ranks.wait()
@@ -134,11 +139,11 @@ class SavedWork:
         if not ranks.is_first():
             return
         marker = self._folder / f"{self._name}{ending}"
-        if holds:
+        if not holds:
+            marker.unlink(missing_ok=True)
+        elif not marker.exists():  # To Slurm's script, a new time would look like saved work.
             self._folder.mkdir(exist_ok=True)
             marker.touch()
-        else:
-            marker.unlink(missing_ok=True)
 
     def _compute(self, share: list[int], items: Sequence[Item], work: Callable, done: int) -> None:
         file = self._folder / f"{self._name}.v2.{ranks.index()}.jsonl"
@@ -169,7 +174,7 @@ class SavedWork:
             offset, in_order = 0, count()
             with file.open("rb") as stream:
                 for line in stream:
-                    saved = orjson.loads(line) if line.endswith(b"\n") else []
+                    saved = _saved_in(line, file)
                     if isinstance(saved, list):
                         saved = {"items": islice(in_order, len(saved)), "results": saved}
                     for place, (index, result) in enumerate(zip(saved["items"], saved["results"], strict=True)):
@@ -177,6 +182,23 @@ class SavedWork:
                             places[index] = Place(file, offset, place, self._retry(result))
                     offset += len(line)
         return places
+
+
+def _saved_in(line: bytes, file: Path) -> Any:
+    """What a line holds. Half a line, or a damaged one that names its items, holds nothing: they are computed again."""
+    try:
+        return orjson.loads(line) if line.endswith(b"\n") else []
+    except ValueError as error:
+        if ".v2." not in file.name:
+            raise DamagedFileError(file, "Remove it, and its results are computed again") from error
+        return []
+
+
+def forget_all_but_samples(folder: Path, kept_labels: Iterable[str]) -> None:
+    kept = set(map(digest, kept_labels)) | {marker.stem for marker in folder.glob(f"*{IS_SAMPLES}")}
+    for file in folder.iterdir():
+        if file.name.partition(".")[0] not in kept:
+            file.unlink()
 
 
 def has_results(folder: Path) -> bool:

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
+from .caching.held_inputs import held_value, hold_value
 from .config import Fingerprint
-from .errors import UserError
+from .errors import RunError, UserError
 from .files import digest, file_fingerprint
 
 MODULE_PREFIX = "prefloop_user_"  # Of the name that a user's file has in sys.modules.
@@ -31,7 +32,7 @@ class _Finder(ModuleFinder):
 def _imported_beside(path: Path) -> dict[str, str]:
     """The file of each module that this file imports from its own folder, directly or not."""
     finder: Any = _Finder([str(path.parent)])
-    with suppress(SyntaxError, ImportError):  # Reported when the file is loaded.
+    with suppress(SyntaxError, ImportError, FileNotFoundError):  # Reported when the file is loaded.
         finder.run_script(str(path))
     files = {name: module.__file__ for name, module in sorted(finder.modules.items())}
     return {name: file for name, file in files.items() if file and name != "__main__"}
@@ -39,12 +40,23 @@ def _imported_beside(path: Path) -> dict[str, str]:
 
 def _code_digest(path: Path) -> str:
     """A hash of the file, and of the files that it imports from its folder."""
-    return digest([file_fingerprint(path), *map(file_fingerprint, _imported_beside(path).values())])
+    found = digest([file_fingerprint(path), *map(file_fingerprint, _imported_beside(path).values())])
+    hold_value(_as_input(path), found)
+    return found
+
+
+def _held_digest(path: Path) -> str:
+    """The hash that the code had when the run began, whatever has become of its files."""
+    return held_value(_as_input(path)) or _code_digest(path)
+
+
+def _as_input(path: Path) -> str:
+    return f"The code of {path.resolve()}"
 
 
 def _fingerprint(target: str) -> str:
     file, _, name = target.rpartition(":")
-    return f"{name} in xxh3:{_code_digest(Path(file).expanduser())}"
+    return f"{name} in xxh3:{_held_digest(Path(file).expanduser())}"
 
 
 def _file_and_name(target: str) -> str:
@@ -64,6 +76,8 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
     path = Path(file).expanduser().resolve()
     try:
         module = _import(path)
+    except RunError:
+        raise
     except Exception as error:
         raise UserError(f"{file} did not load: {describe(error)}", key=key) from error
     if not callable(function := getattr(module, name, None)):
@@ -72,13 +86,17 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
 
 
 def _import(path: Path) -> ModuleType:
-    """Import a user's file, which may import the files beside it as a script can. It runs again only after an edit."""
-    name, folder = MODULE_PREFIX + digest([str(path), _code_digest(path)]), str(path.parent)
+    """Import a user's file, which may import the files beside it as a script can. It runs again only after an edit.
+
+    A run keeps the code that it began with. If that was not imported before an edit, the run stops.
+    """
+    name, folder = MODULE_PREFIX + digest([str(path), _held_digest(path)]), str(path.parent)
     other_folders = _user_folders() - {folder}
     _search_before(folder, other_folders)
     if getattr(sys.modules.get(name), "__prefloop_loaded__", False):
         _forget_namesakes(path, other_folders)
         return sys.modules[name]
+    _code_digest(path)  # Stops the run if the files are no longer those that it began with.
     _forget_namesakes(path, other_folders | {folder})  # The edit may have been to a file beside it.
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeGuard
 from ..core.job import Findings, Job, Summary, load_job
 from ..stats.intervals import Estimate
 from ..stats.wording import counted
-from .summaries import is_inspect, is_loop
+from .summaries import is_inspect, is_loop, is_unfinished
 
 
 class Finding(NamedTuple):
@@ -61,7 +61,8 @@ def findings(stage: str, job: str, summary: Summary) -> list[Finding]:
     """A run's headline estimates, or those of each stage of a loop."""
     if is_loop(summary):
         return [finding for inner in stages_of(summary) for finding in findings(*inner)]
-    estimates = [*load_job(job).findings(summary), *_common_findings(summary)]
+    of_job = _findings_so_far if is_unfinished(summary) else load_job(job).findings
+    estimates = [*of_job(summary), *_common_findings(summary)]
     return [Finding(stage, measure, estimate) for measure, estimate in estimates]
 
 
@@ -89,7 +90,8 @@ def caveats(stage: str, job: str, summary: Summary) -> list[str]:
     """What a reader must know before trusting the findings."""
     if is_loop(summary):
         return [line for inner in stages_of(summary) for line in caveats(*inner)]
-    lines = _with_note(stage, _counts(summary, TROUBLES) + _troubles_of_job(load_job(job), summary), summary)
+    of_job = [] if is_unfinished(summary) else _troubles_of_job(load_job(job), summary)
+    lines = _with_note(stage, _counts(summary, TROUBLES) + of_job, summary)
     for name, benchmark in summary.get("benchmarks", {}).items():
         lines += _with_note(f"{stage}, {name}", _counts(benchmark, TROUBLES), benchmark)
     return lines
@@ -103,6 +105,18 @@ def number(value: Any) -> str:
 
 def interval(estimate: Estimate) -> str:
     return "–" if estimate["low"] is None else f"{number(estimate['low'])} to {number(estimate['high'])}"
+
+
+def says_nothing(estimate: Estimate) -> bool:
+    """Whether it is unknown, or exactly 0 with no doubt, as for a feature that never occurs."""
+    return estimate["value"] is None or estimate["value"] == estimate["low"] == estimate["high"] == 0
+
+
+def _findings_so_far(summary: Summary) -> Findings:
+    if "accuracy" in summary.get("validation", {}):
+        yield "validation accuracy", summary["validation"]["accuracy"]
+    for quarter in ("first", "last") if "last_quarter" in summary else ():
+        yield f"reward, {quarter} quarter", summary[f"{quarter}_quarter"]["reward"]
 
 
 def _common_findings(summary: Summary) -> Findings:

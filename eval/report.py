@@ -1,8 +1,7 @@
-"""The `report` job: several finished runs side by side, with the differences between their benchmarks and pairs."""
+"""The `report` job: several runs side by side, with the differences between their benchmarks and pairs."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,7 +9,7 @@ from pydantic import Field, field_validator
 
 from ..core.config import Fingerprint, JobConfig
 from ..core.errors import UserError
-from ..core.files import file_fingerprint, read_jsonl, write_jsonl
+from ..core.files import digest, file_fingerprint, read_jsonl, write_jsonl
 from ..core.job import MODULES, Findings, Job, Summary
 from ..core.run_folder import RunFolder
 from ..data.cases import CASES_FILE
@@ -39,13 +38,15 @@ from .summaries import (
     is_pairs,
     is_report,
 )
+from .sweeps import named_by_values, runs_of_sweep
+from .unfinished import summary_so_far
 
 
-def _finished(path: str) -> dict[str, Any]:
+def _record(path: str) -> dict[str, Any]:
     """Read a run's record, and refuse a run that a report cannot show."""
     record = RunFolder(Path(path).expanduser()).record()
-    if record is None or record["status"] != "finished":
-        raise UserError(f"{path} is " + (f"a run that is {record['status']}" if record else "not a run's folder"))
+    if record is None:
+        raise UserError(f"{path} is not a run's folder, nor a sweep's")
     if record["job"] not in MODULES:
         raise UserError(f"{path} is a run of `{record['job']}`, a job that this prefloop lacks. Upgrade to show it")
     if record["job"] == JOB.name:
@@ -54,12 +55,25 @@ def _finished(path: str) -> dict[str, Any]:
 
 
 def _fingerprint(path: str) -> str:
-    return f"{_finished(path)['started']} {file_fingerprint(Path(path) / 'summary.json')}"
+    record, folder = _record(path), Path(path).expanduser()
+    if record["status"] != "finished":
+        return f"{record['started']} {digest(summary_so_far(folder))}"
+    return f"{record['started']} {file_fingerprint(folder / 'summary.json')}"
+
+
+def _with_sweeps(runs: dict[str, Any]) -> dict[str, Any]:
+    """Put a sweep's runs in the place of its folder."""
+    named = {}
+    for name, path in runs.items():
+        swept = named_by_values(runs_of_sweep(Path(str(path)).expanduser()))
+        prefix = f"{name}: " if len(runs) > 1 else ""
+        named |= {prefix + values: folder for values, folder in swept.items()} or {name: path}
+    return named
 
 
 class ReportConfig(JobConfig):
     runs: Annotated[dict[str, str], Fingerprint(_fingerprint)] = Field(min_length=1)
-    """Finished runs or loops, as runs=[runs/a,runs/b] or runs.NAME=FOLDER. The first is the baseline."""
+    """Runs, loops or a sweep's folder, as runs=[runs/a,runs/b] or runs.NAME=FOLDER. The first is the baseline."""
     group_by: Names = []
     """Columns of the benchmarks' data, for each value of which there is an accuracy."""
 
@@ -68,12 +82,12 @@ class ReportConfig(JobConfig):
     def _named(cls, runs: Any) -> Any:
         """Name each run of a list by its folder's name, or by its whole path where names repeat."""
         if not isinstance(runs := [runs] if isinstance(runs, str | Path) else runs, list):
-            return runs
+            return _with_sweeps(runs) if isinstance(runs, dict) else runs
         paths = list(map(str, runs))
         if len(set(paths)) < len(paths):
             raise ValueError("names a run twice")
         names = [Path(path.removeprefix("stage:")).name for path in paths]
-        return dict(zip(names if len(set(names) - {""}) == len(paths) else paths, paths, strict=True))
+        return _with_sweeps(dict(zip(names if len(set(names) - {""}) == len(paths) else paths, paths, strict=True)))
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"order": list(self.runs)}
@@ -94,20 +108,21 @@ class _BenchRun(NamedTuple):
     stage: str | None
     folder: Path
     summary: BenchSummary
-    items: list[Item]
     data: dict[str, Any]
     """The part of its identity that says which rows it read."""
 
 
 def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
+    for name in (DISAGREEMENTS_FILE, CASES_FILE, CHANGED_PAIRS_FILE):  # Those of an earlier report in this folder.
+        (run.path / name).unlink(missing_ok=True)
     runs = [shown for name, path in config.runs.items() for shown in _runs_in(name, Path(path).expanduser().resolve())]
     side_by_side = _side_by_side(runs)
     benches = [
-        _BenchRun(name, stage, folder, summary, _items(folder), _data_identity(folder))
+        _BenchRun(name, stage, folder, summary, _data_identity(folder))
         for name, stage, _, folder, summary in runs
         if is_bench(summary)
     ]
-    differences, sentences, disagreeing = {}, [], []
+    differences, sentences = {}, []
     if config.group_by:
         side_by_side["by"] = _by_columns(benches, config.group_by)
         ungrouped = [bench.name for bench in benches if bench.name not in side_by_side["by"]]
@@ -117,14 +132,13 @@ def report(config: ReportConfig, run: RunFolder) -> ReportSummary:
         if nearest := _against_nearest(bench, earlier):
             other, differences[bench.name] = nearest
             sentences += _sentences(bench, other, differences[bench.name])
-            ours, theirs = (Scored(one.name, one.folder, one.items) for one in (bench, other))
-            disagreeing.append(disagreements(ours, theirs, load_rule(bench.summary["benchmark"])))
-            sentences += _on_disagreements(bench.name, other.name, disagreeing[-1])
+            ours, theirs = (Scored(one.name, one.folder, _items(one.folder)) for one in (bench, other))
+            lines = disagreements(ours, theirs, load_rule(bench.summary["benchmark"]))
+            run.append(DISAGREEMENTS_FILE, lines)
+            run.append(CASES_FILE, list(map(dict, as_cases(lines))))
+            sentences += _on_disagreements(bench.name, other.name, lines)
         elif earlier:
             sentences.append(f"{bench.name} has no difference, since no earlier run has its rows or their `id`s.")
-    if disagreeing:
-        write_jsonl(run.path / DISAGREEMENTS_FILE, chain.from_iterable(disagreeing))
-        write_jsonl(run.path / CASES_FILE, chain.from_iterable(map(as_cases, disagreeing)))
     summary: ReportSummary = {**side_by_side, "differences": differences, "findings": sentences}
     if len(paired := [shown for shown in runs if is_pairs(shown.summary)]) > 1:
         summary["pair_differences"] = _pair_differences(paired, run)
@@ -141,7 +155,7 @@ def findings(summary: ReportSummary) -> Findings:
 
 def _runs_in(name: str, folder: Path) -> Iterator[_Run]:
     """The run in a folder, or the stages of a loop without its reports."""
-    job, summary = _finished(str(folder))["job"], RunFolder(folder).summary()
+    job, summary = _record(str(folder))["job"], summary_so_far(folder)
     if not is_loop(summary):
         yield _Run(name, None, job, folder, summary)
         return
@@ -165,12 +179,13 @@ def _side_by_side(runs: list[_Run]) -> SideBySide:
 
 def _by_columns(benches: list[_BenchRun], columns: Sequence[str]) -> dict[str, dict[str, Estimates]]:
     """For each run that has recorded its rows' columns, the accuracy for each of their values."""
-    recorded = [bench for bench in benches if "columns" in bench.items[0]]
+    recorded = [bench for bench in benches if "columns" in _items(bench.folder)[0]]
     if not recorded:
         raise UserError("none of the runs is a `bench` run that has recorded its rows' columns", key="group_by")
-    check_columns([item for bench in recorded for item in bench.items], columns)
+    one_for_each_data = {digest(bench.data): bench for bench in recorded}.values()
+    check_columns([item for bench in one_for_each_data for item in _items(bench.folder)], columns)
     return {
-        bench.name: by_columns(Results(bench.items, load_rule(bench.summary["benchmark"])), columns)
+        bench.name: by_columns(Results(_items(bench.folder), load_rule(bench.summary["benchmark"])), columns)
         for bench in recorded
     }
 
@@ -186,13 +201,14 @@ def _against_nearest(bench: _BenchRun, earlier: list[_BenchRun]) -> tuple[_Bench
         have_ids = bench.summary.get("has_ids", True) and other.summary.get(
             "has_ids", True
         )  # Some stored runs lack it.
-        if (other.data == bench.data or have_ids) and (found := paired_differences(bench.items, other.items, rule)):
+        can_match = other.data == bench.data or have_ids
+        if can_match and (found := paired_differences(_items(bench.folder), _items(other.folder), rule)):
             return other, {"against": other.name, **found}
     return None
 
 
 def _data_identity(folder: Path) -> dict[str, Any]:
-    return {key: value for key, value in _finished(str(folder))["identity"].items() if key.startswith("data.")}
+    return {key: value for key, value in _record(str(folder))["identity"].items() if key.startswith("data.")}
 
 
 def _items(folder: Path) -> list[Item]:
@@ -278,4 +294,4 @@ def _on_pairs(name: str, found: PairDifferences | None) -> str:
 
 
 INTRODUCTION = "The runs beside one another. Holm's correction is across languages, and again across categories."
-JOB = Job("report", ReportConfig, report, findings, introduction=INTRODUCTION)
+JOB = Job("report", ReportConfig, report, findings, only_shows_runs=True, introduction=INTRODUCTION)

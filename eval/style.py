@@ -29,6 +29,7 @@ from ..models.loading.locations import WEIGHTS, OptionalModelName
 from ..models.sampling.generation import SamplingConfig, derived_seed
 from ..rewards.interface import NothingAnswered, NothingScored, Score, Scorer
 from ..rewards.registry import RewardConfig
+from ..stats.rounding import differences
 from .comparing.comparison import BESIDE_BASELINE
 from .comparing.records import BASELINE
 from .styles.chain import Pairs, Probes, Responses, analyse
@@ -136,7 +137,7 @@ def _margins(scores: Sequence[list[Score]]) -> tuple[np.ndarray, np.ndarray]:
     """The first response's score less the second's, which is NaN for a failure, and whether the pair was truncated."""
     rows = [(a.value, b.value, a.truncated or b.truncated) for a, b in scores]
     first, second, truncated = np.array(rows, dtype=float).T
-    return first - second, truncated > 0
+    return differences(first, second), truncated > 0
 
 
 def _probe(config: StyleConfig, groups: Sequence[Group], pairs: Pairs, scorer: Scorer, run: RunFolder) -> Probes | None:

@@ -372,6 +372,19 @@ class ReportSummary(SideBySide):
     findings: list[str]
 
 
+# any job
+
+
+class Unfinished(TypedDict):
+    """The entry `unfinished` of a summary that was made from a run's logs."""
+
+    status: str
+    doing: list[str]
+    at: str | None
+    """When it was last seen."""
+    error: NotRequired[str]
+
+
 # A stored summary is told by what it holds, so a job that extends another is shown as that one is.
 
 
@@ -405,6 +418,10 @@ def is_pairs(summary: Mapping[str, Any]) -> bool:
 
 def is_report(summary: Mapping[str, Any]) -> TypeGuard[ReportSummary]:
     return "runs" in summary
+
+
+def is_unfinished(summary: Mapping[str, Any]) -> bool:
+    return "unfinished" in summary
 
 
 def is_loop(summary: Mapping[str, Any]) -> bool:

@@ -70,10 +70,24 @@ def _run(options: argparse.Namespace) -> None:
         _show(["\n---\n".join(recipes.to_yaml(_with_defaults(keys)).removesuffix("\n") for keys in runs)])
         return
     configs = [validate(keys) for keys in runs]
+    name, folders = Path(options.recipe).name.removesuffix(".yaml"), []
     for index, config in enumerate(configs):
         if config.out and sum(other.out == config.out for other in configs) > 1:
             config = config.model_copy(update={"out": str(Path(config.out) / str(index))})
-        run_and_print(config, Path(options.recipe).name.removesuffix(".yaml"))
+        folders.append(run_and_print(config, name))
+    if len(finished := list(dict.fromkeys(filter(None, folders)))) > 1 and not job_of(configs[0]).only_shows_runs:
+        _report_sweep(finished, configs[0].out if len({config.out for config in configs}) == 1 else None, name)
+
+
+def _report_sweep(folders: list[Path], out: str | None, name: str) -> None:
+    """End a sweep with one table and one page."""
+    from ..eval.sweeps import SWEEP_REPORT, named_by_values
+
+    if ranks.is_launched():  # A report has no ranks.
+        print(f"For one table and one page, run: prefloop report 'runs=[{','.join(map(str, folders))}]'")
+        return
+    keys = {"job": "report", "runs": named_by_values(folders), "out": out and str(Path(out) / SWEEP_REPORT)}
+    run_and_print(validate(keys), f"{name}-sweep")
 
 
 def _refuse_flag(flag: str, recipe: str | None) -> NoReturn:
@@ -88,13 +102,14 @@ def _show(lines: Iterable[str]) -> None:
     Console().out("\n".join(lines), highlight=False)  # Unlike print, it ends quietly when `head` closes the pipe.
 
 
-def run_and_print(config: JobConfig, name: str | None = None) -> None:
+def run_and_print(config: JobConfig, name: str | None = None) -> Path | None:
+    """Run a job and print its result. Returns its folder, if it has finished there and this rank prints."""
     from .cli import terminal  # These take seconds to import, and --help needs neither.
     from .runner import run_job
 
     job, result = job_of(config), run_job(config, name)
     if not ranks.is_first():
-        return
+        return None
     if not job.has_folder:
         job.show(result.summary)
     elif "plan" in result.summary:
@@ -105,6 +120,8 @@ def run_and_print(config: JobConfig, name: str | None = None) -> None:
         print(f"Slurm job {slurm['job']} will write {result.folder}" if "job" in slurm else slurm["script"].rstrip())
     else:
         terminal.print_result(job, result.summary, result.folder.resolve())
+        return result.folder
+    return None
 
 
 def _with_defaults(keys: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ..core.caching.held_inputs import recording_inputs
 from ..core.config import STAGE_REFERENCE, Config, JobConfig, nested_identity
+from ..core.context import changed_context
 from ..core.errors import UserError, under_key
 from ..core.job import Job, job_of, load_job
 from ..core.run_folder import RunFolder
@@ -90,6 +92,7 @@ def loop(config: LoopConfig, run: RunFolder) -> dict[str, Any]:
         folders = {name: Path(str(stage.out)).name for name, stage in stages.items()}
         for name, stage in stages.items():
             if folders[name] not in results:
+                run.note_stages([*results, folders[name]])
                 results[folders[name]] = _run_stage(name, stage, other_loops)
         if config.promotes:
             candidate = config.candidate()
@@ -123,9 +126,11 @@ def _conclusions(names: list[str], last_round: Stages, results: dict[str, Result
 
 def _run_stage(name: str, stage: JobConfig, other_loops: list[Path]) -> Result:
     with under_key(f"stages.{name}"):
-        folder, identity = Path(str(stage.out)), stage.identity()
+        with recording_inputs() as held:
+            folder, identity = Path(str(stage.out)), stage.identity()
         reuse.prepare(folder, job_of(stage).name, identity, other_loops)
-        result = run_in(stage, identity, RunFolder(folder))
+        with changed_context(held_inputs=held):
+            result = run_in(stage, identity, RunFolder(folder))
     gpu_memory.release()
     return result
 

@@ -15,18 +15,20 @@ from typing import Any
 from ..core import bad_rows, ranks
 from ..core.best_checkpoint import without_candidate_keys
 from ..core.caching import disk_cache
+from ..core.caching.held_inputs import recording_inputs
 from ..core.config import JobConfig, PaidJobConfig, QuantizationConfig
-from ..core.context import Engines, changed_context
+from ..core.context import Activity, Engines, changed_context
 from ..core.errors import BudgetError, RunError, UserError, first_line, under_key
 from ..core.files import digest, write_json, write_text
 from ..core.job import Job, Summary, job_of
-from ..core.run_folder import BAD_ROWS_FILE, VLLM_FOLDER, RunFolder
+from ..core.run_folder import BAD_ROWS_FILE, REPORT_FILE, VLLM_FOLDER, RunFolder
 from ..eval.benchmarks.items import Benchmark
-from ..eval.pages.page import page
+from ..eval.pages.page import write_page
 from ..models.kernels.checks import sdpa_without_cudnn
 from ..models.loading.hub import remote_code
 from ..models.loading.placement import spread_over
-from . import gpu_memory
+from ..stats.wording import counted
+from . import gpu_memory, live_report
 from .cluster import membership, slurm
 from .cluster.processes import needs_processes, run_in_processes
 from .jobs import as_recipe, is_training, validate
@@ -65,7 +67,7 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
         with _applying(config):
             return Result(job.name, Path(), dict(job.function(config)))
     dry_run = (is_training(config) or isinstance(config, PaidJobConfig)) and config.dry_run
-    with membership.together(), disk_cache.read_only(dry_run):
+    with membership.together(), disk_cache.read_only(dry_run), recording_inputs() as held:
         identity = config.identity()
     run = RunFolder(Path(config.out)) if config.out else _default_folder(name or job.name, job, identity)
     if dry_run:
@@ -73,7 +75,16 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
             return Result(job.name, run.path, _dry_run(job, config))
     if ranks.is_first():  # Not for a loop's stage, whose new results would set aside all that was trained on them.
         run.reopen_for_retries(job.name, identity)
-    return run_in(config, identity, run)
+        if config.trains and run.holds(job.name, identity, finished=True) and _can_write_model_again(run):
+            log.info("%s has lost files, and is written again from the last checkpoint.", run.path / "model")
+            run.reopen()
+    with changed_context(held_inputs=held):
+        return run_in(config, identity, run)
+
+
+def _can_write_model_again(run: RunFolder) -> bool:
+    has_lost_model = any(file.is_relative_to(run.path / "model") for file in run.lost_results(expected=["model"]))
+    return has_lost_model and any(run.path.glob("checkpoints/checkpoint-*/complete"))
 
 
 def _default_folder(name: str, job: Job, identity: dict[str, Any]) -> RunFolder:
@@ -112,7 +123,7 @@ def run_in(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Resul
     if ranks.connected() or job.stages or (config.launch.kind == "local" and not needs_processes(config)):
         _run_here(config, identity, run)
     elif run.holds(job.name, identity, finished=True):
-        log.info("%s has already finished in %s.", job.name, run.path)
+        _say_finished(config, run)
     elif config.launch.kind == "local":
         if config.launch.nodes == 1:  # The first rank will refuse the same, but only when all have started.
             with run.locked():
@@ -136,12 +147,13 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
             return
         with suppress(OSError):  # The disk may be full.
             run.end("interrupted" if isinstance(error, KeyboardInterrupt | BudgetError) else "failed", seconds)
+            live_report.write_after_stop(run, job.name, error)
 
     with ExitStack() as held:
         with membership.together(), _out_of_room():
             if len(set(ranks.gather(digest([job.name, identity])))) > 1:
                 raise UserError("the nodes were given different settings or files", key="launch")
-            finished = ranks.is_first() and _claim(job, identity, run, held)
+            finished = ranks.is_first() and _claim(config, identity, run, held)
         if ranks.from_first(finished):
             return
         try:
@@ -154,19 +166,44 @@ def _run_here(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> No
         ranks.wait()
 
 
-def _claim(job: Job, identity: dict[str, Any], run: RunFolder, held: ExitStack) -> bool:
+def _claim(config: JobConfig, identity: dict[str, Any], run: RunFolder, held: ExitStack) -> bool:
     """Lock the folder, and say whether this run has already finished there."""
+    job = job_of(config)
     held.enter_context(run.locked())
-    if run.is_finished(job.name, identity, has_stages=job.stages is not None):
-        log.info("%s has already finished in %s.", job.name, run.path)
+    if run.is_finished(job.name, identity, may_change=job.stages is not None or job.only_shows_runs):
+        _say_finished(config, run)
         return True
     log.info("Running %s in %s", job.name, run.path)
     run.start(job.name, identity)
     return False
 
 
+def _say_finished(config: JobConfig, run: RunFolder) -> None:
+    """Say that there is nothing to do, and name any result that the run or one of its stages has lost."""
+    job = job_of(config)
+    log.info("%s has already finished in %s.", job.name, run.path)
+    lost = run.lost_results(expected=["model"] if config.trains else [])
+    for stage in run.summary()["stages"] if job.stages else ():
+        lost += RunFolder(run.path / stage).lost_results()
+    if lost:
+        others = f", with {counted(len(lost) - 1, 'other files')}" if len(lost) > 1 else ""
+        log.warning("But %s is missing%s. A run with a new `out` computes it again.", lost[0], others)
+    elif not (run.path / REPORT_FILE).is_file():
+        with suppress(OSError):  # The folder may be read-only.
+            write_page(run, job.name)
+
+
 def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
-    """Call the job's function on every rank. The first rank then writes the summary and the report."""
+    """Call the job's function on every rank. The first rank keeps the report current, and writes the summary."""
+    job, activity = job_of(config), Activity()
+    watched = live_report.kept_current(run, job.name, activity) if ranks.is_first() else nullcontext()
+    with changed_context(activity=activity), watched:
+        _call(config, identity, run)
+    if ranks.is_first():
+        write_page(run, job.name, run.summary())
+
+
+def _call(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
     job = job_of(config)
     # Listing the folder also makes a network file system look again.
     if run.path / "run.json" not in run.path.glob("*.json") or not run.holds(job.name, identity):
@@ -188,7 +225,6 @@ def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> Non
             if skipped := bad_rows.so_far():
                 summary["bad_rows"] = len(skipped)
             write_json(run.path / "summary.json", summary)
-    write_text(run.path / "report.html", page(run, job.name))
 
 
 def _with_evaluations(
@@ -256,4 +292,5 @@ def _out_of_room() -> Generator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise RunError(f"{error.strerror}. Make room, and the same command goes on from what was saved.") from error
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        raise RunError(f"{cause}. Make room, and the same command goes on from what was saved.") from error

@@ -12,11 +12,13 @@ from pydantic import Field
 
 from ..core import ranks
 from ..core.config import OPERATIONAL, Config
+from ..core.context import current_context
 from ..core.errors import BudgetError, UserError
 from ..core.run_folder import RunFolder
 from ..data.records import Group
 from ..data.turns import Message, as_text
 from ..stats.intervals import Estimate, total
+from ..stats.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -108,15 +110,21 @@ class Meter:
     @contextmanager
     def recorded(self, run: RunFolder) -> Generator[None]:
         """Logs what the block spent, and adds it to the run's usage.jsonl, however the block ends."""
-        before, cached = asdict(self.usage), self.cached
+        before, cached, spending = asdict(self.usage), self.cached, current_context().activity.spending
+        spending.append(self._so_far)
         try:
             yield
         finally:
+            spending.remove(self._so_far)
             spent = Usage(*(now - before[name] for name, now in asdict(self.usage).items()))
             row = self._config.priced(spent) | {"cached_calls": self.cached - cached}
             figures = (f"{name.replace('_', ' ')} {round(value, 4):,}" for name, value in row.items())
             log.info("%s: %s", self._key, ", ".join(figures))
             run.append("usage.jsonl", [{"key": self._key} | row])
+
+    def _so_far(self) -> str:
+        from_cache = f" and {self.cached:,} from the cache" if self.cached else ""
+        return f"{self._key} {counted(self.usage.calls, 'calls')}{from_cache}"
 
 
 def forecast_usage(items: Sequence[Item], usage_of: Callable[[Item], Usage], config: SpendingConfig) -> Forecast:

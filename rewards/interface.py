@@ -29,6 +29,7 @@ from ..stats.intervals import Estimate, rate
 log = logging.getLogger(__name__)
 
 GROUPS_PER_CHUNK = 64
+LARGEST_SCORE = 1e100  # An interval squares sums of scores, which must stay finite.
 # `serve` calls a reward from two threads. They may tokenise side by side, but passes switch adapters and need memory.
 MODEL_PASS_LOCK = threading.Lock()
 
@@ -55,8 +56,10 @@ class Score:
 
     @classmethod
     def of(cls, value: float, truncated: bool = False) -> "Score":
-        """The score of a computed value, or a failure if that is not finite."""
-        return cls(value, truncated=truncated) if isfinite(value) else cls(None, f"the reward is {value}", truncated)
+        """The score of a computed value, or a failure if that is not finite, or too large to compute with."""
+        if abs(value) <= LARGEST_SCORE:
+            return cls(value, truncated=truncated)
+        return cls(None, f"the reward is {f'beyond ±{LARGEST_SCORE:g}' if isfinite(value) else value}", truncated)
 
     def parts(self) -> dict[str, float | None]:
         """The score from each part of a `mix`, before it is normalised and weighted. Other rewards have none."""

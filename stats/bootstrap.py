@@ -74,6 +74,27 @@ class Bootstrap:
         half = Z * float(np.sqrt(max(0, parts @ parts - value**2 / size) + (Z / size) ** 2))
         return Estimate(value=value, low=max(-1.0, value - half), high=min(1.0, value + half), n=n)
 
+    def variance(self, parts: Sequence[Outcomes]) -> Estimate:
+        """The variance of the parts' means, with an interval for that of their true means.
+
+        The means' own noise adds to the figure. So the interval holds each multiple of their deviations to which that
+        noise could have added this much, and it starts at 0 where the noise alone could have.
+        """
+        means = np.array([part.mean for part in parts])
+        value = float(np.var(means, ddof=1))
+        if min(part.size for part in parts) < FEW_CLUSTERS:
+            return Estimate(value=value, low=None, high=None, n=len(parts))
+        noise = np.array([self.draws(part) for part in parts]) - means[:, None]
+        noise = noise[:, ~np.isnan(noise).any(0)]
+        of_noise = np.var(noise, axis=0, ddof=1)
+        direction = (means - means.mean()) / (np.sqrt(value) or 1)
+        alignment = direction @ noise / (len(parts) - 1)
+        deviations = np.linspace(0, np.sqrt(value) + 3 * np.sqrt(of_noise.max()), 400)[:, None]
+        least, most = np.percentile(deviations**2 + 2 * deviations * alignment + of_noise, [2.5, 97.5], axis=1)
+        candidates = deviations[:, 0] ** 2
+        low, high = candidates[most >= value].min(initial=value), candidates[least <= value].max(initial=value)
+        return Estimate(value=value, low=float(low), high=float(max(high, of_noise.mean())), n=len(parts))
+
     def kappa(self, a: NDArray, b: NDArray, clusters: NDArray) -> Estimate:
         """Cohen's κ between two lists of yes-or-no decisions on the same items.
 

@@ -24,8 +24,8 @@ from ..rewards.interface import Evaluations
 from . import losses
 from .callbacks.monitor_prompts import MonitorPrompts
 from .callbacks.policy import AlignmentConfig, fit_policy
+from .checkpointing.checkpoints import has_checkpoint
 from .dry_run.plan import Workload, plan
-from .engine.checkpoints import has_checkpoint
 from .engine.inference import values_by
 from .engine.tokenised import Tokenised
 from .engine.trainer import Engine, Objective, Terms

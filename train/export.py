@@ -15,6 +15,7 @@ from ..models.loading.form import Form
 from ..models.loading.heads import VALUE_HEAD_FILES, is_scorer
 from ..models.loading.locations import ModelName, adapter_base, model_file, read_metadata
 from ..models.loading.weights import load_merged
+from .engine.saving import writing
 
 
 class ExportConfig(JobConfig):
@@ -42,7 +43,8 @@ def export(config: ExportConfig, run: RunFolder) -> ExportSummary:
     model = load_merged(chat, getattr(torch, config.dtype), scorer, config.quantization)
     if not scorer:
         model.generation_config.eos_token_id = sorted(chat.stop_ids)
-    with replacing(run.path / "model") as folder:
+    final = run.path / "model"
+    with writing(final, "Make room, and run the same command."), replacing(final) as folder:
         model.save_pretrained(folder)
         chat.save(folder, metadata)
         for file in filter(None, (model_file(config.model, name) for name in VALUE_HEAD_FILES)):

@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypedDict, final
 from pydantic import Field, TypeAdapter, ValidationError
 
 from ...core import bad_rows
+from ...core.caching.held_inputs import hold_file
 from ...core.config import OPERATIONAL, Config
 from ...core.errors import UserError, explain, first_line, under_key
 from ...core.files import digest, file_fingerprint
@@ -115,6 +116,7 @@ def _read(name: str, file: Path) -> Document | Unreadable:
         if file.stat().st_size > LARGEST_FILE:
             return Unreadable(name=name, error=f"is larger than {LARGEST_FILE // 2**20} MiB. Split it")
         convert = CONVERTERS.get(file.suffix.lower())
+        hold_file(file)
         text = convert(file) if convert else file.read_text(encoding="utf-8-sig")
     except UnicodeError:
         return Unreadable(name=name, error=NOT_UTF8)

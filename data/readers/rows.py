@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...core import bad_rows
 from ...core.bad_rows import ColumnsError
+from ...core.caching.held_inputs import hold_file, hold_folder, hold_value
 from ...core.errors import UserError, first_line
 from ..records import label_key
 from .arrow import TOOL_COLUMNS, arrow_rows
@@ -56,6 +57,7 @@ def read_rows(
     local, columns = Path(path).expanduser(), columns or {}
     tools = {label_key(columns.get(name, name)) for name in TOOL_COLUMNS}
     if _has_dataset_card(local):
+        hold_folder(local)
         return _rows(_hub_values(str(local), config, split, revision, tools), columns)
     if not local.exists():
         if (
@@ -71,10 +73,19 @@ def read_rows(
             f"{path}: `config` and `revision` apply to hub data sets, and `split` also to folders and .xlsx"
         )
     if (local / "dataset_dict.json").is_file() or ((local / "state.json").is_file() and any(local.glob("*.arrow"))):
+        hold_folder(local)
         return _rows(_saved_values(local, split, tools), columns)
     known = HEADINGS | {name.strip().lower() for name in columns.values()}
     files = [local] if local.is_file() else _files_in(local, split)
-    return _rows((value for file in files for value in _file_values(file, known, tools, sheet)), columns)
+    hold_value(f"The list of files in {local.resolve()} ({split or 'all'})", str([file.name for file in files]))
+    return _rows((value for file in files for value in _held(file, _file_values(file, known, tools, sheet))), columns)
+
+
+def _held(file: Path, values: Iterator[_Value]) -> Iterator[_Value]:
+    """A file's values, unless it is edited between the run's start and their end."""
+    hold_file(file)
+    yield from values
+    hold_file(file)
 
 
 def card_configs(path: str) -> list[str]:

@@ -8,7 +8,7 @@ from ..records import Group
 from ..turns import Response, as_text
 from .language_names import language_key
 from .segmentation import words
-from .style_features import MARKDOWN
+from .style_features import markdown_tokens
 
 FEWEST_WORDS = 4
 CHARACTERS_READ = 2000
@@ -33,7 +33,7 @@ def plausible_languages(text: str) -> set[str]:
 
     Of a long text the end is read, where a pasted document's question usually is.
     """
-    spans = (token for block in MARKDOWN.parse(text) for token in block.children or ())
+    spans = (token for block in markdown_tokens(text) for token in block.children or ())
     prose = " ".join(token.content for token in spans if token.type == "text")[-CHARACTERS_READ:]
     if len(words(prose)) < FEWEST_WORDS:
         return set()

@@ -36,6 +36,11 @@ def display_name(label: str) -> str | None:
     return language.simplify_script().display_name() if language else None
 
 
+def in_words(label: str) -> str:
+    """A language as a sentence or a table should name it."""
+    return display_name(label) or ("no named language" if label == UNKNOWN_LANGUAGE else label)
+
+
 def _language(key: str) -> langcodes.Language | None:
     language = langcodes.Language.get(key) if langcodes.tag_is_valid(key) else _named(key)
     return None if language is None or language.language in (None, UNKNOWN_LANGUAGE) else language

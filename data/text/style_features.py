@@ -10,6 +10,7 @@ import numpy as np
 import regex
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.token import Token
 from numpy.typing import NDArray
 
 from ..turns import Response, as_text
@@ -39,7 +40,13 @@ def markdown_parser() -> MarkdownIt:
     return parser
 
 
-MARKDOWN = markdown_parser()
+MARKDOWN, WITHOUT_LINKS = markdown_parser(), markdown_parser().disable(["link", "image"])
+MOST_OPEN_BRACKETS = 1000
+
+
+def markdown_tokens(text: str) -> list[Token]:
+    """Parse a text. In one with very many `[`, each of which is slow to try, links stay plain text."""
+    return (WITHOUT_LINKS if text.count("[") > MOST_OPEN_BRACKETS else MARKDOWN).parse(text)
 
 
 def style_features(text: str) -> dict[str, int]:
@@ -59,7 +66,7 @@ def style_levels(responses: Iterable[Response], features: Iterable[Feature] = FE
 
 @lru_cache(maxsize=64)  # A ranked list's responses come again in each of its pairs.
 def _counts(text: str) -> tuple[int, ...]:
-    tokens = [token for block in MARKDOWN.parse(text) for token in (block, *(block.children or ()))]
+    tokens = [token for block in markdown_tokens(text) for token in (block, *(block.children or ()))]
     kinds = Counter(token.type for token in tokens)
     return (
         len(words(text)),

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from ...core.errors import UserError
 from ...data.records import one_spelling
-from ...stats.bootstrap import Outcomes, p_of_difference, percentiles
+from ...data.text.language_names import in_words
+from ...stats.bootstrap import Outcomes, p_of_difference
 from ...stats.intervals import Estimate
 from ...stats.significance import LEVEL, holm
 from ...stats.wording import listed, percent, points
@@ -91,17 +92,20 @@ def corrected_differences(
 
 
 def beyond_chance(differences: dict[str, CorrectedDifference], sign: int) -> str:
-    """List, in words and the largest first, the differences of this sign that are beyond chance."""
+    """List, in words and the largest first, the languages whose difference has this sign beyond chance."""
     sizes = {}
     for name, tested in differences.items():
         size = sign * (tested["difference"]["value"] or 0)
         if size > 0 and tested["p_holm"] < LEVEL:
             sizes[name] = size
-    return listed([f"{name} by {100 * sizes[name]:.1f}" for name in sorted(sizes, key=lambda name: -sizes[name])])
+    return listed(
+        [f"{in_words(name)} by {100 * sizes[name]:.1f}" for name in sorted(sizes, key=lambda name: -sizes[name])]
+    )
 
 
 def in_sentences(figures: Accuracies) -> Iterator[str]:
-    for noun, parts in {"language": figures["languages"], "category": figures["categories"]}.items():
+    languages = {in_words(code): accuracy for code, accuracy in figures["languages"].items()}
+    for noun, parts in {"language": languages, "category": figures["categories"]}.items():
         values = {name: accuracy["value"] for name, accuracy in parts.items() if accuracy["value"] is not None}
         if len(values) > 1:
             worst, *_, best = sorted(values, key=values.__getitem__)
@@ -149,12 +153,8 @@ def _across_languages(results: Results) -> AcrossLanguages:
     languages = [results.outcomes(language & results.counted) for language in results.languages.values()]
     languages = [outcomes for outcomes in languages if len(outcomes.values)]
     if len(languages) > 1:
-        variance = float(np.var([100 * outcomes.mean for outcomes in languages], ddof=1))
-        draws = np.var([100 * results.bootstrap.draws(outcomes) for outcomes in languages], axis=0, ddof=1)
-        # A draw adds noise to the languages' differences, which would lift the whole interval.
-        if len(draws := draws[~np.isnan(draws)]):
-            centred = (draws - draws.mean() + variance).clip(0)
-            figures["variance_across_languages"] = percentiles(variance, centred, len(languages))
+        in_percent = [outcomes._replace(values=100 * outcomes.values) for outcomes in languages]
+        figures["variance_across_languages"] = results.bootstrap.variance(in_percent)
     known = {code: language_of(code) for code in labels(results.language)}
     if any(known.values()):
         groups = figures["language_groups"] = {}

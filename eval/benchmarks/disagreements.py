@@ -8,6 +8,7 @@ import numpy as np
 
 from ...core.files import read_jsonl
 from ...data.cases import Case, first_of_each
+from ...data.text.language_names import in_words
 from .differences import matched_places
 from .records import MISTAKES_FILE, Item
 from .results import Results
@@ -49,7 +50,7 @@ def as_cases(lines: Sequence[dict[str, Any]]) -> Iterator[Case]:
         line = with_texts[place]
         yield Case(
             heading=f"Items on which {line['run']} and {line['against']} disagree",
-            title=f"{line['language']}, {line['category']}, row {line['id']}: {line['right']} is right",
+            title=f"{in_words(line['language'])}, {line['category']}, row {line['id']}: {line['right']} is right",
             prompt=line["prompt"],
             texts={"Right": line["chosen"], "Wrong": line["rejected"]},
         )

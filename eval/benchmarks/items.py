@@ -16,11 +16,12 @@ from ...data.cases import first_of_each, shortened
 from ...data.labels import as_pairs, comparisons
 from ...data.records import UNKNOWN_LANGUAGE, Group, clusters, one_spelling
 from ...data.sources import DataConfig
+from ...data.text.language_names import in_words
 from ...data.turns import as_text
 from ...rewards.interface import RewardKind, Score, order_disagreement
 from ...stats.diagnosis import Diagnosis
 from ..summaries import BenchSummary, GradedBy, RowCounts
-from .accuracy import accuracies, check_columns, in_sentences
+from .accuracy import MOST_GROUPS, accuracies, check_columns, in_sentences
 from .languages import ENGLISH, is_english
 from .records import Item, LabelledRow, Mistake, Row
 from .rules import load_rule
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 ID_COLUMNS = {"id", "idx", "pair_id"}
 LONGEST_LABEL = 100
+MOST_LANGUAGES = 500
 
 
 class _Place(NamedTuple):
@@ -49,6 +51,7 @@ class Benchmark:
         self._config = config
         self._rule = GraderRule(config.grader) if config.grader else load_rule(config.benchmark)
         self._counts: RowCounts = {"rows": 0}
+        self._note: str | None = None
         places = self._read(config.data)
         data_rows = len(places)
         if limit := next((source.limit for source in config.data.sources if source.limit), None):
@@ -77,6 +80,8 @@ class Benchmark:
         figures = accuracies(items, self._rule, self._config.group_by)
         summary: BenchSummary = {**graded_by, **self._counts, **figures, "findings": list(in_sentences(figures))}
         self._explain(summary, items)
+        if self._note:
+            summary["note"] = self._note
         if found := order_disagreement(scores, [self._labels[n]["cluster"] for n, _ in self._orders]):
             summary["order_disagreement"] = found["order_disagreement"]
         return summary
@@ -89,7 +94,9 @@ class Benchmark:
         wins, truncated, languages, independent = (
             np.array([items[n][key] for n in graded]) for key in ("correct", "truncated", "language", "cluster")
         )
-        diagnosis = Diagnosis(wins.astype(float).clip(0, 1), truncated, languages.tolist(), independent.tolist())
+        diagnosis = Diagnosis(
+            wins.astype(float).clip(0, 1), truncated, list(map(in_words, languages.tolist())), independent.tolist()
+        )
         if by_truncation := diagnosis.by_truncation():
             summary["by_truncation"] = by_truncation
         if not self._rule.has_lists and not self._config.grader:  # Chance is one half only for pairs.
@@ -169,7 +176,9 @@ class Benchmark:
         unknown_is_english = rule.title and (named_languages or not rule.languages)
         english = min(filter(is_english, named_languages), default=ENGLISH)
         labels, cluster_of_key = [], dict[str, int]()
-        for row, subset in zip(rows, one_spelling([row["subset"] for row in rows]), strict=True):
+        if len(named_languages) > MOST_LANGUAGES:
+            raise UserError(f"has {len(named_languages):,} languages, and the limit is {MOST_LANGUAGES}", key="data")
+        for row, subset in zip(rows, self._subsets(rows), strict=True):
             label: LabelledRow = {**row, "subset": subset, "category": rule.subset(subset).category}
             if unknown_is_english and label["language"] == UNKNOWN_LANGUAGE and "task" not in label:
                 label["language"] = english
@@ -177,6 +186,18 @@ class Benchmark:
                 label["cluster"] = cluster_of_key.setdefault(key, label["cluster"])
             labels.append(label)
         return labels
+
+    def _subsets(self, rows: list[Row]) -> list[str]:
+        """Each row's subset. A column with very many values, such as each row's URL in `source`, names none."""
+        subsets = one_spelling([row["subset"] for row in rows])
+        if (count := len(set(subsets))) <= MOST_GROUPS:
+            return subsets
+        columns = ", ".join(self._rule.subset_columns)
+        too_many = f"the rows name {count:,} categories (by the first of {columns}), and the limit is {MOST_GROUPS}"
+        if self._rule.title:
+            raise UserError(too_many, key="data")
+        self._note = f"{too_many}, so all count as one"
+        return ["all"] * len(rows)
 
     def _as_item(self, row: Group) -> Group:
         """The row as `clusters` should see it. A published benchmark may number each of its subsets from the start."""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, cast
 import yaml
 
 from ...core.job import Summary
+from ...data.text.language_names import in_words
 from ...stats.intervals import Estimate
 from ..benchmarks.languages import language_of
 from ..benchmarks.rules import load_rule
 from ..comparing.comparison import MEASURE_NAMES
 from ..comparing.records import BASELINE
-from ..findings import findings, is_estimate
+from ..findings import findings, is_estimate, says_nothing
 from ..summaries import (
     BenchmarkAtStep,
     BenchSummary,
@@ -33,6 +34,7 @@ from ..summaries import (
     is_style,
 )
 from .changed_pairs import WORDING
+from .wording import measure_in_words
 
 PUBLISHED = Path(__file__).parents[1] / "benchmarks" / "published.yaml"
 SHOWN_RATERS = 50
@@ -48,6 +50,15 @@ class Grid:
     title: str
     rows: Cells
     mark: float | None = None
+    leads: bool = False
+    """Whether it comes before the plots, as heat maps do."""
+
+    @cached_property
+    def empty_rows(self) -> list[str]:
+        def is_empty(cell: Cell) -> bool:
+            return cell is None or (is_estimate(cell) and says_nothing(cell))
+
+        return [name for name, row in self.rows.items() if all(map(is_empty, row.values()))]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -261,24 +272,23 @@ def _training(summary: Summary) -> Iterator[Grid]:
             rows = {"all": {"model": figures["accuracy"], "pick the longer": longer["accuracy"]}}
             for key in ("languages", "domains", "strengths"):
                 for label, accuracy in figures.get(key, {}).items():
-                    rows[f"{key.removesuffix('s')} {label}"] = {
-                        "model": accuracy,
-                        "pick the longer": longer[key][label],
-                    }
+                    name = in_words(label) if key == "languages" else f"{key.removesuffix('s')} {label}"
+                    if len(figures[key]) > 1:  # A single one would repeat the first row.
+                        rows[name] = {"model": accuracy, "pick the longer": longer[key][label]}
             yield Grid(f"validation accuracy{on_what}, beside picking the longer response", rows)
     terms = {code: known(term) for code, term in summary.get("style_term_by_language", {}).items()}
     yield Grid("the style term, in points for each doubling", terms, 0)
     if monitor := summary.get("monitor"):
         titles = {"start": "at the start", "mean": f"at step {monitor['step']}", "change": "change"}
         measures = _transposed({title: monitor[key] for key, title in titles.items()})
-        yield Grid("held-out answers", {name.replace("_", " "): row for name, row in measures.items()})
+        yield Grid("held-out answers", {measure_in_words(name): row for name, row in measures.items()})
     benchmarks: dict[str, BenchmarkAtStep] = summary.get("benchmarks", {})
     for name, benchmark in benchmarks.items():
         yield _heat_map(f"{name} at step {benchmark['step']}", benchmark)
 
 
 def _side_by_side(summary: ReportSummary) -> Iterator[Grid]:
-    yield from (Grid(job, rows) for job, rows in summary["measures"].items())
+    yield from (Grid(job, rows, leads=True) for job, rows in summary["measures"].items())
     yield Grid("accuracy by language", summary.get("languages", {}), 0.5)
     by_run = summary.get("by", {})
     for column in next(iter(by_run.values()), ()):

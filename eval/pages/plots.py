@@ -5,14 +5,18 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from math import ceil
+from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ...core.files import jsonl_rows
 from ..summaries import Estimates, is_best_of, is_style
 from .grids import known
+from .wording import measure_in_words
 
 COLOURS = ("#2563a8", "#e07b28", "#2e8b4f", "#8a56b0", "#c6372a", "#5b6675")
 CURVES = ("loss", "accuracy", "eval_accuracy", "eval_loss", "reward", "kl", "tokens", "value_loss", "grad_norm")
@@ -20,8 +24,42 @@ CURVES += ("format_reward", "accuracy_reward", "entropy", "clip_fraction", "expl
 MONITOR_CURVE = re.compile(r"monitor/\w+(?<!_low)(?<!_high)")
 BENCHMARK_CURVE = re.compile(r"bench/[^/]+/overall")
 Logs = Mapping[str, Sequence[Mapping[str, Any]]]  # Each run's metrics.
-WIDTH = 9.6
+WIDTH, NARROW_WIDTH = 9.6, 5.4
+MOST_POINTS = 400  # Of a curve.
+DASHES = ("-", "--", ":", "-.")  # For the runs that come after the colours have been used.
 LITERAL = {"parse_math": False}  # A name with two dollar signs is no formula.
+
+
+def thinned_log(folder: Path) -> list[dict[str, Any]]:
+    """The metrics that can be drawn. Of a long run's steps, only evenly spaced ones are kept, and all measurements."""
+    steps: list[dict[str, Any]] = []
+    measurements, spacing, count = [], 1, 0
+    for row in jsonl_rows(folder / "metrics.jsonl"):
+        if "loss" not in row and "reward" not in row:
+            measurements.append(row)
+            continue
+        if count % spacing == 0:
+            steps.append({name: value for name, value in row.items() if name.partition("/")[0] in (*CURVES, "step")})
+        count += 1
+        if len(steps) > MOST_POINTS:
+            steps, spacing = steps[::2], 2 * spacing
+    return steps + measurements
+
+
+def one_curve(prefix: str, rows: Sequence[Mapping[str, Any]], name: str) -> Figure:
+    figure = Figure(figsize=(NARROW_WIDTH, 2.4), layout="constrained")
+    _curve(figure.add_subplot(), {"": rows}, name, prefix)
+    return figure
+
+
+def one_of_intervals(title: str, rows: Estimates, no_effect: float | None) -> Figure:
+    figure = Figure(figsize=(NARROW_WIDTH, 0.8 + 0.27 * len(rows)), layout="constrained")
+    axes = figure.add_subplot()
+    _intervals(axes, {fill(name, 32): estimate for name, estimate in rows.items()}, no_effect)
+    _label(axes, "", "")
+    axes.tick_params(labelsize=9)
+    figure.suptitle(title, x=0.01, ha="left", fontsize=10, **LITERAL)
+    return figure
 
 
 def training_curves(runs: Logs) -> Figure | None:
@@ -44,20 +82,28 @@ def curves(runs: Logs, names: Sequence[str]) -> Figure | None:
     figure, panels = _panels(len(names), 2.1)
     lines = {}
     for axes, name in zip(panels, names, strict=True):
-        for place, (run, rows) in enumerate(runs.items()):
-            if not (rows := [row for row in rows if row.get(name) is not None]):
-                continue
-            steps, colour = [row["step"] for row in rows], COLOURS[place % len(COLOURS)]
-            marker = "o" if len(steps) < 25 else None
-            (lines[run],) = axes.plot(steps, [row[name] for row in rows], color=colour, lw=1.2, marker=marker, ms=3)
-            lows, highs = [row.get(f"{name}_low") for row in rows], [row.get(f"{name}_high") for row in rows]
-            if None not in lows + highs:
-                axes.vlines(steps, lows, highs, color=colour, alpha=0.35)
-        _label(axes, name.removesuffix("/overall").replace("_", " ").replace("monitor/", "held-out "), "step")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        lines |= _curve(axes, runs, name)
     if len(runs) > 1:
         _legend(figure, lines)
     return figure
+
+
+def _curve(axes: Any, runs: Logs, name: str, prefix: str = "") -> dict[str, Any]:
+    """Draw one metric, and return the line of each run that has it."""
+    lines = {}
+    for place, (run, rows) in enumerate(runs.items()):
+        if not (rows := [row for row in rows if row.get(name) is not None]):
+            continue
+        steps, colour = [row["step"] for row in rows], COLOURS[place % len(COLOURS)]
+        style = {"ls": DASHES[place // len(COLOURS) % len(DASHES)], "marker": "o" if len(steps) < 25 else None}
+        (lines[run],) = axes.plot(steps, [row[name] for row in rows], color=colour, lw=1.2, ms=3, **style)
+        lows, highs = [row.get(f"{name}_low") for row in rows], [row.get(f"{name}_high") for row in rows]
+        if None not in lows + highs:
+            axes.vlines(steps, lows, highs, color=colour, alpha=0.35)
+    measure = measure_in_words(name.removesuffix("/overall").removeprefix("monitor/"))
+    _label(axes, prefix + (f"held out: {measure}" if name.startswith("monitor/") else measure), "step")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return lines
 
 
 def distributions(dimensions: Mapping[str, Sequence[float]]) -> Figure | None:
@@ -134,12 +180,13 @@ def _logged(runs: Logs) -> list[str]:
     return list(names)
 
 
-def _intervals(axes: Any, rows: Estimates) -> None:
-    axes.axvline(0, color="#aab2bd", lw=1)
+def _intervals(axes: Any, rows: Estimates, no_effect: float | None = 0) -> None:
+    if no_effect is not None:
+        axes.axvline(no_effect, color="#aab2bd", lw=1)
     for place, estimate in enumerate(rows.values()):
         axes.plot([estimate["low"], estimate["high"]], [place, place], color=COLOURS[0], lw=2)
         axes.plot(estimate["value"], place, "o", color=COLOURS[0], ms=5)
-    axes.set_yticks(range(len(rows)), [name.replace("_", " ") for name in rows], **LITERAL)
+    axes.set_yticks(range(len(rows)), [name if "=" in name else name.replace("_", " ") for name in rows], **LITERAL)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(4))
 

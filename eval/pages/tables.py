@@ -8,6 +8,7 @@ from ...core.job import Summary
 from ..findings import is_estimate
 from ..summaries import Estimates, is_bench, is_inspect, is_style
 from .grids import without_grids
+from .wording import Wording
 
 Path = tuple[str, ...]
 """The keys that lead to a part of a summary."""
@@ -34,21 +35,23 @@ class Table:
 
 def counts(summary: Summary) -> dict[str, float]:
     """The plain numbers that no grid shows, by their titles."""
-    return dict(_numbers(without_grids(summary)))
+    wording = Wording(summary)
+    return {wording.path(path): value for path, value in _numbers(without_grids(summary))}
 
 
 def tables(summary: Summary, validates_by_loss: bool) -> list[Table]:
     """A table for each part of the summary that holds estimates which no grid shows."""
+    wording = Wording(summary)
     return [
-        Table(_title(path) or "result", rows, _mark(summary, path, rows, validates_by_loss))
+        Table(wording.path(path) or "result", rows, _mark(summary, path, rows, validates_by_loss))
         for path, rows in _estimates(without_grids(summary))
     ]
 
 
-def _numbers(part: dict[str, Any], path: Path = ()) -> Iterator[tuple[str, float]]:
+def _numbers(part: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, float]]:
     for key, value in part.items():
         if isinstance(value, int | float) and not isinstance(value, bool):
-            yield _title((*path, key)), value
+            yield (*path, key), value
         elif isinstance(value, dict) and not is_estimate(value):
             yield from _numbers(value, (*path, key))
 
@@ -68,7 +71,3 @@ def _mark(summary: Summary, path: Path, rows: Estimates, validates_by_loss: bool
     are_losses = validates_by_loss or "warm_start" in path
     are_shares = is_bench(summary) or is_inspect(summary) or (SHARES & set(path) and not are_losses)
     return 0.5 if (are_shares or "win_rate" in rows) and not rows.keys() & NOT_SHARES else None
-
-
-def _title(path: Path) -> str:
-    return " › ".join(path).replace("_", " ")

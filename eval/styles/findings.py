@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...data.text.language_names import in_words
 from ...data.text.style_features import FEATURES
 from ...stats.intervals import Estimate
 from ...stats.significance import holm, p_value
@@ -65,12 +66,12 @@ class _BeyondChance:
             languages = self._by_language.get(path, {})
             sign = _sign(self.overall[path]) if path in self.overall else 0
             if sign:
-                alike = listed([code for code, estimate in languages.items() if _sign(estimate) == sign])
+                alike = listed([in_words(code) for code, estimate in languages.items() if _sign(estimate) == sign])
                 claim = _claim(path, self.overall[path], self._analysis)
                 lines.append(f"{claim} This shows in {alike}." if alike else claim)
             for code, estimate in languages.items():
                 if _sign(estimate) != sign:
-                    lines.append(f"In {code}: {_claim(path, estimate, self._languages[code])}")
+                    lines.append(f"In {in_words(code)}: {_claim(path, estimate, self._languages[code])}")
         return lines
 
     def overshoots(self, policy: str) -> list[str]:

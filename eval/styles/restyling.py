@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from markdown_it.token import Token
 
 from ...data.text.segmentation import sentences
-from ...data.text.style_features import MARKDOWN, markdown_parser, style_features
+from ...data.text.style_features import markdown_parser, markdown_tokens, style_features
 from ...data.turns import Response, Turn, as_messages, simplest
 
 MARKUP = ("headings", "bold", "lists", "tables")
@@ -78,7 +78,7 @@ def _plain(inline: Token) -> str:
 def _paragraphs(text: str) -> list[tuple[slice, list[str]]]:
     """The lines and the sentences of each paragraph that is in no list or quotation."""
     lines = text.split("\n")
-    spans = [slice(*t.map) for t in MARKDOWN.parse(text) if t.type == "paragraph_open" and t.level == 0 and t.map]
+    spans = [slice(*t.map) for t in markdown_tokens(text) if t.type == "paragraph_open" and t.level == 0 and t.map]
     return [(span, paragraph) for span in spans if (paragraph := sentences("\n".join(lines[span]).strip()))]
 
 

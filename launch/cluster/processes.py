@@ -1,5 +1,6 @@
 """Starting a job's ranks on this machine, as one node of the job, through torchrun."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.config import JobConfig
+from ...core.context import current_context
 from ...core.errors import RunError, UserError
 from ...core.files import read_json, write_json
 from ...core.job import job_of
@@ -21,6 +23,9 @@ from ..jobs import as_recipe, is_training, trainer_options
 from .failure import Failure
 from .membership import SECONDS_TO_STOP
 
+log = logging.getLogger(__name__)
+
+SECONDS_TO_MEET = 3600
 LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -38,7 +43,7 @@ def run_in_processes(config: JobConfig, identity: dict[str, Any], run: RunFolder
     environment = _environment(config)
     with tempfile.TemporaryDirectory() as name:
         mailbox, job = Path(name), {"keys": keys, "identity": identity, "folder": str(run.path), "owner": os.getpid()}
-        write_json(mailbox / "job.json", job)
+        write_json(mailbox / "job.json", job | {"held_inputs": current_context().held_inputs})
         command = [*_torchrun(config), "-m", f"{__package__}.worker", name]
         launcher = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
         try:
@@ -78,6 +83,9 @@ def _torchrun(config: JobConfig) -> list[str]:
     command = [sys.executable, "-P", "-m", f"{__package__}.agent"]
     command += [f"--nnodes={launch.nodes}", f"--nproc-per-node={launch.processes}"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
+    if launch.nodes > 1:  # By default a node waits 60 seconds for the first one, and all wait 10 minutes for the last.
+        command.append(f"--rdzv-conf=read_timeout={SECONDS_TO_MEET},join_timeout={SECONDS_TO_MEET}")
+        log.info("Waiting for all %d nodes at %s, for up to an hour.", launch.nodes, endpoint)
     return command + (["--local-addr=127.0.0.1"] if str(endpoint).partition(":")[0] in LOOPBACK else [])
 
 

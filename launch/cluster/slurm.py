@@ -58,13 +58,14 @@ def script(config: JobConfig, run: RunFolder) -> str:
             f"the job would be told to save as it starts. Lower launch.grace_seconds, which is {launch.grace_seconds}",
             key="launch.sbatch.time",
         )
-    on_gpus = not trainer_options(config).get("use_cpu") and not launch.sbatch.keys() & {"gres", "gpus"}
+    on_gpus = not trainer_options(config).get("use_cpu")
+    asks_for_gpus = on_gpus and not launch.sbatch.keys() & {"gres", "gpus", "gpus-per-task"}
     gpus_for_vllm = max(0, gpus_per_node(config) - launch.processes * launch.devices)
     options: dict[str, Any] = {
         "job-name": f"{job}-{folder.name.removeprefix(f'{job}-')}",
         "nodes": launch.nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": on_gpus and launch.processes * launch.devices + gpus_for_vllm,
+        "gpus-per-node": asks_for_gpus and launch.processes * launch.devices + gpus_for_vllm,
         "cpus-per-task": (launch.processes + gpus_for_vllm) * (8 if on_gpus else 1),
         "output": str(folder / SLURM_FOLDER).replace("%", "%%") + "/%j.log",
         "open-mode": "append",

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from ...core.context import changed_context
 from ...core.files import read_json, write_json
 from ...core.run_folder import RunFolder
 from ...core.signals import interruptible
@@ -35,7 +36,8 @@ def main(mailbox: Path) -> int:
             (mailbox / "started").touch()
             configure_logging()
             membership.join(config := validate(job["keys"]), report)
-            run_in(config, job["identity"], RunFolder(Path(job["folder"])))
+            with changed_context(held_inputs=job["held_inputs"]):
+                run_in(config, job["identity"], RunFolder(Path(job["folder"])))
     except KINDS as error:
         return report(error)
     return 0

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 from ...core.config import Config, Fingerprint
 from ...core.context import current_context
 from ...core.errors import UserError
-from ...core.files import digest, file_fingerprint, read_json, write_json
+from ...core.files import digest, file_fingerprint, read_json, read_text, write_json
 from ...data.records import Group
 from ...data.turns import Message, Response, Turn, as_messages, without_reasoning
 from ..loading.classes import read_config
@@ -331,7 +331,7 @@ class ChatTemplate:
             template = "plain"
         if template is not None:
             file = PLAIN_TEMPLATE if template == "plain" else Path(template).expanduser()
-            text = template if _is_jinja(template) else file.read_text(encoding="utf-8-sig")
+            text = template if _is_jinja(template) else read_text(file)
             if text != self.tokenizer.chat_template:
                 self.tokenizer.chat_template, self.tokenizer.response_template = text, None  # They go together.
 

@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 from transformers.utils.quantization_config import Mxfp4Config
 
+from ...core.caching.held_inputs import hold_folder
 from ...core.errors import UserError
 from ..passes import share_prompts, unwrapped
 from ..private import of_transformers
@@ -54,6 +56,8 @@ class Request:
 def read_model(request: Request) -> tuple[Any, list[str]]:
     """Load a model with any adapter. Also returns the modules that had no saved weights."""
     name, base, form = request.name, adapter_base(request.name), request.form.for_model(request.name)
+    for folder in filter(None, (name, base)):
+        hold_folder(Path(locate(folder)), "*")
     config, head = classes.read_config(name), None
     scale_rope(name, config, form.rope_scaling)
     if form.bits and request.dtype == torch.bfloat16:

@@ -14,6 +14,7 @@ from ...core.store import in_chunks
 from ...data.records import Group
 from ...data.sources import DataConfig
 from ...llm.spending import Forecast
+from ...stats.rounding import is_constant
 from ..interface import GROUPS_PER_CHUNK, Reward, RewardKind, Score, moved_key, reward_at
 
 Part = TypeVar("Part", bound=RewardKind)
@@ -119,7 +120,7 @@ class MixReward:
             with reward_at(f"reward.parts.{name}"):
                 self.parts[name] = part.load()
                 values = _values(self.parts[name], typical)
-            if config.data and len(set(values)) < 2:
+            if config.data and is_constant(values):
                 raise UserError(f"`{name}` does not give these responses two different scores", key="reward.data")
             self._scales[name] = Scale(fmean(values), pstdev(values)) if values else Scale(0, 1)
 
@@ -168,4 +169,6 @@ def _group_scales(responses: Sequence[dict[str, Score]]) -> dict[str, Scale]:
         if len(values) == len(scores):
             for name, value in values.items():
                 by_part.setdefault(name, []).append(value)
-    return {name: Scale(fmean(values), pstdev(values) or 1) for name, values in by_part.items()}
+    return {
+        name: Scale(fmean(values), 1 if is_constant(values) else pstdev(values)) for name, values in by_part.items()
+    }

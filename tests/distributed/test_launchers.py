@@ -78,6 +78,23 @@ def test_nodes_that_disagree_both_say_so(keys, other, message):
 
 
 @pytest.mark.slow
+def test_a_node_waits_more_than_a_minute_for_the_first(keys):
+    """torchrun's `is_host` keeps the early node from opening the meeting itself, as it could on one machine."""
+    keys += ["launch.nodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}", "out=run"]
+    guest = (
+        "import sys; from prefloop.launch.cluster import processes; from prefloop.launch.command import main\n"
+        "torchrun = processes._torchrun\n"
+        "processes._torchrun = lambda c: [a + ',is_host=0' * a.startswith('--rdzv-conf') for a in torchrun(c)]\n"
+        "sys.exit(main(sys.argv[2:]))"
+    )
+    with killing.started("dpo", *keys, launcher=[BIN / "python", "-c", guest]) as early:
+        killing.wait_until(lambda: len(killing.family(early)) > 1, early, pause=0.5)
+        time.sleep(140)  # By default it tries twice, for 60 seconds each.
+        with killing.started("dpo", *keys) as first:
+            assert (first.wait(), early.wait()) == (0, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("terminate", 130), ("kill", -9)])
 def test_a_node_that_waits_for_the_others_can_be_stopped(keys, how, status):
     with killing.started("dpo", *keys, "launch.nodes=2", f"launch.rendezvous=127.0.0.1:{free_port()}") as node:

@@ -36,6 +36,14 @@ def test_the_printed_script_has_the_options_and_keeps_text_as_text(keys, capsys,
     assert not Path("hacked").exists() and RunFolder(Path(AWKWARD)).record() is None
 
 
+@pytest.mark.parametrize("option", ["gres=gpu:8", "gpus=8"])
+def test_gpus_asked_for_in_another_way_still_get_their_cpus(keys, capsys, option):
+    options = ["launch=slurm", "launch.submit=false", "launch.processes=8", f"launch.sbatch.{option}"]
+    assert main(["dpo", *keys, *options]) == 0
+    script = capsys.readouterr().out
+    assert "#SBATCH --cpus-per-task=64\n" in script and "gpus-per-node" not in script
+
+
 @pytest.mark.parametrize(
     ("task", "restarts", "state", "requeued"),
     [

@@ -9,7 +9,7 @@ import tiny
 from prefloop.core.job import MODULES, load_job
 from prefloop.core.run_folder import RunFolder
 from prefloop.eval.findings import caveats, findings
-from prefloop.eval.pages.page import Section, page
+from prefloop.eval.pages.page import Section, page_parts
 
 
 def estimate(value):
@@ -59,8 +59,8 @@ def test_a_run_without_a_reference_shows_the_parts_of_its_reward_and_no_kl(monit
     summary = {"steps": 2, "first_quarter": quarter, "last_quarter": quarter}
     samples = [{"step": step, "row": 0, "id": 0, "prompt_end": "Why?", "response": "So."} for step in (0, 2)]
     if monitored:
-        lengths = {key: {"length": estimate(4.0)} for key in ("start", "mean", "change")}
-        summary["monitor"] = {"prompts": 1, "step": 2, "length_growth": estimate(0.1)} | lengths
+        lengths = {key: {"length": estimate(4.0), "reward": estimate(0.5)} for key in ("start", "mean", "change")}
+        summary["monitor"] = {"prompts": 1, "step": 2, "warnings": [], "length_growth": estimate(0.1)} | lengths
         tiny.write_rows(Path("monitor_samples.jsonl"), samples)
     Path("summary.json").write_text(json.dumps(summary))
     Path("config.yaml").write_text("job: rloo")
@@ -68,10 +68,10 @@ def test_a_run_without_a_reference_shows_the_parts_of_its_reward_and_no_kl(monit
     metrics = {"loss": 1.0, "tokens": 9, "reward/form": 0.25, "reward/sum": 0.75, "reward": 0.5}
     tiny.write_rows(Path("metrics.jsonl"), [{"step": step} | metrics for step in (1, 2)])
 
-    section = Section.of("rloo", "rloo", Path())
+    section = Section.of("rloo", "rloo", Path(), summary)
     curves = [axes.get_title("left") for axes in section.figures["training curves"].axes]
     assert curves == ["loss", "reward", "reward/form", "reward/sum", "tokens"]
     assert {table.title: table.rows for table in section.tables}["last quarter › parts"] == parts
     held_out = [measure for _, measure, _ in measures("rloo", summary) if measure.startswith("held out")]
-    assert held_out == (["held out: growth in length"] if monitored else [])
-    assert page(RunFolder(Path()), "rloo").count(">So.<") == 2
+    assert held_out == (["held out: change in reward", "held out: growth in length"] if monitored else [])
+    assert "".join(page_parts(RunFolder(Path()), "rloo", summary)).count(">So.<") == 2

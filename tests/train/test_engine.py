@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -53,7 +54,9 @@ def test_short_epochs_still_give_a_progress_line(run, policy, preferences, monke
     monkeypatch.setattr(HfTrainer, "training_step", lambda *args: now.insert(0, now[0] + 20) or take_step(*args))
     with caplog.at_level(logging.INFO, "prefloop"):
         run("sft", "trainer.num_train_epochs=6", model=policy, data=preferences)
-    assert [line.split()[1] for line in caplog.messages if line.startswith("training:")] == ["3/6", "5/6"]
+    first, second = (line for line in caplog.messages if line.startswith("training:"))
+    pace = r"training: 3/6, 13 s each, about 40 s left, loss \d\.\d+, [\d,]+ tokens a second, \d\.\d GiB of memory"
+    assert re.fullmatch(pace, first) and second.startswith("training: 5/6")
 
 
 def test_which_checkpoints_compete_for_the_best_is_part_of_the_identity(run, scorer, preferences):

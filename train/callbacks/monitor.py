@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl
 
 from ...core import ranks
-from ...core.errors import RunError
+from ...core.errors import DamagedFileError, RunError
 from ...core.files import read_jsonl
 from ...core.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE
 from ...data.records import Group
@@ -22,6 +22,7 @@ from ...data.turns import as_text
 from ...models.sampling.generation import derived_seed
 from ...models.sampling.rollouts import Rollout, RolloutMaker, logprobs_at
 from ...rewards.interface import Score, reward_at
+from ...stats.wording import figure
 from ..engine.inference import reference_named, share_out
 from ..engine.trainer import Engine
 from ..summary import TrainingSummary, with_interval
@@ -52,6 +53,9 @@ class Monitor(TrainerCallback):
         for row in read_jsonl(folder / MONITOR_SAMPLES_FILE):
             samples[row["step"]].append(row)
         self._measurements = [row for row in read_jsonl(folder / MONITOR_FILE) if row["step"] <= state.global_step]
+        steps = [row["step"] for row in self._measurements]
+        if 0 not in steps or not all(map(samples.get, steps)):
+            raise DamagedFileError(folder / (MONITOR_SAMPLES_FILE if 0 in steps else MONITOR_FILE))
         for row in self._measurements:
             self._remember(row["step"], samples[row["step"]])
         if self._config.best and state.best_global_step:  # The folder may have moved.
@@ -133,6 +137,8 @@ class Monitor(TrainerCallback):
         measured: dict[str, Any] = {"step": step, "failures": sum(bool(row["error"]) for row in samples)}
         measured |= self._history.figures(step) | {"warnings": self._history.warnings(step)}
         self._measurements.append(measured)
+        means = (f"{name.replace('_', ' ')} {figure(mean, '.3g')}" for name, mean in measured["mean"].items())
+        log.info("Monitor, step %d: %s.", step, ", ".join(means))
         for warning in measured["warnings"]:
             log.warning("Monitor, step %d: %s.", step, warning["message"])
         if ranks.is_first():

@@ -25,7 +25,8 @@ from ...models.loading.form import Form
 from ...models.loading.locations import ModelName, read_metadata
 from ...models.loading.quantization import check_installed
 from ...models.loading.weights import uses_bf16
-from .checkpoints import check_origin, complete_checkpoints, origin_fingerprint
+from ..checkpointing.checkpoints import check_origin, complete_checkpoints, origin_fingerprint
+from ..checkpointing.integrity import fall_back_to_whole, refuse_damaged
 from .parallel import DeepSpeedConfig
 
 FIELDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(TrainingArguments) if field.init}
@@ -168,7 +169,12 @@ class TrainConfig(QuantizationConfig, ChatConfig, JobConfig):
     @contextmanager
     def in_force(self, run: RunFolder) -> Generator[None]:
         """Set up DeepSpeed for a job in this folder, and note the format of the checkpoint that it resumes from."""
-        saved = complete_checkpoints(run.path / "checkpoints") if ranks.is_first() else []
+        saved = []
+        if ranks.is_first():
+            fall_back_to_whole(run)
+            saved = complete_checkpoints(run.path / "checkpoints")
+            if self.resume_from and not saved:
+                refuse_damaged(Path(self.resume_from).expanduser(), "resume_from")
         checkpoint = ranks.from_first(str(saved[-1]) if saved else self.resume_from)
         exists = checkpoint and Path(checkpoint).expanduser().is_dir()  # `training_arguments` refuses a wrong one.
         model_format = read_metadata(str(checkpoint)).format_version if exists else None

@@ -22,7 +22,7 @@ from ...core.errors import RunError, UserError, first_line
 from ...core.progress import progress
 from ...core.signals import on_sigterm
 from ...models.loading import sharding
-from . import checkpoints, resharding
+from ..checkpointing import checkpoints, resharding
 from .config import TrainConfig
 from .parallel import free_at_job_end
 from .saving import Saver, trained_parameters, writing

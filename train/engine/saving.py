@@ -24,7 +24,9 @@ from ...models.loading import sharding
 from ...models.loading.form import Form
 from ...models.loading.locations import ModelMetadata, base_fingerprint
 from ...models.passes import unwrapped
-from . import checkpoints, resharding
+from ..checkpointing import checkpoints, resharding
+
+GOES_ON = "Earlier checkpoints are whole, and the same command goes on from the newest."
 
 
 class SecondModel(Protocol):
@@ -192,18 +194,17 @@ def _saved_parameters(model: nn.Module) -> set[Any]:
 
 
 @contextmanager
-def writing(folder: Path) -> Generator[None]:
+def writing(folder: Path, advice: str = GOES_ON) -> Generator[None]:
     """Turn a failed write into a message, and remove its remains. torch and safetensors have errors of their own."""
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
         if isinstance(error, RuntimeError) and "inline_container" not in str(error):  # The source of torch's writer.
             raise
-        free = shutil.disk_usage(folder.parents[1]).free / 2**30
+        free = shutil.disk_usage(next(filter(Path.exists, folder.absolute().parents))).free / 2**30
         for partial in (folder.with_name(f".{folder.name}.partial"), folder):
             if not checkpoints.is_complete(partial):
                 shutil.rmtree(partial, ignore_errors=True)
         raise RunError(
-            f"{folder} could not be written, with {free:.1f} GiB free on its disk: {first_line(error)}. "
-            "Earlier checkpoints are whole, and the same command goes on from the newest."
+            f"{folder} could not be written, with {free:.1f} GiB free on its disk: {first_line(error)}. {advice}"
         ) from error

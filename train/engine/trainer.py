@@ -8,6 +8,7 @@
 """
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
@@ -32,7 +33,7 @@ from ...models.loading.locations import ModelMetadata
 from ...models.loading.reference import Reference
 from ...models.passes import TokenGroup, response_logprobs, shares_prompts
 from ...models.sampling.rollouts import OwnSampler, RolloutSource
-from .checkpoints import step_of
+from ..checkpointing.checkpoints import step_of
 from .config import TrainConfig
 from .hf_trainer import HfTrainer
 from .saving import Saver, SecondModel
@@ -135,6 +136,7 @@ class Engine:
         self.trainer = HfTrainer(model, args, config, self.schedule, self.saver, hooks=self)
         self._recorded: dict[str, list[float]] = defaultdict(list)
         self._step_losses: list[float] = []
+        self._tokens_a_second = 0.0
 
     @property
     def state(self) -> TrainerState:
@@ -189,8 +191,9 @@ class Engine:
 
     def take_step(self) -> float:
         """Run the objective on the present step's rows, and return the mean loss of its updates."""
-        self._step_losses = []
+        self._step_losses, started, tokens_before = [], time.perf_counter(), self.state.num_input_tokens_seen
         self.objective.step(self, self.schedule.step(self.state.global_step))
+        self._tokens_a_second = (self.state.num_input_tokens_seen - tokens_before) / (time.perf_counter() - started)
         return fmean(self._step_losses or [0])
 
     def accumulate(self, examples: Sequence[E], terms_of: Callable[[list[E]], Terms], packed: bool = True) -> None:
@@ -239,7 +242,8 @@ class Engine:
             self._recorded[name] = [value] if is_total else [*self._recorded[name], value]
 
     def progress_note(self) -> str:
-        return self.objective.progress_note({name: values[-1] for name, values in self._recorded.items()})
+        note = self.objective.progress_note({name: values[-1] for name, values in self._recorded.items()})
+        return ", ".join(filter(None, [note, f"{self._tokens_a_second:,.0f} tokens a second"]))
 
     def step_logs(self, optimiser_logs: Metrics) -> Metrics:
         """A log line: what was recorded since the last, with the gradient's norm and the rate after any update."""

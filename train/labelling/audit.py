@@ -1,6 +1,5 @@
 """The `audit` job: score each row with a reward model that did not train on it, and list the likeliest wrong labels."""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ from scipy.special import expit
 
 from ...core import ranks
 from ...core.config import nested_identity
-from ...core.errors import InvalidKeyError, UserError
+from ...core.errors import DamagedFileError, InvalidKeyError, UserError
 from ...core.files import read_jsonl, write_jsonl
 from ...core.job import Job, Summary
 from ...core.run_folder import FOLDS_FOLDER, LEFT_OUT_FILE, RunFolder
@@ -27,6 +26,7 @@ from ...data.cleaning.selection import Selection, independent_lots, select
 from ...data.cleaning.suspects import SUSPECTS_FILE
 from ...data.labels import as_pairs, comparisons
 from ...data.records import Group, without_ties
+from ...data.text.language_names import in_words
 from ...rewards.interface import Evaluations
 from ...stats.regression import deviations, winning_log_odds
 from ...stats.wording import counted
@@ -115,8 +115,8 @@ def earlier_jobs(config: AuditConfig, run: RunFolder) -> Iterator[rm.RmConfig]:
         has_ratings = any(rows[index].targets for indices in by_file.values() for index in indices)
         paths = {"data": {"sources": list(by_file)}, "eval_data": judged, "out": folder / str(number)}
         yield rm.RmConfig.model_validate(keys | paths | {"rating_scale": (0, 1) if has_ratings else None})
-        for weights in ("model", "checkpoints") if ranks.is_first() else ():
-            shutil.rmtree(folder / str(number) / weights, ignore_errors=True)
+        if ranks.is_first():
+            RunFolder(folder / str(number)).remove_weights()
 
 
 def _refuse_trained_model(config: AuditConfig) -> None:
@@ -178,11 +178,13 @@ def audit(config: AuditConfig, run: RunFolder, evaluations: Evaluations) -> Summ
 
 def _judged(rows: Sequence[Group], fold: _Fold, run: RunFolder, number: int) -> _Judged:
     """Read a fold's scores. Each model has its own scale, so its margins are made log-odds by a logistic fit."""
-    lines = read_jsonl(run.path / FOLDS_FOLDER / str(number) / rm.VALIDATION_SCORES_FILE)
+    row = [index for index in fold.judged for comparison in comparisons(rows[index]) if comparison.strength]
+    lines = read_jsonl(file := run.path / FOLDS_FOLDER / str(number) / rm.VALIDATION_SCORES_FILE)
+    if len(lines) != len(row):
+        raise DamagedFileError(file, "Remove its folder, and that fold is trained again")
     margins = np.array([line["scores"][0] - line["scores"][1] for line in lines])
     standardised = margins[:, None] / deviations(margins[:, None])
     slope = max(LEAST_SLOPE, winning_log_odds(standardised, np.ones(len(margins)))[0][0])
-    row = [index for index in fold.judged for comparison in comparisons(rows[index]) if comparison.strength]
     return _Judged(np.array(row), margins, slope * standardised[:, 0], np.array([line["truncated"] for line in lines]))
 
 
@@ -196,7 +198,7 @@ def _case(pairs: Sequence[Group], judged: _Judged, row: int, doubt: float) -> Ca
     places = np.flatnonzero(judged.row == row)
     pair = pairs[int(places[judged.margin[places].argmin()])]
     texts = {"Labelled as better": pair.responses[0], "The model's choice": pair.responses[1]}
-    return case_of(pair, f"The likeliest wrong labels in {pair.language}", f"doubt {doubt:.2f}", texts)
+    return case_of(pair, f"The likeliest wrong labels in {in_words(pair.language)}", f"doubt {doubt:.2f}", texts)
 
 
 def _advice(explanations: list[str], is_poor: bool, disputed: int, audited: int) -> Iterator[str]:

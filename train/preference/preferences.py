@@ -19,7 +19,7 @@ from ...data.ratings import RATING_COLUMNS, Scale, scales_of, with_targets
 from ...data.records import Group
 from ...stats.significance import sign_beyond_chance
 from ...stats.wording import figure, listed, percent
-from ..engine.checkpoints import has_checkpoint
+from ..checkpointing.checkpoints import has_checkpoint
 from ..engine.config import TrainConfig
 from ..engine.inference import Values, values_of_rows
 from ..engine.tokenised import Tokenised
@@ -43,9 +43,9 @@ class PreferenceConfig(SelectionConfig, TrainConfig):
         path, resumes, as_begun = run.path / LEFT_OUT_FILE, has_checkpoint(run), {}
         if resumes and not run.began_with(GATHERING):
             as_begun["gather_votes"] = False
-        if resumes and not path.exists():
-            log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
-            return select(self.model_copy(update=as_begun | {"remove": []}))
+            if not path.exists():
+                log.warning("This run began on all its rows, duplicates and leaks included, and goes on with them.")
+                return select(self.model_copy(update=as_begun | {"remove": []}))
         selection = select(self.model_copy(update=as_begun))
         if ranks.is_first():
             write_jsonl(path, selection.left_out)
@@ -108,6 +108,7 @@ def report_validation(engine: Engine, measures: dict[str, Any]) -> dict[str, Any
     if ranks.is_first():
         engine.run.append(VALIDATIONS_FILE, [{"step": engine.state.global_step} | measures])
     main = measures if "accuracy" in measures else measures["ratings"]
+    log.info("Validation, step %d: accuracy %s.", engine.state.global_step, percent(main["accuracy"]))
     metrics = with_interval("accuracy", main["accuracy"]) | {"longer": main["longer"]["accuracy"]["value"]}
     for name in ("languages", "domains", "strengths"):
         metrics |= {f"{name}/{label}": estimate["value"] for label, estimate in main.get(name, {}).items()}

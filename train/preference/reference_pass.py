@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -25,8 +26,9 @@ from ...models.loading import sharding
 from ...models.loading.form import Form
 from ...models.loading.reference import base_dtype, load_like
 from ...models.passes import Branch, response_logprobs, unwrapped
-from ..engine.checkpoints import has_checkpoint
+from ..checkpointing.checkpoints import has_checkpoint
 from ..engine.inference import values_by
+from ..engine.saving import writing
 from ..engine.trainer import Engine
 from .pair_data import PairData
 from .preferences import value_table
@@ -48,10 +50,10 @@ def keeps_lists_whole(run: RunFolder, resume_from: str | None) -> bool:
 
 
 def _stored_key(run: RunFolder) -> dict[str, str] | None:
-    """The key of the run's file as the first rank sees it, or None without a file."""
+    """The key of the run's file as the first rank sees it, or None without a whole file."""
     key = None
     if ranks.is_first() and (run.path / FILE).is_file():
-        with safe_open(run.path / FILE, "pt") as file:
+        with suppress(SafetensorError), safe_open(run.path / FILE, "pt") as file:
             key = file.metadata()
     return ranks.from_first(key)
 
@@ -73,7 +75,10 @@ class ReferencePass:
         # With `resume_from`, any other file is of a failed run which had this folder, or cannot prove that it is not.
         if engine.state.global_step and not engine.config.resume_from:
             if stored is None:
-                raise RunError(f"{path} is missing, and a checkpoint cannot stand in for the reference.")
+                raise RunError(
+                    f"{path} is missing or damaged. Restore it, or have it computed again with resume_from="
+                    f"{engine.saver.checkpoint(engine.state.global_step)} and a new `out`."
+                )
             if stored == {name: key[name] for name in VERSION_1_KEY}:
                 return load_file(path)
             if "format" in stored or stored["bf16"] != key["bf16"]:
@@ -81,7 +86,7 @@ class ReferencePass:
             log.warning("An earlier release began this run on other tokens, so its reference pass is made again.")
         logprobs = self._compute()
         if ranks.is_first():
-            with replacing(path) as file:
+            with writing(path), replacing(path) as file:
                 save_file(logprobs, file, key)
         return logprobs
 

@@ -1,5 +1,6 @@
 """What a model's margins on held-out pairs say: accuracy in each slice, beside the rule "pick the longer"."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from scipy.special import expit, log_expit
 
 from ...data.labels import domain_of
 from ...data.records import Group, clusters, one_spelling
+from ...data.text.language_names import in_words
 from ...data.text.style_features import FEATURES, style_counts
 from ...data.turns import as_text
 from ...stats.bootstrap import accuracy_by_length
@@ -16,6 +18,9 @@ from ...stats.diagnosis import Diagnosis
 from ...stats.intervals import Estimate, mean, rate
 from ...stats.regression import normalised_difference, style_coefficients
 
+log = logging.getLogger(__name__)
+
+MOST_SLICES = 500
 CONFIDENCE_BINS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
@@ -36,6 +41,10 @@ class Validation:
             chosen, rejected = map(as_text, pair.responses)
             chosen_is_longer.append(len(chosen) > len(rejected))
         self._slices = {"languages": languages, "domains": one_spelling(domains), "strengths": strengths}
+        for name, labels in self._slices.items():
+            if len(set(labels)) > MOST_SLICES:
+                log.warning("The held-out rows have %d %s, too many to show apart.", len(set(labels)), name)
+                self._slices[name] = ["all"] * len(labels)
         self._longer = np.array(chosen_is_longer)
 
     def accuracy(self, margins: NDArray) -> dict[str, Any]:
@@ -57,7 +66,9 @@ class Validation:
         return any(self._diagnosis(margins).on_learning(self._longer))
 
     def _diagnosis(self, margins: NDArray) -> Diagnosis:
-        return Diagnosis(margins > 0, self._truncated, self._slices["languages"], self._cluster.tolist())
+        return Diagnosis(
+            margins > 0, self._truncated, list(map(in_words, self._slices["languages"])), self._cluster.tolist()
+        )
 
     def share(self, hits: NDArray) -> Estimate:
         return rate(hits, self._cluster.tolist())

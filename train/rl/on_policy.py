@@ -29,8 +29,8 @@ from ...models.sampling.rollouts import NOT_GIVEN, Forward, Rollout, logprobs_at
 from ...rewards.interface import Evaluations, Scorer
 from ..callbacks.monitor_prompts import MonitorPrompts
 from ..callbacks.policy import fit_policy
+from ..checkpointing.checkpoints import STATE_FILE
 from ..dry_run.plan import Workload, plan
-from ..engine.checkpoints import STATE_FILE
 from ..engine.tokenised import Tokenised, tokenise
 from ..engine.trainer import Engine, Metrics, Objective
 from ..engine.trial import with_longest_responses

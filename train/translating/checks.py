@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ...data.text.language import detectable, plausible_languages
 from ...data.text.language_names import language_key
 from ...data.text.segmentation import words
-from ...data.text.style_features import MARKDOWN, style_features
+from ...data.text.style_features import markdown_tokens, style_features
 
 Kind = Literal["code", "numbers", "markdown", "length", "language"]
 
@@ -64,7 +64,7 @@ def has_prose(text: str) -> bool:
 
 def _code(text: str) -> Counter[str]:
     """Inline code, addresses, HTML tags, and the placeholders of code blocks."""
-    spans = (token for block in MARKDOWN.parse(text) for token in block.children or ())
+    spans = (token for block in markdown_tokens(text) for token in block.children or ())
     inline = [token.content for token in spans if token.type == "code_inline"]
     return Counter([*inline, *URL.findall(text), *TAG.findall(text), *PLACEHOLDER.findall(text)])
 

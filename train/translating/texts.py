@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...core.files import digest
 from ...data.text.language_names import display_name
 from ...data.text.segmentation import sentences
-from ...data.text.style_features import MARKDOWN
+from ...data.text.style_features import markdown_tokens
 from ...llm.judges import Judge, Question, Reply
 from ...llm.spending import rough_tokens
 from ...llm.verdicts import answer_all, whole_text
@@ -85,14 +85,14 @@ def _untagged(reply: str, source: str) -> str:
 
 
 def _code_blocks(text: str) -> list[str]:
-    return [token.content.rstrip() for token in MARKDOWN.parse(text) if token.type in ("fence", "code_block")]
+    return [token.content.rstrip() for token in markdown_tokens(text) if token.type in ("fence", "code_block")]
 
 
 def _without_code_blocks(text: str) -> tuple[str, dict[str, str]]:
     """The text with a placeholder for each code block, and the blocks by their placeholders."""
     lines, blocks = LINE_END.split(text), {}
     placeholders = (mark for number in count(1) if (mark := f"⟦{number}⟧") not in text)
-    for token in MARKDOWN.parse(text):
+    for token in markdown_tokens(text):
         if token.type in ("fence", "code_block") and token.map:
             start, end = token.map
             block, placeholder = "".join(lines[start:end]), next(placeholders)

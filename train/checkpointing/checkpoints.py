@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from ...core.errors import UserError
-from ...core.files import digest, read_json, read_jsonl, replacing, write_json, write_jsonl
+from ...core.files import digest, flush, read_json, read_jsonl, replacing, write_json, write_jsonl
 from ...core.run_folder import STEP_LOGS, RunFolder
 
-MARKER = "complete"
+MARKER, MARKER_VERSION = "complete", 2
 STATE_FILE = "trainer_state.json"
 # The checkpoint's tensors, or the figures that later ones are compared with, depend on these keys.
 INHERITED = (
@@ -19,13 +19,23 @@ INHERITED = (
 
 
 def mark_complete(checkpoint: Path, layout: str) -> None:
-    """Call this when every rank has written its files. `layout` says how the optimiser's state is laid out."""
-    write_json(checkpoint / MARKER, {"sharding": layout})
+    """Call this when every rank has written its files. `layout` says how the optimiser's state is laid out.
+
+    The marker lists the size of each file, and those of the run's logs so far, for `integrity.py`.
+    """
+    files = {str(file.relative_to(checkpoint)): file.stat().st_size for file in checkpoint.rglob("*") if file.is_file()}
+    logs = [log for log in map(checkpoint.parents[1].joinpath, STEP_LOGS) if log.is_file()]
+    for log in logs:
+        flush(log)
+    marker = {"format_version": MARKER_VERSION, "sharding": layout}
+    marker["files"] = files | {STATE_FILE: None}  # It is written again if this step turns out to be the best.
+    write_json(checkpoint / MARKER, marker | {"logs": {log.name: log.stat().st_size for log in logs}})
 
 
 def loads_as_it_is(checkpoint: Path, layout: str) -> bool:
     """Whether this run saved it, in this layout. If not, the optimiser's state must be dealt out anew."""
-    return read_json(checkpoint / MARKER) == {"sharding": layout}
+    marker = read_json(checkpoint / MARKER)
+    return marker.get("sharding") == layout and not marker.get("adopted")
 
 
 def is_complete(checkpoint: Path) -> bool:
@@ -92,4 +102,4 @@ def adopt(name: str, run: RunFolder) -> None:
         shutil.copytree(origin, copy, copy_function=os.link if on_one_disk else shutil.copy)
         no_best = dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))
         write_json(copy / STATE_FILE, read_json(copy / STATE_FILE) | no_best | {"log_history": []})
-        write_json(copy / MARKER, read_json(copy / MARKER) | {"adopted": True})
+        write_json(copy / MARKER, read_json(copy / MARKER) | {"adopted": True, "logs": {}})

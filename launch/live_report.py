@@ -1,0 +1,56 @@
+"""Keeping a run's report.html current while it runs, and after it has stopped."""
+
+import logging
+import time
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+
+from ..core.context import Activity
+from ..core.errors import JobError, first_line
+from ..core.files import read_json, write_json
+from ..core.progress import repeating
+from ..core.run_folder import ACTIVITY_FILE, RunFolder
+from ..eval.pages.page import write_page
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_PAGES = 30
+LARGEST_SHARE_OF_TIME = 0.02  # Drawing holds Python's lock, and so slows the job.
+
+
+@contextmanager
+def kept_current(run: RunFolder, job: str, activity: Activity) -> Generator[None]:
+    """Write the page at intervals during the block. Only the first rank enters it."""
+
+    def refresh() -> float:
+        started = time.thread_time()
+        _write(run, job, {"doing": [line() for line in list(activity.under_way)], "at": _now()})
+        return max(SECONDS_BETWEEN_PAGES, (time.thread_time() - started) / LARGEST_SHARE_OF_TIME)
+
+    (run.path / ACTIVITY_FILE).unlink(missing_ok=True)
+    with repeating(refresh, SECONDS_BETWEEN_PAGES):
+        yield
+
+
+def write_after_stop(run: RunFolder, job: str, error: BaseException) -> None:
+    """Call this when the run's record says that it has stopped. Any other error's text might hold a secret."""
+    state = {"at": _now()}
+    with suppress(OSError, ValueError):
+        state = read_json(run.path / ACTIVITY_FILE)
+    if not isinstance(error, KeyboardInterrupt):
+        state["error"] = first_line(error) if isinstance(error, JobError) else f"{type(error).__name__}: see the log."
+    _write(run, job, state)
+
+
+def _write(run: RunFolder, job: str, state: dict) -> None:
+    """A page that cannot be written must neither stop the job nor hide its error."""
+    try:
+        write_json(run.path / ACTIVITY_FILE, state)
+        write_page(run, job)
+    except Exception as error:
+        log.warning("The report could not be brought up to date: %s", first_line(error))
+
+
+def _now() -> str:
+    return datetime.now().astimezone().strftime("%H:%M %Z on %d %B")

@@ -1,0 +1,189 @@
+"""What a report opens with, and the reports of runs that have not finished and of sweeps."""
+
+import json
+import logging
+import re
+import shutil
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import turbohtml
+from server import chat_server
+
+from prefloop.core import progress
+from prefloop.core.errors import UserError
+from prefloop.core.job import load_job
+from prefloop.eval.verdicts import faults, verdict
+from prefloop.launch import live_report
+from prefloop.launch.command import main
+from prefloop.stats.diagnosis import Diagnosis
+
+
+def text_of(file, selector="#answer"):
+    return " ".join(turbohtml.parse(Path(file).read_bytes()).select_one(selector).text.split())
+
+
+def estimate(value, half=0.05):
+    return {"value": value, "low": value - half, "high": value + half, "n": 100}
+
+
+def rewards(first, last, **more):
+    return {"steps": 8, "first_quarter": {"reward": estimate(first)}, "last_quarter": {"reward": estimate(last)}} | more
+
+
+def validated(accuracy, longer):
+    figures = {"accuracy": estimate(accuracy), "longer": {"accuracy": estimate(longer)}}
+    return {"steps": 8, "validation": figures | {"gain_over_longer": estimate(accuracy - longer)}}
+
+
+def monitored(*warnings):
+    figures = {key: {"reward": estimate(value)} for key, value in {"start": 0, "mean": 1, "change": 1}.items()}
+    return {"step": 8, "warnings": [{"kind": kind} for kind in warnings]} | figures
+
+
+@pytest.mark.parametrize(
+    ("job", "summary", "outcome", "advice"),
+    [
+        ("grpo", rewards(0.2, 0.6), "worked", "monitor.data"),
+        ("grpo", rewards(0.2, 0.25), "unclear", "Train longer"),
+        ("ppo", rewards(0.6, 0.2), "failed", "Lower"),
+        ("ppo", rewards(0.2, 0.2, monitor=monitored()), "worked", ""),
+        ("ppo", rewards(0.2, 0.6, monitor=monitored("rewards_diverge")), "failed", "kl_coef"),
+        ("rm", validated(0.8, 0.6), "worked", ""),
+        ("rm", validated(0.8, 0.79), "unclear", "larger model"),
+        ("rm", validated(0.7, 0.9), "failed", "larger model"),
+        ("dpo", validated(0.7, 0.9), "worked", ""),
+        ("dpo", {"steps": 8}, "unclear", "validation_share"),
+    ],
+)
+def test_a_run_has_worked_only_beyond_chance(job, summary, outcome, advice):
+    found = verdict(load_job(job), summary)
+    assert found.outcome == outcome and advice in found.advice and bool(advice) == bool(found.advice)
+
+
+def test_each_diagnosis_of_a_poor_reward_counts_as_a_fault():
+    longer, said = np.arange(400) % 2 == 0, set()
+    for wins in (longer, np.zeros(400), np.arange(400) % 4 < 2):
+        diagnosis = Diagnosis(wins, ~longer, ["German", "Thai"] * 200, range(400))
+        said |= {*diagnosis.on_learning(longer), *diagnosis.on_truncation()}
+    assert len(said) == 5 and set(faults({"findings": list(said)})) == said
+
+
+def test_a_page_names_languages_and_folds_what_says_nothing(run, function_reward):
+    rows = [
+        {"id": n, "prompt": f"{step} {n}", "chosen": "aa" if n % step else "a", "rejected": "b", "language": code}
+        for code, step in {"eng_Latn": 20, "tha_Thai": 2}.items()
+        for n in range(60)
+    ]
+    folder = run("bench", *function_reward("len(r)"), data=tiny.write_rows(Path("rows.jsonl"), rows)).folder
+    page = folder / "report.html"
+    said, _, wrong = text_of(page).partition("What is wrong")
+    assert "right on 72.5%" in said and "in Thai by 45.0" in wrong
+    assert "Thai" in text_of(page, ".heat") and "tha_Thai" not in text_of(page, "body")
+    assert "failures" in text_of(page, ".nothing") and "failures" not in text_of(page, "dl")
+
+
+@pytest.fixture
+def grpo(policy, preferences):
+    """Its reward is the number of the step. At step 7 it keeps the page as it is then, and stops the job."""
+    Path("reward.py").write_text(
+        "import pathlib, shutil, time\n"
+        "def reward(prompt, responses):\n"
+        "    (log,) = list(pathlib.Path('run').rglob('metrics.jsonl')) or [None]\n"
+        "    step = 1 + (log.read_text().count('\\n') if log else 0)\n"
+        "    if step == 7 and not pathlib.Path('seen.html').exists():\n"
+        "        page = pathlib.Path('run/report.html')\n"
+        "        while not page.exists() or 'training: 6/8' not in page.read_text(): time.sleep(0.05)\n"
+        "        shutil.copy(page, 'seen.html')\n"
+        "        raise KeyboardInterrupt\n"
+        "    return [step + n / 100 for n in range(len(responses))]\n"
+    )
+    keys = {"job": "grpo", "model": str(policy), "data": str(preferences), "batch_size": 1}
+    keys |= {"reward": {"kind": "function", "target": "reward.py:reward"}, "sampling": {"n": 2, "max_new_tokens": 2}}
+    return keys | {"trainer": {"max_steps": 8, "logging_steps": 1, "save_steps": 2}}
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_running_and_an_interrupted_job_have_a_current_page(run, grpo, monkeypatch, in_a_loop):
+    monkeypatch.setattr(live_report, "SECONDS_BETWEEN_PAGES", 0.1)
+    monkeypatch.setattr(live_report, "LARGEST_SHARE_OF_TIME", 1)
+    Path("job.yaml").write_text(json.dumps({"job": "loop", "stages": {"align": grpo}} if in_a_loop else grpo))
+    with pytest.raises(KeyboardInterrupt):
+        run("job.yaml", out="run")
+    assert re.match(r"Still running.*training: 6/8, .* left, reward 6", text_of("seen.html"))
+    assert 'http-equiv="refresh"' in Path("seen.html").read_text()
+    assert text_of("run/report.html").startswith("Interrupted")
+    assert in_a_loop or "the reward went from 1 to 6" in text_of("run/report.html")
+
+    name = "run/align" if in_a_loop else "run"
+    assert run("report", runs="run", out="page").summary["measures"]["grpo"]["reward, last quarter"][name]["value"] < 7
+    assert f"{name}: has not finished (interrupted)" in text_of("page/report.html")
+    run("job.yaml", out="run")
+    assert "from 1.5 to 7.5" in text_of("run/report.html") and "refresh" not in Path("run/report.html").read_text()
+    assert run("report", runs="run", out="page").summary["measures"]["grpo"]["reward, last quarter"][name]["value"] > 7
+
+
+def test_a_failed_run_has_its_error_on_its_page_and_can_be_replaced(run, preferences, function_reward):
+    with pytest.raises(UserError):
+        run("score", *function_reward("1 / 0"), data=preferences, out="run")
+    assert re.match("Stopped by an error.*ZeroDivisionError", text_of("run/report.html"))
+    run("score", *function_reward("1"), data=preferences, out="run")
+    assert text_of("run/report.html").startswith("The result")
+
+
+def test_the_log_shows_judge_calls_before_the_first_prompt_is_done(run, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+
+    def script(request):
+        deadline = time.monotonic() + 20
+        while "slow" in json.dumps(request) and "judge 1 call" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return "[[5]]"
+
+    data = tiny.write_rows(Path("rows.jsonl"), [{"prompt": "Why?", "chosen": "quick", "rejected": "slow"}])
+    with chat_server(script) as (url, _), caplog.at_level(logging.INFO, "prefloop"):
+        judge = [f"reward.judge.url={url}", "reward.judge.model=m"]
+        run("score", "reward=judge", "reward.criteria=Is it right?", *judge, data=data)
+    assert re.search(r"scoring: 0/1, reward.judge 1 call, .* of memory", caplog.text)
+
+
+def test_the_log_has_the_monitors_measurements(run, policy, preferences, caplog):
+    held_out = tiny.write_rows(Path("held_out.jsonl"), [{"prompt": f"Why {n}?"} for n in range(3)])
+    keys = [f"monitor.data={held_out}", "monitor.sampling.max_new_tokens=3", "trainer.max_steps=1"]
+    with caplog.at_level(logging.INFO, "prefloop"):
+        length = run("dpo", *keys, model=policy, data=preferences).summary["monitor"]["mean"]["length"]
+    assert re.search(rf"Monitor, step 1: reward .*, length {length['value']:.3g} \(", caplog.text)
+
+
+def test_a_sweep_ends_with_one_table_and_one_page(run, policy, preferences, capsys):
+    keys = ["dpo", f"model={policy}", f"data={preferences}", "trainer.max_steps=2", "batch_size=2", "out=sweep", "-m"]
+    assert main([*keys, "loss=dpo,simpo", "trainer.learning_rate=0.01,0.1"]) == 0
+    names = [f"trainer.learning_rate={rate} loss={loss}" for loss in ("dpo", "simpo") for rate in (0.01, 0.1)]
+    table = capsys.readouterr().out.rpartition("sweep/3/report.html")[2]
+    assert re.search(r"loss=dpo\s+loss=dpo\s+loss=simpo\s+loss=simpo", table) and "sweep/report/report.html" in table
+    assert text_of("sweep/report/report.html", ".grid tr").replace(" ", "") == "".join(names).replace(" ", "")
+    margins = run("report", runs="sweep").summary["measures"]["dpo"]["training margin, last steps"]
+    for place, name in enumerate(names):
+        assert margins[name] == json.loads(Path(f"sweep/{place}/summary.json").read_text())["last_steps"]["margin"]
+
+
+def test_a_report_on_three_long_runs_takes_less_memory_than_the_log_of_one(run, grpo):
+    Path("seen.html").touch()
+    Path("job.yaml").write_text(json.dumps(grpo))
+    first = run("job.yaml", out="sweep/0").folder
+    metrics, rollout = (tiny.read_rows(first / name)[0] for name in ("metrics.jsonl", "rollouts.jsonl"))
+    tiny.write_rows(first / "metrics.jsonl", [metrics | {"step": step} for step in range(3000)])
+    rollouts = [rollout | {"step": n // 8, "response": "word " * 2000} for n in range(3000)]
+    size = Path(tiny.write_rows(first / "rollouts.jsonl", rollouts)).stat().st_size
+    for number in (1, 2):
+        shutil.copytree(first, f"sweep/{number}", ignore=shutil.ignore_patterns("checkpoints", "model"))
+    tracemalloc.start()
+    try:
+        run("report", runs="sweep")
+        assert tracemalloc.get_traced_memory()[1] < size
+    finally:
+        tracemalloc.stop()
