@@ -1,4 +1,4 @@
-"""What the small alignment recipes reach: the figures and the curves of docs/alignment.md."""
+"""What the small alignment recipes reach: the figures and the curves of docs/results.md."""
 
 import argparse
 from math import exp

@@ -1,4 +1,4 @@
-"""Every case on the CPU, in fp32. docs/performance.md gives the method."""
+"""Every case on the CPU, in fp32. docs/results.md gives the method."""
 
 import argparse
 import tempfile

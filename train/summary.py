@@ -1,4 +1,4 @@
-"""What a training job writes to summary.json. docs/recipes.md says what each field means."""
+"""What a training job writes to summary.json."""
 
 from typing import Any, TypedDict, cast
 

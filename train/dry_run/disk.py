@@ -1,4 +1,4 @@
-"""What a training job writes to disk, calculated from a model's sizes. docs/scaling.md gives the rules."""
+"""What a training job writes to disk, calculated from a model's sizes."""
 
 import shutil
 from collections.abc import Mapping

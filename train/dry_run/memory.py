@@ -1,4 +1,4 @@
-"""What training takes of one device's memory, calculated from a model's sizes. docs/scaling.md gives the rules."""
+"""What training takes of one device's memory, calculated from a model's sizes."""
 
 from dataclasses import dataclass
 from typing import Any
