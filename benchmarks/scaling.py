@@ -1,4 +1,4 @@
-"""The figures of docs/scaling.md and docs/results.md: dry runs of large models, their check against a small one's memory, and two ranks."""
+"""Dry runs of large models, their check against a small one's memory, and the speed of two ranks."""
 
 import argparse
 import os

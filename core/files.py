@@ -25,7 +25,8 @@ def replacing(path: Path) -> Generator[Path]:
         yield partial
         flush(partial)
     except OSError as error:
-        error.filename = error.filename or str(path)  # A failed write does not say of which file.
+        if error.errno and not error.filename:  # A failed write does not say of which file.
+            error.filename = str(path)
         raise
     if path.is_dir():
         shutil.rmtree(path)

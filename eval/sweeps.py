@@ -52,10 +52,10 @@ def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in keys.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        elif key == "sources" and len(value) == 1:
-            yield from _flat(value[0], prefix)
-        elif key == "sources":
-            yield from _flat(dict(enumerate(value)), f"{prefix}sources.")
+        elif key == "sources" and isinstance(value, list) and len(value) == 1:
+            yield from _flat(value[0] if isinstance(value[0], dict) else {"path": value[0]}, prefix)
+        elif key == "sources" and isinstance(value, list):
+            yield from _flat({str(place): source for place, source in enumerate(value)}, f"{prefix}sources.")
         else:
             text = str(value).lower() if isinstance(value, bool) else "null" if value is None else str(value)
             yield f"{prefix}{key}".removesuffix(".kind"), text

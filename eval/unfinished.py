@@ -1,5 +1,6 @@
 """A summary of a run that has not finished, made from its logs. Its parts have the shape of a finished run's."""
 
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from ..core.run_folder import ACTIVITY_FILE, BENCHMARKS_FILE, MONITOR_FILE, VALI
 from ..stats.intervals import mean
 from .summaries import Unfinished
 
+SECONDS_OF_SILENCE = 900  # After which a run counts as killed. One that lives writes its activity far more often.
+
 
 def summary_so_far(folder: Path) -> Summary:
     """A run's summary, whether or not it has finished. That of an unfinished loop has the stages that have begun."""
@@ -19,6 +22,9 @@ def summary_so_far(folder: Path) -> Summary:
         return run.summary()
     activity = read_json(folder / ACTIVITY_FILE) if (folder / ACTIVITY_FILE).is_file() else {}
     state: Unfinished = {"status": record["status"], "doing": activity.get("doing", []), "at": activity.get("at")}
+    last_sign = max(file.stat().st_mtime for file in (folder / "run.json", folder / ACTIVITY_FILE) if file.is_file())
+    if state["status"] == "running" and time.time() - last_sign > SECONDS_OF_SILENCE:
+        state["status"] = "interrupted"
     if "error" in activity:
         state["error"] = activity["error"]
     summary: Summary = {"unfinished": state}

@@ -1,18 +1,19 @@
 """Whether a run did what it was for, in a sentence or two, and what to try if it did not."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ..core.job import Job, Summary
 from ..stats.intervals import Estimate, difference
 from ..stats.significance import sign_beyond_chance
 from ..stats.wording import counted, figure, percent
+from .comparing.comparison import lead
 from .comparing.records import BASELINE
 from .findings import findings
 from .summaries import CompareSummary, ReportSummary, is_bench, is_compare, is_pairs, is_report, is_unfinished
 
-Outcome = Literal["worked", "failed", "unclear", "done"]
+Outcome = Literal["worked", "partly", "failed", "unclear", "unmeasured", "done"]
 """`done` is for a job that measures or writes something, and has no aim to miss."""
 BY_SIGN: dict[int, Outcome] = {1: "worked", 0: "unclear", -1: "failed"}
 
@@ -22,7 +23,8 @@ FAULT = re.compile(
     r"|The reward (mostly follows|is below|has learned nothing)|It is worse than|So the order of|The reward's strongest"
 )
 # Among the measures of several runs, the first that matches one of these is shown first.
-MAIN_MEASURES = ("^validation accuracy", "^reward, last", "change in", "^accuracy", "")
+MAIN_MEASURES = ("^validation accuracy", "change in second", "change in", "^reward, last", "^accuracy", "margin", "")
+MONITORED_REWARD = "held out: change in reward"
 LESS_DRIFT = "Raise `kl_coef` or `beta`, or keep an earlier step with `monitor.best`."
 
 
@@ -45,6 +47,9 @@ def verdict(job: Job, summary: Summary) -> Verdict:
         gap = figure(summary["length_gap"], "+.1f", " words")
         made = f"{summary['pairs']:,} of {counted(summary['prompts'], 'prompts')} gave a pair."
         return Verdict("done", [f"{made} The chosen response differs from the rejected one by {gap}."])
+    if any(warning["kind"] == "rewards_diverge" for warning in summary.get("monitor", {}).get("warnings", ())):
+        said = "The training reward rose while the second reward fell, so the policy may be exploiting the first."
+        return Verdict("failed", [said], LESS_DRIFT)
     if "reward" in summary.get("last_quarter", {}) and job.aligns_policy:
         return _on_policy(summary)
     if (validation := summary.get("validation", {})) and "accuracy" in (
@@ -54,6 +59,15 @@ def verdict(job: Job, summary: Summary) -> Verdict:
     if job.config.trains and "steps" in summary and not validation:
         return _not_validated(job, summary)
     return Verdict("done", _remarks(summary.get("findings", []))[:3] or list(_headlines(job, summary))[:2])
+
+
+def overall(outcomes: Iterable[Outcome]) -> Outcome:
+    """What several outcomes come to. One that was not measured counts only if none was."""
+    found = set(outcomes)
+    if found & {"worked", "partly"}:
+        return "partly" if found & {"partly", "failed", "unclear"} else "worked"
+    worst_first: tuple[Outcome, ...] = ("failed", "unclear", "unmeasured")
+    return next((outcome for outcome in worst_first if outcome in found), "done")
 
 
 def faults(summary: Summary) -> list[str]:
@@ -67,6 +81,8 @@ def main_measure(summary: ReportSummary) -> tuple[str, dict[str, Estimate]] | No
         (measure, known)
         for of_job in summary["measures"].values()
         for measure, by_run in of_job.items()
+        # Without rollouts it may be the implicit reward, which only grows with the drift.
+        if measure != MONITORED_REWARD or "reward, last quarter" in of_job
         if len(known := {run: estimate for run, estimate in by_run.items() if estimate["value"] is not None}) > 1
     ]
     return next((found for pattern in MAIN_MEASURES for found in measures if re.search(pattern, found[0])), None)
@@ -76,13 +92,13 @@ def _compared(job: Job, summary: CompareSummary) -> Verdict:
     policies = [policy for name, policy in summary["policies"].items() if name != BASELINE]
     if not policies:
         return Verdict("done", list(_headlines(job, dict(summary))))
-    best = max(sign_beyond_chance(next(iter(policy.get("change", {}).values()))) for policy in policies)
+    leads = set(map(lead, policies))
     advice = {
         1: "",
         0: "Compare on more prompts from more documents, or train on more pairs.",
         -1: "Read the answers below, and the pairs that were trained on. Then try a lower learning rate.",
     }
-    return Verdict(BY_SIGN[best], list(job.conclusions(summary)), advice[best])
+    return Verdict(overall(BY_SIGN[sign] for sign in leads), list(job.conclusions(summary)), advice[min(leads)])
 
 
 def _reported(summary: ReportSummary) -> Verdict:
@@ -112,10 +128,6 @@ def _on_policy(summary: Summary) -> Verdict:
         return Verdict("unclear", ["Too few responses have a reward to tell whether it rose."])
     sign = sign_beyond_chance(change)
     said = f"{subject} went from {before['value']:z.3g} to {after['value']:z.3g}, a change of {figure(change, '+.3g')}."
-    if monitor and any(warning["kind"] == "rewards_diverge" for warning in monitor["warnings"]):
-        return Verdict(
-            "failed", [said, "But the second reward fell, so the policy may be exploiting the first."], LESS_DRIFT
-        )
     advice = {
         1: "" if monitor else "These are the training prompts. Set `monitor.data` to measure held-out ones.",
         0: "Train longer, or raise `trainer.learning_rate`. A prompt whose responses all score alike teaches nothing.",
@@ -128,6 +140,8 @@ def _validated(job: Job, summary: Summary, figures: Summary) -> Verdict:
     """A reward model must beat chance and length. A policy must prefer the chosen response more than it did."""
     accuracy, sign = figures["accuracy"], sign_beyond_chance(figures["accuracy"], 0.5)
     said = [f"It ranks {percent(accuracy)} of {counted(accuracy['n'], 'held-out pairs')} as their labels do."]
+    if not summary.get("has_reference", True):  # The starting model is then not at one half.
+        return Verdict("done", said)
     if job.trains_reward_model:
         said = _remarks(list(job.conclusions(summary)))[:2] or said
         if sign > 0 and "gain_over_longer" in figures:
@@ -145,7 +159,7 @@ def _not_validated(job: Job, summary: Summary) -> Verdict:
         return Verdict("done", [*said, *_headlines(job, summary)])
     key = "`validation_share=0.1`" if "validation_share" in job.config.model_fields else "`eval_data`"
     advice = f"Set {key}" + (", or run `compare` on held-out prompts." if job.aligns_policy else ".")
-    return Verdict("unclear", [f"{said[0]} No held-out rows were scored, so nothing shows whether it learned."], advice)
+    return Verdict("unmeasured", [f"{said[0]} It had no held-out labels to show whether it learned."], advice)
 
 
 def _remarks(sentences: list[str]) -> list[str]:

@@ -1,18 +1,13 @@
-"""A rule as a reward: answer in one whole sentence, and briefly.
+"""A rule as a reward: give the right answer, and be brief. docs/tutorial.md trains on it.
 
-prefloop score data=recipes/demo_data/preferences_validation.jsonl reward=function \
-  reward.target=examples/rule_reward.py:one_sentence
+prefloop score data=answers.jsonl reward=function reward.target=examples/rule_reward.py:right_and_brief
 """
 
 import re
+from typing import Any
 
-SENTENCE_END = re.compile(r"[.!?](?:\s|$)")
 
-
-def one_sentence(prompt: list[dict[str, str]], responses: list[str]) -> list[float]:
-    """A point for exactly one sentence that comes to its end, less a hundredth for each word."""
-    scores = []
-    for text in map(str.strip, responses):
-        is_one_sentence = len(SENTENCE_END.findall(text)) == 1 and text.endswith((".", "!", "?"))
-        scores.append(is_one_sentence - len(text.split()) / 100)
-    return scores
+def right_and_brief(prompt: list[dict[str, str]], responses: list[str], meta: dict[str, Any]) -> list[float]:
+    """A point for holding the row's `answer`, less a fiftieth for each word."""
+    answer = re.compile(rf"(?<!\w){re.escape(meta['answer'])}(?!\w)")
+    return [bool(answer.search(text)) - len(text.split()) / 50 for text in responses]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from typing import Any
 
 from ..core.context import Activity
 from ..core.errors import JobError, first_line
@@ -34,16 +35,26 @@ def kept_current(run: RunFolder, job: str, activity: Activity) -> Generator[None
 
 
 def write_after_stop(run: RunFolder, job: str, error: BaseException) -> None:
-    """Call this when the run's record says that it has stopped. Any other error's text might hold a secret."""
-    state = {"at": _now()}
+    """Call this when the run's record says that it has stopped."""
+    state: dict[str, Any] = {"at": _now()}
     with suppress(OSError, ValueError):
         state = read_json(run.path / ACTIVITY_FILE)
     if not isinstance(error, KeyboardInterrupt):
-        state["error"] = first_line(error) if isinstance(error, JobError) else f"{type(error).__name__}: see the log."
+        state["error"] = _without_secrets(error)
     _write(run, job, state)
 
 
-def _write(run: RunFolder, job: str, state: dict) -> None:
+def _without_secrets(error: BaseException) -> str:
+    """One of our own messages. The text of any other error, such as a user's function's, might hold a secret."""
+    origin = error
+    while isinstance(origin, JobError) and origin.__cause__:
+        origin = origin.__cause__
+    if isinstance(origin, JobError):
+        return first_line(error)
+    return f"{error.key}: failed. See the log." if isinstance(error, JobError) and error.key else "See the log."
+
+
+def _write(run: RunFolder, job: str, state: dict[str, Any]) -> None:
     """A page that cannot be written must neither stop the job nor hide its error."""
     try:
         write_json(run.path / ACTIVITY_FILE, state)

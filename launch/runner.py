@@ -83,8 +83,12 @@ def run_job(config: JobConfig, name: str | None = None) -> Result:
 
 
 def _can_write_model_again(run: RunFolder) -> bool:
-    has_lost_model = any(file.is_relative_to(run.path / "model") for file in run.lost_results(expected=["model"]))
-    return has_lost_model and any(run.path.glob("checkpoints/checkpoint-*/complete"))
+    """Whether the model is lost and the last step's checkpoint is whole. With less, resuming would train again."""
+    from ..train.checkpointing.integrity import damaged_files  # Other jobs should not wait for torch.
+
+    if not any(file.is_relative_to(run.path / "model") for file in run.lost_results(expected=["model"])):
+        return False
+    return not damaged_files(run.path / "checkpoints" / f"checkpoint-{run.summary().get('steps')}")
 
 
 def _default_folder(name: str, job: Job, identity: dict[str, Any]) -> RunFolder:

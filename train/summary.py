@@ -50,6 +50,8 @@ class TrainingSummary(TypedDict, total=False):
     monitor: MonitorSummary
     benchmarks: dict[str, dict[str, Any]]
     best_checkpoint: str
+    has_reference: bool
+    """Only there, as false, for a loss whose rewards do not start at 0."""
     warm_start: dict[str, Any]
     findings: list[str]
     note: str

@@ -42,5 +42,9 @@ def hold_file(file: Path) -> None:
 
 
 def hold_folder(folder: Path, pattern: str = "**/*") -> None:
+    """Hold a folder's files, but for hidden ones, such as git's, and those of any run inside it."""
+    runs = [record.parent for record in folder.glob("*/**/run.json")] if "**" in pattern else []
     for file in filter(Path.is_file, folder.glob(pattern)):
-        hold_file(file)
+        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        if not is_hidden and not any(map(file.is_relative_to, runs)):
+            hold_file(file)

@@ -155,10 +155,14 @@ class Comparison:
 
 
 def standing(policy: ComparedPolicy) -> str:
-    """How a policy stands to the baseline. It is ahead or behind only if its mean and its wins both say so."""
+    return STANDINGS[lead(policy)]
+
+
+def lead(policy: ComparedPolicy) -> int:
+    """1 if a policy is ahead of the baseline, and -1 if it is behind. Its mean and its wins must both say so."""
     assert "change" in policy and "win_rate" in policy
     sign = sign_beyond_chance(next(iter(policy["change"].values())))
-    return STANDINGS[sign if sign == sign_beyond_chance(policy["win_rate"], 0.5) else 0]
+    return sign if sign == sign_beyond_chance(policy["win_rate"], 0.5) else 0
 
 
 def _was_taken(measure: str, answers: list[Answer]) -> bool:

@@ -9,10 +9,16 @@ from matplotlib.figure import Figure
 from ...core.job import Summary, load_job
 from ..findings import caveats, conclusions, stages_of
 from ..summaries import is_loop, is_unfinished
-from ..verdicts import Outcome, Verdict, faults, verdict
+from ..verdicts import Outcome, Verdict, faults, overall, verdict
 from .main_plot import main_plot
 
-HEADINGS = {"worked": "It worked", "failed": "It did not work", "unclear": "It is not clear that it worked"}
+HEADINGS = {
+    "worked": "It worked",
+    "partly": "It worked in part",
+    "failed": "It did not work",
+    "unclear": "It is not clear that it worked",
+    "unmeasured": "It has not been measured",
+}
 STATES = {"running": "Still running", "interrupted": "Interrupted", "failed": "Stopped by an error"}
 # What to try where a summary has counted one of these.
 ADVICE = {
@@ -52,29 +58,32 @@ def answer(job: str, folder: Path, summary: Summary) -> Answer:
 
 
 def _of_loop(job: str, folder: Path, summary: Summary) -> Answer:
-    """A loop is judged by the stages that it concludes with, or else by its last round's, or else by all."""
+    """A loop is judged by the stages that it concludes with, or else by those of its policy's round, or else by all."""
     stages = summary["stages"]
     verdicts = {name: verdict(load_job(stage_job), stage) for name, stage_job, stage in stages_of(summary)}
-    last_round = summary["rounds"][-1]["stages"].values() if summary.get("rounds") else stages
-    deciding = list(summary.get("conclusions", last_round))
-    outcomes = {verdicts[name].outcome for name in deciding} - {"done"}
-    outcome: Outcome = "unclear" if len(outcomes) > 1 else next(iter(outcomes), "done")
-    heading = "It worked in part" if len(outcomes) > 1 and "worked" in outcomes else _heading(outcome, summary)
-    if is_unfinished(summary):
-        outcome, heading = "done", _heading("done", summary)
+    rounds = summary.get("rounds", [])
+    policys_round = next((one for one in reversed(rounds) if one["promoted"]), rounds[-1] if rounds else None)
+    deciding = list(summary.get("conclusions", policys_round["stages"].values() if policys_round else stages))
+    outcome = overall(verdicts[name].outcome for name in deciding)
+    if rounds and not summary["policy"]:
+        outcome = "failed"
+    elif is_unfinished(summary):
+        outcome = "done"
     lines = []
     for name in deciding if "conclusions" not in summary else ():
         said = [*summary["stages"][name].get("unfinished", {}).get("doing", []), *verdicts[name].said, "Finished."]
         is_begun = is_unfinished(stages[name]) and len(said) == 1
         lines.append(StageLine(name, verdicts[name].outcome, "Begun." if is_begun else said[0]))
-    wrong = [f"{name}: {line}" for name in deciding for line in faults(stages[name])]
+    wrong = [f"round {one['round']}: {gate['reason']}" for one in rounds for gate in one["gates"] if not gate["passed"]]
+    wrong += [f"{name}: {line}" for name in deciding for line in faults(stages[name])]
     wrong += sorted(caveats(job, job, summary), key=lambda line: line.partition(":")[0] not in deciding)
-    advice = [f"{name}: {line}" for name in deciding for line in _advice(verdicts[name], stages[name])]
+    advised = [name for name in deciding if verdicts[name].outcome != "unmeasured" or outcome == "unmeasured"]
+    advice = [f"{name}: {line}" for name in advised for line in _advice(verdicts[name], stages[name])]
     latest_first = deciding[::-1]
-    by_weight = sorted(latest_first, key=lambda name: verdicts[name].outcome == "done")
+    by_weight = sorted(latest_first, key=lambda name: verdicts[name].outcome in ("done", "unmeasured"))
     plots = (main_plot(folder / name, stages[name], f"{name}: ") for name in by_weight)
     said = [*_state(summary), *(conclusions(summary) or summary.get("findings", []))]
-    return Answer(heading, outcome, said, wrong, advice, next(filter(None, plots), None), lines)
+    return Answer(_heading(outcome, summary), outcome, said, wrong, advice, next(filter(None, plots), None), lines)
 
 
 def _heading(outcome: Outcome, summary: Summary) -> str:

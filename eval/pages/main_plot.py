@@ -52,9 +52,8 @@ def _estimates(summary: Summary) -> tuple[str, Estimates, float | None] | None:
         return "share of faults noticed", {name: fault["noticed"] for name, fault in summary["faults"].items()}, None
     validation = summary.get("validation", {})
     if "accuracy" in validation:
-        rows = {"the model": validation["accuracy"]}
-        if "longer" in validation:
-            rows["picking the longer"] = validation["longer"]["accuracy"]
+        rows = {"picking the longer": validation["longer"]["accuracy"]} if "longer" in validation else {}
+        rows["the model"] = validation["accuracy"]
         languages = validation.get("languages", {})
         return "accuracy on held-out pairs", rows | (languages if len(languages) > 1 else {}), 0.5
     return None

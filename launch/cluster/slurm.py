@@ -135,7 +135,12 @@ def hand_over(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> di
         job = _call("sbatch", "--parsable", str(folder.resolve() / "job.sbatch")).partition(";")[0]
         write_json(folder / RECORD, queued := {"job": job, "run": run_hash})
     log.info("Slurm job %s is in the queue. Its log will be in %s.", queued["job"], folder)
-    return _wait(queued["job"], run) if config.launch.wait else {"job": queued["job"]}
+    if not config.launch.wait:
+        return {"job": queued["job"]}
+    _wait(queued["job"], run)
+    if not run.holds(job_of(config).name, identity):
+        raise RunError(f"An input was edited before Slurm job {queued['job']} began, so {run.path} holds another run.")
+    return None
 
 
 def _queued(run: RunFolder) -> dict[str, str] | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 import time
@@ -17,7 +18,10 @@ from server import chat_server
 from prefloop.core import progress
 from prefloop.core.errors import UserError
 from prefloop.core.job import load_job
-from prefloop.eval.verdicts import faults, verdict
+from prefloop.core.run_folder import RunFolder
+from prefloop.eval.pages.answer import answer
+from prefloop.eval.unfinished import summary_so_far
+from prefloop.eval.verdicts import faults, main_measure, verdict
 from prefloop.launch import live_report
 from prefloop.launch.command import main
 from prefloop.stats.diagnosis import Diagnosis
@@ -40,6 +44,13 @@ def validated(accuracy, longer):
     return {"steps": 8, "validation": figures | {"gain_over_longer": estimate(accuracy - longer)}}
 
 
+def compared(change, win_rate):
+    baseline = {"mean": {"reward": estimate(0)}, "cut_off": 0}
+    policy = {"mean": {"reward": estimate(change)}, "change": {"reward": estimate(change)}, "cut_off": 0}
+    policies = {"baseline": baseline, "dpo": policy | {"win_rate": estimate(win_rate)}}
+    return {"prompts": 100, "policies": policies, "findings": []}
+
+
 def monitored(*warnings):
     figures = {key: {"reward": estimate(value)} for key, value in {"start": 0, "mean": 1, "change": 1}.items()}
     return {"step": 8, "warnings": [{"kind": kind} for kind in warnings]} | figures
@@ -57,12 +68,48 @@ def monitored(*warnings):
         ("rm", validated(0.8, 0.79), "unclear", "larger model"),
         ("rm", validated(0.7, 0.9), "failed", "larger model"),
         ("dpo", validated(0.7, 0.9), "worked", ""),
-        ("dpo", {"steps": 8}, "unclear", "validation_share"),
+        ("dpo", validated(0.7, 0.9) | {"monitor": monitored("rewards_diverge")}, "failed", "beta"),
+        ("dpo", validated(0.7, 0.9) | {"has_reference": False}, "done", ""),
+        ("dpo", {"steps": 8}, "unmeasured", "validation_share"),
+        ("compare", compared(1, 0.7), "worked", ""),
+        ("compare", compared(1, 0.52), "unclear", "more prompts"),
     ],
 )
 def test_a_run_has_worked_only_beyond_chance(job, summary, outcome, advice):
     found = verdict(load_job(job), summary)
     assert found.outcome == outcome and advice in found.advice and bool(advice) == bool(found.advice)
+
+
+@pytest.mark.parametrize(
+    ("change", "promoted", "heading"),
+    [(1, None, "It worked"), (-1, None, "It did not work"), (1, False, "It did not work")],
+)
+def test_a_loop_is_judged_by_what_was_measured_and_by_its_gates(change, promoted, heading):
+    stages = {"dpo": {"steps": 8}, "compare": compared(change, 0.5 + change / 4)}
+    summary = {"jobs": {name: name for name in stages}, "stages": stages}
+    if promoted is not None:
+        gates = [{"name": "length", "passed": False, "reason": "answers grew"}]
+        summary |= {
+            "policy": None,
+            "rounds": [{"round": 1, "promoted": False, "gates": gates, "stages": summary["jobs"]}],
+        }
+    found = answer("loop", Path(), summary)
+    assert found.heading == heading and "validation_share" not in str(found.advice)
+    assert ("answers grew" in str(found.wrong)) == (promoted is not None)
+
+
+def test_runs_are_never_ranked_by_their_implicit_reward():
+    by_run = {"a": estimate(0), "b": estimate(1)}
+    measures = {"held out: change in reward": by_run, "training margin, last steps": by_run}
+    assert main_measure({"measures": {"dpo": measures}})[0] == "training margin, last steps"
+    assert main_measure({"measures": {"ppo": {"reward, last quarter": by_run} | measures}})[0].startswith("held out")
+
+
+def test_a_run_that_has_long_been_silent_is_no_longer_called_running():
+    RunFolder(Path()).start("dpo", {})
+    assert summary_so_far(Path())["unfinished"]["status"] == "running"
+    os.utime("run.json", (0, 0))
+    assert summary_so_far(Path())["unfinished"]["status"] == "interrupted"
 
 
 def test_each_diagnosis_of_a_poor_reward_counts_as_a_fault():
@@ -129,8 +176,9 @@ def test_a_running_and_an_interrupted_job_have_a_current_page(run, grpo, monkeyp
 
 def test_a_failed_run_has_its_error_on_its_page_and_can_be_replaced(run, preferences, function_reward):
     with pytest.raises(UserError):
-        run("score", *function_reward("1 / 0"), data=preferences, out="run")
-    assert re.match("Stopped by an error.*ZeroDivisionError", text_of("run/report.html"))
+        run("score", *function_reward("float('key=sec' + 'ret')"), data=preferences, out="run")
+    assert text_of("run/report.html").startswith("Stopped by an error reward.target: failed")
+    assert not any(b"secret" in file.read_bytes() for file in Path("run").iterdir() if file.is_file())
     run("score", *function_reward("1"), data=preferences, out="run")
     assert text_of("run/report.html").startswith("The result")
 

@@ -127,9 +127,9 @@ def test_a_deleted_model_is_written_again_or_said_to_be_missing(dpo, caplog):
     assert RunFolder(folder).summary() == RunFolder(whole).summary()
     (folder / "report.html").unlink()
     assert (dpo() / "report.html").is_file()
-    shutil.rmtree(folder / "checkpoints")
-    (folder / "model/model.safetensors").unlink()
-    dpo()
+    for file in [*folder.glob("checkpoints/*/optimizer.pt"), folder / "model/model.safetensors"]:
+        file.unlink()
+    assert not (dpo() / "model/model.safetensors").exists()  # Nothing is trained again unasked.
     assert "But run/model/model.safetensors is missing" in caplog.text
 
 

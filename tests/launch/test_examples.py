@@ -30,12 +30,12 @@ def test_every_example_has_a_test():
 
 
 def test_the_rule_reward(run):
-    rows = [{"prompt": "Why?", "responses": ["It is so.", "It is. So it is.", "It is so, and"]}]
-    keys = ["reward=function", f"reward.target={EXAMPLES / 'rule_reward.py'}:one_sentence"]
+    rows = [{"prompt": "4 + 8?", "answer": "12", "responses": ["12", "It is 12.", "It is 120."]}]
+    keys = ["reward=function", f"reward.target={EXAMPLES / 'rule_reward.py'}:right_and_brief"]
     (scored,) = tiny.read_rows(
         run("score", *keys, data=tiny.write_rows(Path("rows.jsonl"), rows)).folder / "scores.jsonl"
     )
-    assert scored["scores"] == pytest.approx([0.97, -0.05, -0.04])
+    assert scored["scores"] == pytest.approx([0.98, 0.94, -0.06])
 
 
 def test_the_new_loss_starts_at_the_hinges_1_and_falls(script, policy, preferences, monkeypatch):

@@ -24,7 +24,7 @@ def mark_complete(checkpoint: Path, layout: str) -> None:
     The marker lists the size of each file, and those of the run's logs so far, for `integrity.py`.
     """
     files = {str(file.relative_to(checkpoint)): file.stat().st_size for file in checkpoint.rglob("*") if file.is_file()}
-    logs = [log for log in map(checkpoint.parents[1].joinpath, STEP_LOGS) if log.is_file()]
+    logs = [log for log in map(checkpoint.parents[1].joinpath, STEP_LOGS) if log.is_file() and step_of(checkpoint)]
     for log in logs:
         flush(log)
     marker = {"format_version": MARKER_VERSION, "sharding": layout}

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...core.errors import RunError, UserError
 from ...core.files import read_json
-from ...core.run_folder import STEP_LOGS, RunFolder
+from ...core.run_folder import MONITOR_FILE, MONITOR_SAMPLES_FILE, STEP_LOGS, RunFolder
 from .checkpoints import MARKER, MARKER_VERSION, STATE_FILE, complete_checkpoints, is_complete, step_of
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ def _check_logs(checkpoint: Path, run: RunFolder) -> None:
     """The summary is made from the logs. Going back to where they are whole could cost days, so the user decides."""
     for name, size in read_json(checkpoint / MARKER).get("logs", {}).items():
         if name in STEP_LOGS and not ((file := run.path / name).is_file() and file.stat().st_size >= size):
-            raise RunError(
-                f"{file} has lost lines from before step {step_of(checkpoint)}. Restore it, or go on without them "
-                f"with resume_from={checkpoint} and a new `out`."
-            )
+            advice = f"go on without them with resume_from={checkpoint} and a new `out`"
+            if name in (MONITOR_FILE, MONITOR_SAMPLES_FILE):  # Each measurement is compared with the earlier ones.
+                advice = f"train further with model={checkpoint} and a new `out`"
+            raise RunError(f"{file} has lost lines from before step {step_of(checkpoint)}. Restore it, or {advice}.")
 
 
 def _check_best(checkpoint: Path) -> None:
