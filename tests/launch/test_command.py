@@ -83,6 +83,7 @@ def test_every_recipe_is_valid_but_for_the_keys_that_it_needs():
 
 def test_every_command_in_the_docs_is_valid():
     text = "\n".join(file.read_text("utf-8") for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    text = text.replace("$RULE", "rule.py:reward")  # The tutorial's variable.
     commands = [shlex.split(line) for line in re.findall(r"^prefloop (.*)", text.replace("\\\n", " "), re.MULTILINE)]
     runnable = [words for words in commands if not any(word[0] == "-" for word in words)]
     assert len(runnable) > 5
