@@ -1,6 +1,7 @@
 """A run's folder: who may write it, what it records, and work that survives an interruption."""
 
 import logging
+import re
 import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -44,6 +45,7 @@ BOOKKEEPING |= {
 }  # Runs guard themselves.
 # The keys of what scores a job's samples, on which the samples do not depend.
 JUDGING_KEYS = ("reward", "second_reward", "judge", "retriever")
+OTHER_ROWS = " (a hash of the rows, as `columns` and the filters take them)"
 
 Item = TypeVar("Item")
 
@@ -130,6 +132,7 @@ class RunFolder:
         before, now = self._identity(record) | {"job": record["job"]}, identity | {"job": job}
         differences = [
             f"  {key}: {before.get(key, 'the default')} there, {now.get(key, 'the default')} now"
+            + (OTHER_ROWS if re.search(r"sources\.\d+\.path$", key) else "")
             for key in sorted(before.keys() | now.keys())
             if before.get(key) != now.get(key)
         ]

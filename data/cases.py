@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from .records import Group
+from .text.language_names import in_words
 from .turns import Response, as_text
 
 CASES_FILE = "cases.jsonl"
@@ -23,7 +24,7 @@ class Case(TypedDict):
 def case_of(row: Group, heading: str, remark: str, texts: Mapping[str, Response]) -> Case:
     return Case(
         heading=heading,
-        title=f"{row.language}, row {row.id}: {remark}",
+        title=f"{in_words(row.language)}, id {row.id}: {remark}",
         prompt=shortened(row.prompt[-1]["content"]),
         texts={caption: shortened(as_text(text, reasoning=True)) for caption, text in texts.items()},
     )

@@ -41,8 +41,7 @@ def _from_logs(folder: Path) -> Summary:
     for row in jsonl_rows(folder / "metrics.jsonl"):
         summary["steps"] = row["step"]
         rewards += [row["reward"]] if "reward" in row else []
-    if rewards:  # The steps' means stand in for the rollouts, of which there may be gigabytes.
-        quarter = max(1, len(rewards) // 4)
+    if quarter := len(rewards) // 4:  # The steps' means stand in for the rollouts, of which there may be gigabytes.
         summary["first_quarter"] = {"reward": mean(rewards[:quarter])}
         summary["last_quarter"] = {"reward": mean(rewards[-quarter:])}
     if validation := _last_row(folder / VALIDATIONS_FILE):

@@ -5,13 +5,26 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ..core.job import Job, Summary
+from ..data.cleaning.suspects import says_little
+from ..data.records import UNKNOWN_LANGUAGE
+from ..data.text.language_names import in_words
 from ..stats.intervals import Estimate, difference
 from ..stats.significance import sign_beyond_chance
-from ..stats.wording import counted, figure, percent
+from ..stats.wording import counted, figure, listed, percent
 from .comparing.comparison import lead
 from .comparing.records import BASELINE
-from .findings import findings
-from .summaries import CompareSummary, ReportSummary, is_bench, is_compare, is_pairs, is_report, is_unfinished
+from .findings import PROBLEMS, findings
+from .summaries import (
+    CompareSummary,
+    InspectSummary,
+    ReportSummary,
+    is_bench,
+    is_compare,
+    is_inspect,
+    is_pairs,
+    is_report,
+    is_unfinished,
+)
 
 Outcome = Literal["worked", "partly", "failed", "unclear", "unmeasured", "done"]
 """`done` is for a job that measures or writes something, and has no aim to miss."""
@@ -25,7 +38,8 @@ FAULT = re.compile(
 # Among the measures of several runs, the first that matches one of these is shown first.
 MAIN_MEASURES = ("^validation accuracy", "change in second", "change in", "^reward, last", "^accuracy", "margin", "")
 MONITORED_REWARD = "held out: change in reward"
-LESS_DRIFT = "Raise `kl_coef` or `beta`, or keep an earlier step with `monitor.best`."
+MOST_LANGUAGES_NAMED = 8
+LESS_DRIFT = "If you did not intend the drift, raise `kl_coef` (for DPO, `beta`), or keep a step by `monitor.best`."
 
 
 class Verdict(NamedTuple):
@@ -43,6 +57,10 @@ def verdict(job: Job, summary: Summary) -> Verdict:
     if is_bench(summary):
         said = f"The reward is right on {percent(summary['overall'])} of {counted(summary['overall']['n'], 'items')}."
         return Verdict("done", [said, *_remarks(summary.get("findings", []))[:1]])
+    if is_inspect(summary):
+        return _inspected(summary)
+    if "doubted" in summary:
+        return _audited(summary)
     if is_pairs(summary):
         gap = figure(summary["length_gap"], "+.1f", " words")
         made = f"{summary['pairs']:,} of {counted(summary['prompts'], 'prompts')} gave a pair."
@@ -101,8 +119,28 @@ def _compared(job: Job, summary: CompareSummary) -> Verdict:
     return Verdict(overall(BY_SIGN[sign] for sign in leads), list(job.conclusions(summary)), advice[min(leads)])
 
 
+def _inspected(summary: InspectSummary) -> Verdict:
+    named = [in_words(code) for code in summary["languages"] if code != UNKNOWN_LANGUAGE]
+    languages = listed(named) if len(named) <= MOST_LANGUAGES_NAMED else f"{len(named)} languages"
+    said = f"It has read {counted(summary['rows'], 'rows')}" + (f", in {languages}." if named else ".")
+    if not any(map(summary.get, PROBLEMS)):
+        said += " None is a duplicate or contradicts another."
+    if summary["longer_wins"]["n"]:
+        said += f" The longer response wins {percent(summary['longer_wins'])} of the pairs."
+    advice = "" if named else "No row names a language. If a column does, set `data.columns.language`."
+    return Verdict("done", [said, *_remarks(summary.get("findings", []))[:2]], advice)
+
+
+def _audited(summary: Summary) -> Verdict:
+    said = _remarks(summary["findings"])
+    if says_little(summary):
+        disputed = f"It disputes {sum(summary['doubted'].values()):,} of {counted(summary['audited'], 'labels')}."
+        return Verdict("unclear", [*said, disputed])
+    return Verdict("worked", said)
+
+
 def _reported(summary: ReportSummary) -> Verdict:
-    said = summary["findings"][:1]
+    said, advice = summary["findings"][:1], ""
     if found := main_measure(summary):
         measure, by_run = found
         lowest, *_, highest = sorted(by_run, key=lambda run: by_run[run]["value"] or 0)
@@ -113,8 +151,9 @@ def _reported(summary: ReportSummary) -> Verdict:
             text = f"“{measure}” is {figure(low, '.3f')} in every run."
         elif not said and (low["high"] is None or high["low"] is None or low["high"] >= high["low"]):
             text += " Their intervals do not set them apart."
+            advice = "To tell these runs apart, measure them on more held-out rows."
         said = [text, *said]
-    return Verdict("done", said)
+    return Verdict("done", said, advice)
 
 
 def _on_policy(summary: Summary) -> Verdict:

@@ -16,7 +16,7 @@ from ..eval.pages.page import write_page
 
 log = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_PAGES = 30
+SECONDS_BETWEEN_PAGES, SECONDS_TO_FIRST_PAGE = 30, 10
 LARGEST_SHARE_OF_TIME = 0.02  # Drawing holds Python's lock, and so slows the job.
 
 
@@ -30,7 +30,7 @@ def kept_current(run: RunFolder, job: str, activity: Activity) -> Generator[None
         return max(SECONDS_BETWEEN_PAGES, (time.thread_time() - started) / LARGEST_SHARE_OF_TIME)
 
     (run.path / ACTIVITY_FILE).unlink(missing_ok=True)
-    with repeating(refresh, SECONDS_BETWEEN_PAGES):
+    with repeating(refresh, min(SECONDS_TO_FIRST_PAGE, SECONDS_BETWEEN_PAGES)):
         yield
 
 

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -250,6 +251,8 @@ def _with_evaluations(
 def _ending_engines(config: JobConfig, run: RunFolder) -> Generator[None]:
     """End any vLLM that the job starts. If this process is killed, each has a guard that does."""
     engines = Engines(run.path / VLLM_FOLDER, training_gpus=ranks.place_on_node()[1] if config.trains else 0)
+    for weights in engines.folder.glob("prefloop-*") if ranks.is_first() else ():  # A killed start has left them.
+        shutil.rmtree(weights, ignore_errors=True)
     try:
         with changed_context(engines=engines):
             yield

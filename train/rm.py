@@ -292,7 +292,9 @@ def dry_run(config: RmConfig) -> dict[str, Any]:
     def rows(chat: ChatTemplate) -> Sequence[Tokenised]:
         return PairData.of(select(config), chat.for_scorer, lists=True, ties=config.use_ties).train.pairs
 
-    return plan(config, Workload(rows, scorer=True, reasoning=config.reasoning))
+    return plan(
+        config, Workload(rows, scorer=True, reasoning=config.reasoning, freeze_embeddings=config.freeze_embeddings)
+    )
 
 
 JOB = Job(

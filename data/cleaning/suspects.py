@@ -1,16 +1,26 @@
 """The rows that an `audit` has listed, for training to leave out."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...core.errors import UserError, under_key
-from ...core.files import file_fingerprint
+from ...core.files import file_fingerprint, read_json
 from ..labels import number_in, value_of
 from ..records import Group
 from ..sources import DataConfig
 from .hygiene import duplicate_key
 
+log = logging.getLogger(__name__)
+
 SUSPECTS_FILE = "suspects.jsonl"
+SAYS_LITTLE = f"So the order of {SUSPECTS_FILE} says little about the labels."
+
+
+def says_little(summary: Mapping[str, Any]) -> bool:
+    """Whether an audit has found its own model no better than chance or length."""
+    return any(finding.startswith(SAYS_LITTLE) for finding in summary.get("findings", ()))
 
 
 def suspects_fingerprint(path: str) -> str:
@@ -27,6 +37,9 @@ def suspects_among(groups: Sequence[Group], path: str, share: float) -> list[int
     keys = list(map(duplicate_key, groups))
     if set(keys).isdisjoint(map(duplicate_key, listed)):
         raise UserError(f"{path} lists none of the rows of `data`", key="suspects")
+    summary = Path(_file(path)).expanduser().with_name("summary.json")
+    if summary.is_file() and says_little(read_json(summary)):
+        log.warning("The audit's model was no better than chance or length, so its suspects may well be right.")
     doubted = {duplicate_key(row) for row in listed[: round(share * len(listed))] if _is_disputed(row)}
     return [index for index, key in enumerate(keys) if key in doubted]
 

@@ -5,6 +5,7 @@ import csv
 import json
 import logging
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
@@ -67,7 +68,8 @@ def header_merit(cells: list[str], line: int, known: Collection[str]) -> tuple[i
 def check_header(header: list[str], known: Collection[str], name: str, line: int, title: str) -> None:
     """Refuse a header that cannot be used, and log the `title` that stands above it."""
     if not any(cell.lower() in known for cell in header):
-        advice = f"data.columns.prompt={next(filter(None, header), 'NAME'):.40}, or for documents data.columns.text"
+        example = shlex.quote(f"data.columns.prompt={next(filter(None, header), 'NAME'):.40}")
+        advice = f"{example}, and likewise `chosen`, `rejected` and `language`, or for documents data.columns.text"
         raise ValueError(f"has no header with a known column. Name its columns as in {advice}")
     if title:
         _note_title(name, line, title[:100])

@@ -23,7 +23,11 @@ def main_plot(folder: Path, summary: Summary, prefix: str = "") -> Figure | None
         title += f" (the first {MOST_ROWS})" if len(known(rows)) > MOST_ROWS else ""
         return plots.one_of_intervals(prefix + title, shown, no_effect) if shown else None
     logged = plots.thinned_log(folder)
-    curves = ["monitor/reward", "reward"] if "last_quarter" in summary else ["monitor/second_reward", "eval_loss"]
+    curves = (
+        ["monitor/reward", "reward"]
+        if any("reward" in row for row in logged)
+        else ["monitor/second_reward", "eval_loss"]
+    )
     for name in [*curves, "loss"]:
         if sum(row.get(name) is not None for row in logged) > 1:
             return plots.one_curve(prefix, logged, name)

@@ -146,7 +146,8 @@ def model_fingerprint(name: str) -> str:
     # Of a file that is not required, transformers does not say that the hub could not be reached.
     config = model_file(name, "adapter_config.json" if base else "config.json", required=not folder.is_dir())
     if config is None:
-        raise UserError(f"{name} is not a model: its folder has no config.json")
+        in_sweep = f". Name one run of this sweep, such as {folder / '0'}" if (folder / "0/run.json").is_file() else ""
+        raise UserError(f"{name} is not a model: its folder has no config.json{in_sweep}")
     if not folder.is_dir():
         fingerprint = f"{name}@{config.parent.name}"
     else:

@@ -235,3 +235,15 @@ def test_a_report_on_three_long_runs_takes_less_memory_than_the_log_of_one(run, 
         assert tracemalloc.get_traced_memory()[1] < size
     finally:
         tracemalloc.stop()
+
+
+def test_inspect_opens_with_what_it_read(run, preferences):
+    said = text_of(run("inspect", data=preferences).folder / "report.html")
+    assert "It has read 8 rows. None is a duplicate" in said and "No row names a language" in said
+
+
+def test_the_suspects_of_an_audit_that_learned_nothing_come_with_a_warning(run, scorer, preferences, caplog):
+    audit = run("audit", "folds=2", "trainer.learning_rate=0", model=scorer, data=preferences).folder
+    assert text_of(audit / "report.html").startswith("It is not clear")
+    run("rm", "dry_run=true", suspects=audit, model=scorer, data=preferences)
+    assert "its suspects may well be right" in caplog.text

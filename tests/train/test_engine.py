@@ -122,3 +122,14 @@ def test_the_tokens_seen_are_counted_across_a_resume(run, policy, preferences):
     chats = [row["prompt"] + row["chosen"] for row in tiny.preference_rows()]
     tokens = sum(len(tiny.tokenizer().apply_chat_template(chat)["input_ids"]) for chat in chats)
     assert [(row["num_tokens"], row["num_input_tokens_seen"]) for row in logged] == [(tokens,) * 2, (2 * tokens,) * 2]
+
+
+@pytest.mark.parametrize(("warmup", "warns"), [(2, False), (3, True)])
+def test_a_warm_up_that_takes_most_of_the_run_is_named(run, policy, preferences, caplog, warmup, warns):
+    run("sft", "trainer.max_steps=4", f"trainer.warmup_steps={warmup}", model=policy, data=preferences)
+    assert ("Lower trainer.warmup_steps" in caplog.text) == warns
+
+
+def test_a_dry_run_does_not_count_frozen_embeddings_as_trained(run, scorer, preferences):
+    plan = run("rm", "freeze_embeddings=true", "dry_run=true", model=scorer, data=preferences).summary["plan"]
+    assert plan["parameters"] - plan["trained"] == tiny.VOCABULARY * tiny.SIZES["hidden_size"]

@@ -137,7 +137,8 @@ class Monitor(TrainerCallback):
         measured: dict[str, Any] = {"step": step, "failures": sum(bool(row["error"]) for row in samples)}
         measured |= self._history.figures(step) | {"warnings": self._history.warnings(step)}
         self._measurements.append(measured)
-        means = (f"{name.replace('_', ' ')} {figure(mean, '.3g')}" for name, mean in measured["mean"].items())
+        known = {name: mean for name, mean in measured["mean"].items() if mean["n"]}
+        means = (f"{name.replace('_', ' ')} {figure(mean, '.3g')}" for name, mean in known.items())
         log.info("Monitor, step %d: %s.", step, ", ".join(means))
         for warning in measured["warnings"]:
             log.warning("Monitor, step %d: %s.", step, warning["message"])

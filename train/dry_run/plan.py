@@ -44,6 +44,7 @@ class Workload:
     """Whether the model has a score head in place of logits."""
     reasoning: bool | None = None
     """The job's key of that name."""
+    freeze_embeddings: bool = False
     splits_branches: bool = False
     """Whether a row's branches go into several passes, each of at most the longest branch and `micro_batch_tokens`."""
     sampling: SamplingConfig | None = None
@@ -57,7 +58,7 @@ class Workload:
 
 def plan(config: TrainConfig, workload: Workload) -> dict[str, Any]:
     form = Form(config.quantization, config.rope_scaling)
-    model = model_size(config.model, workload.scorer, form, config.lora, trained=True)
+    model = model_size(config.model, workload.scorer, form, config.lora, True, workload.freeze_embeddings)
     check_sequence_parallel(config.deepspeed.sequence_parallel, config.launch.ranks, model.config)
     has_tokenizer = any(model_file(name, file) for name in _names(config.model) for file in TOKENIZER_FILES)
     chat: Any = _RoughChat(config.max_length or getattr(model.config, "max_position_embeddings", 2**20))

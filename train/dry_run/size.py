@@ -13,7 +13,14 @@ from ...models.verification import why_never_shared
 from .memory import ModelSize
 
 
-def model_size(name: str, scorer: bool, form: Form, lora: LoraConfig | None = None, trained: bool = False) -> ModelSize:
+def model_size(
+    name: str,
+    scorer: bool,
+    form: Form,
+    lora: LoraConfig | None = None,
+    trained: bool = False,
+    freeze_embeddings: bool = False,
+) -> ModelSize:
     config, form = classes.read_config(name), form.for_model(name)
     scale_rope(name, config, form.rope_scaling)
     if not (scorer and heads.has_custom_head(name, config)):
@@ -29,6 +36,8 @@ def model_size(name: str, scorer: bool, form: Form, lora: LoraConfig | None = No
         quantised = sum(layer.weight.numel() for layer in layers.values())
     classes.freeze_other_modalities(model)
     adapted_experts = _adapt(model, lora, scorer) if lora else 0
+    if freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
     return ModelSize(
         config.get_text_config(),
         parameters=sum(parameter.numel() for parameter in model.parameters()),

@@ -179,6 +179,9 @@ class Engine:
 
     def before_first_step(self) -> None:
         objective, step = self.objective, self.state.global_step
+        warmup, steps = self.args.get_warmup_steps(self.state.max_steps), self.state.max_steps
+        if 2 * warmup > steps:
+            log.warning("The warm-up takes %d steps, and the run has %d. Lower trainer.warmup_steps.", warmup, steps)
         objective.prepare(self)
         if step:
             objective.load(self.saver.checkpoint(step))

@@ -23,7 +23,7 @@ from ...data.cases import CASES_FILE, Case, case_of, first_of_each
 from ...data.cleaning.hygiene import duplicate_key, repeats
 from ...data.cleaning.loss_columns import without_labels
 from ...data.cleaning.selection import Selection, independent_lots, select
-from ...data.cleaning.suspects import SUSPECTS_FILE
+from ...data.cleaning.suspects import SAYS_LITTLE, SUSPECTS_FILE
 from ...data.labels import as_pairs, comparisons
 from ...data.records import Group, without_ties
 from ...data.text.language_names import in_words
@@ -204,7 +204,7 @@ def _case(pairs: Sequence[Group], judged: _Judged, row: int, doubt: float) -> Ca
 def _advice(explanations: list[str], is_poor: bool, disputed: int, audited: int) -> Iterator[str]:
     yield from explanations
     if is_poor:
-        yield f"So the order of {SUSPECTS_FILE} says little about the labels. Try a stronger model, or more training."
+        yield f"{SAYS_LITTLE} Try a stronger model, or more training."
     else:
         yield (
             f"It disputes {disputed:,} of {counted(audited, 'labels')}, most firmly those at the top of "
