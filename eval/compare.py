@@ -25,7 +25,7 @@ from ..llm.failures import may_pass
 from ..llm.judges import Judge, JudgeConfig
 from ..llm.policies import Policy, PolicyConfig, check_distinct
 from ..llm.spending import tokens_of
-from ..llm.verdicts import answer_all, last_verdict
+from ..llm.verdicts import answer_all, last_verdict, with_advice
 from ..llm.vllm.config import EngineChoice
 from ..models.chat.template import ChatConfig
 from ..models.sampling.generation import SamplingConfig
@@ -209,7 +209,7 @@ def compare(config: CompareConfig, run: RunFolder) -> CompareSummary | dict[str,
     if judged and all(answer.get("rating") is None for answer in answers):
         run.forget("judging")
         cause = answers[0].get("error") if answers else "there is none"
-        raise RunError(f"no answer could be rated: {cause}", key="judge")
+        raise RunError(with_advice(f"no answer could be rated: {cause}"), key="judge")
     if not ranks.is_first():
         return {}
     write_jsonl(run.path / "items.jsonl", answers)

@@ -34,6 +34,7 @@ BY_SIGN: dict[int, Outcome] = {1: "worked", 0: "unclear", -1: "failed"}
 FAULT = re.compile(
     r"Warning at step|The monitor (stopped|has)|\d+ prompts of monitor|Truncation may|Accuracy is .* truncated"
     r"|The reward (mostly follows|is below|has learned nothing)|It is worse than|So the order of|The reward's strongest"
+    r"|.* gave the baseline's very answers"
 )
 # Among the measures of several runs, the first that matches one of these is shown first.
 MAIN_MEASURES = ("^validation accuracy", "change in second", "change in", "^reward, last", "^accuracy", "margin", "")
@@ -64,7 +65,9 @@ def verdict(job: Job, summary: Summary) -> Verdict:
     if is_pairs(summary):
         gap = figure(summary["length_gap"], "+.1f", " words")
         made = f"{summary['pairs']:,} of {counted(summary['prompts'], 'prompts')} gave a pair."
-        return Verdict("done", [f"{made} The chosen response differs from the rejected one by {gap}."])
+        if "score_gap" in summary:
+            made += f" The chosen response scores {figure(summary['score_gap'], '.2f')} higher."
+        return Verdict("done", [f"{made} In length, it differs from the rejected one by {gap}."])
     if any(warning["kind"] == "rewards_diverge" for warning in summary.get("monitor", {}).get("warnings", ())):
         said = "The training reward rose while the second reward fell, so the policy may be exploiting the first."
         return Verdict("failed", [said], LESS_DRIFT)
@@ -76,7 +79,9 @@ def verdict(job: Job, summary: Summary) -> Verdict:
         return _validated(job, summary, found)
     if job.config.trains and "steps" in summary and not validation:
         return _not_validated(job, summary)
-    return Verdict("done", _remarks(summary.get("findings", []))[:3] or list(_headlines(job, summary))[:2])
+    said = _remarks(summary.get("findings", []))[:3] or list(_headlines(job, summary))[:2]
+    counts = [f"{name.replace('_', ' ')} {count:,}" for name, count in summary.items() if type(count) is int and count]
+    return Verdict("done", said or ([f"It counted: {', '.join(counts[:3])}."] if counts else []))
 
 
 def overall(outcomes: Iterable[Outcome]) -> Outcome:

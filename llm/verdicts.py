@@ -10,6 +10,7 @@ from .asking import VERDICT, Judge, Question, Reply
 from .background import together
 from .replies import is_garbage
 
+NO_VERDICT = "the reply holds no [[verdict]]"
 TEMPERATURES = (0.01, 0.95, 0.95, 0.95, 0.95)  # One for each try.
 
 OUR_TAG = re.compile(
@@ -100,7 +101,7 @@ def last_verdict(question: Question, reply: Reply) -> float:
     A label must match whole, in any letter case. On a scale of numbers, those between the labels count too.
     """
     if not (found := VERDICT.findall(reply.text)):
-        raise ValueError("the reply holds no [[verdict]]")
+        raise ValueError(NO_VERDICT)
     allowed = {label.lower(): value for label, value in (question.verdicts or {}).items()}
     verdict = " ".join(found[-1].split()).lower()
     if verdict in allowed:
@@ -117,3 +118,8 @@ def whole_text(question: Question, reply: Reply) -> str:
     if is_garbage(reply.text) and not reply.guided:  # An earlier release has cached such replies.
         raise ValueError("the reply is one token, repeated")
     return reply.text.strip()
+
+
+def with_advice(failure: str) -> str:
+    """The message of a run that a judge's failures have stopped, with what helps a judge that ignores the format."""
+    return failure + (". At vLLM or llama.cpp, the judge's `guided=always` forces one" if NO_VERDICT in failure else "")

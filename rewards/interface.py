@@ -23,6 +23,7 @@ from ..core.store import Lazy, in_chunks, subset
 from ..data.records import Group
 from ..llm.failures import by_cause, is_servers_fault, may_pass
 from ..llm.spending import Forecast, tokens_of
+from ..llm.verdicts import with_advice
 from ..models.loading.sharding import weights_on_demand
 from ..stats.intervals import Estimate, rate
 
@@ -243,7 +244,7 @@ class Scorer:
             message = f"The reward failed on {len(errors)} of {responses} responses: {by_cause(errors)}"
             if len(errors) == responses:
                 self._run.forget(label)
-                raise (NothingAnswered if any(map(is_servers_fault, errors)) else NothingScored)(message)
+                raise (NothingAnswered if any(map(is_servers_fault, errors)) else NothingScored)(with_advice(message))
             log.warning(message)
             if passing := sum(map(may_pass, errors)):
                 log.warning("%d of those are a server's faults. Outside a loop, a rerun retries them.", passing)

@@ -218,7 +218,9 @@ def _without_failures(samples: list[Sample]) -> list[Sample]:
 def _no_pairs(unpaired: Counter[str], counts: dict[str, Any], config: PairsConfig, run: RunFolder) -> RunError:
     message = f"No prompt gave a pair: {dict(unpaired)}."
     if unpaired["too_few_finished"]:
-        message += " Raise sampling.max_new_tokens, or set allow_cut_off=true."
+        message += " Raise sampling.max_new_tokens, or set allow_cut_off=true, with a new `out`."
+    if unpaired["ties"]:
+        message += " In a tie, the reward gave all of a prompt's candidates one score."
     if "note" in counts:
         message += f" But {counts['note']}."
     if not config.winner:

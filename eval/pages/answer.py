@@ -97,6 +97,8 @@ def _state(summary: Summary) -> list[str]:
         return []
     said = [state["error"]] if "error" in state else []
     doing = "; ".join(state["doing"])
+    if state["status"] == "failed":
+        return [*said, "Once that is mended, the same command goes on from what was saved."]
     if state["at"]:
         said.append(f"At {state['at']}: {doing}." if doing else f"Last seen at {state['at']}.")
     return said + ([] if state["status"] == "running" else ["The same command goes on from what was saved."])

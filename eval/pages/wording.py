@@ -22,7 +22,7 @@ MEASURES = {
     "by_length": "accuracy by length",
     "by_truncation": "accuracy by truncation",
     "length_gap": "words, chosen less rejected",
-    "score_gap": "score, chosen less rejected",
+    "score_gap": "score gap, best to worst",
     "skew": "chosen less rejected",
     "has_answer": "% with the right answer",
     "f1": "F1",

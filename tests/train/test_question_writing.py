@@ -242,3 +242,7 @@ def test_a_word_file_that_is_added_later_makes_a_new_run(questions):
         word.save("docs/b.docx", word.paragraph("More text."))
         rows = tiny.read_rows(questions(url, data="docs").folder / "prompts.jsonl")
     assert [row["context"] for row in rows] == ["Some text.", "More text."]
+
+
+def test_an_answer_that_repeats_the_question_in_its_tags_is_none():
+    assert not_an_answer("<query>When was it built?", "When was it built?") == "it repeats the question"

@@ -40,6 +40,7 @@ SAYS_NO_ANSWER = re.compile(
     r"|(?:文書|本文)には.{0,60}(?:記載|言及)(?:されていません|がありません|はありません)",
     re.IGNORECASE,
 )
+TAG = re.compile(r"</?\w+>")  # A weak writer copies those of its request.
 GOES_ON = re.compile(
     r"\b(?:but|however|although|aber|jedoch|mais|cependant|pero|но|однако)\b|لكن|但|しかし", re.IGNORECASE
 )
@@ -65,9 +66,9 @@ def not_a_question(reply: str, document: str, request: str) -> str | None:
 
 def not_an_answer(reply: str, question: str) -> str | None:
     """Why a reply to a question is no answer to it."""
-    if not (reply_words := _lower_words(reply)):
+    if not _lower_words(reply):
         return "it has no words"
-    if reply_words == _lower_words(question):
+    if _lower_words(TAG.sub("", reply)) == _lower_words(TAG.sub("", question)):
         return "it repeats the question"
     first = sentences(reply)[0]
     # In "The text does not give the day, but it was in May", the second half answers.
