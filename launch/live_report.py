@@ -26,7 +26,7 @@ def kept_current(run: RunFolder, job: str, activity: Activity) -> Generator[None
 
     def refresh() -> float:
         started = time.thread_time()
-        _write(run, job, {"doing": [line() for line in list(activity.under_way)], "at": _now()})
+        try_to_write(run, job, {"doing": [line() for line in list(activity.under_way)], "at": _now()})
         return max(SECONDS_BETWEEN_PAGES, (time.thread_time() - started) / LARGEST_SHARE_OF_TIME)
 
     (run.path / ACTIVITY_FILE).unlink(missing_ok=True)
@@ -41,7 +41,7 @@ def write_after_stop(run: RunFolder, job: str, error: BaseException) -> None:
         state = read_json(run.path / ACTIVITY_FILE)
     if not isinstance(error, KeyboardInterrupt):
         state["error"] = _without_secrets(error)
-    _write(run, job, state)
+    try_to_write(run, job, state)
 
 
 def _without_secrets(error: BaseException) -> str:
@@ -54,10 +54,11 @@ def _without_secrets(error: BaseException) -> str:
     return f"{error.key}: failed. See the log." if isinstance(error, JobError) and error.key else "See the log."
 
 
-def _write(run: RunFolder, job: str, state: dict[str, Any]) -> None:
+def try_to_write(run: RunFolder, job: str, state: dict[str, Any] | None = None) -> None:
     """A page that cannot be written must neither stop the job nor hide its error."""
     try:
-        write_json(run.path / ACTIVITY_FILE, state)
+        if state:
+            write_json(run.path / ACTIVITY_FILE, state)
         write_page(run, job)
     except Exception as error:
         log.warning("The report could not be brought up to date: %s", first_line(error))

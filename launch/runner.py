@@ -193,9 +193,8 @@ def _say_finished(config: JobConfig, run: RunFolder) -> None:
     if lost:
         others = f", with {counted(len(lost) - 1, 'other files')}" if len(lost) > 1 else ""
         log.warning("But %s is missing%s. A run with a new `out` computes it again.", lost[0], others)
-    elif "results" in (run.record() or {}) and not (run.path / REPORT_FILE).is_file():
-        with suppress(OSError):  # The folder may be read-only.
-            write_page(run, job.name)
+    elif not (run.path / REPORT_FILE).is_file():
+        live_report.try_to_write(run, job.name)
 
 
 def _execute(config: JobConfig, identity: dict[str, Any], run: RunFolder) -> None:
