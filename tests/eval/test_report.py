@@ -45,7 +45,7 @@ def test_two_translations_are_compared_item_by_item(run, bench):
     arabic = found["languages"]["ar"]
     assert arabic["difference"]["value"] == pytest.approx(after["ar"].mean() - before["ar"].mean())
     assert arabic["p_holm"] == pytest.approx(3 * mcnemar(table, exact=False).pvalue)
-    assert "worse, beyond chance, in ar by" in summary["findings"][1] and "different rows" in summary["findings"][2]
+    assert "worse, beyond chance, in Arabic by" in summary["findings"][1] and "different rows" in summary["findings"][2]
     assert summary["by"]["old"]["topic"]["a"] == summary["measures"]["bench"]["accuracy"]["old"]
     reverse = run("report", "runs.b=new", "runs.a=old").summary["differences"]["a"]
     assert reverse["overall"]["difference"]["value"] == pytest.approx(-found["overall"]["difference"]["value"])
@@ -128,7 +128,7 @@ def test_the_page_opens_offline_and_shows_text_as_text_and_wandb_gets_the_same(r
         assert page.locator(".worst .text").get_by_text(ATTACK, exact=True).first.is_visible()
         assert page.get_by_text(ARABIC, exact=True).first.evaluate("text => getComputedStyle(text).direction") == "rtl"
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == 4 and all(widths)
+        assert len(widths) == 5 and all(widths)
         cells = page.locator("#stage-bench .heat td[style]")
         assert cells.count() == 9 and "232, 126, 44" in cells.first.evaluate(
             "cell => getComputedStyle(cell).background"

@@ -33,7 +33,7 @@ def test_flipped_labels_head_the_list_and_training_leaves_them_out(run, policy):
     assert len(found) >= 48
     assert listed[0]["chosen"] == rows[listed[0]["id"]]["chosen"] and not list(audit.folder.rglob("*.safetensors"))
     page = (audit.folder / "report.html").read_text()
-    assert "wrong labels in de" in page and "wrong labels in th" in page and "It disputes" in page
+    assert "wrong labels in German" in page and "wrong labels in Thai" in page and "It disputes" in page
 
     corrected = rows[listed[0]["id"]]
     corrected |= {"chosen": corrected["rejected"], "rejected": corrected["chosen"]}
