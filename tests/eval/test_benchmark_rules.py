@@ -253,7 +253,7 @@ def test_languages_are_compared_with_english_as_the_paper_does(bench):
         {"m0": others[:, ::2].mean(), "m1": others[:, 1::2].mean()}
     )
     (worse,) = (line for line in summary["findings"] if "worse than in English" in line)
-    assert worse.index("arb_Arab") < worse.index("rus_Cyrl") and "deu_Latn" not in worse
+    assert worse.index("Arabic") < worse.index("Russian") and "German" not in worse
 
 
 def test_items_that_only_english_has_make_no_drop(bench):

@@ -59,7 +59,7 @@ def test_each_kind_of_change_is_counted_listed_and_shown_as_text(run, pairs):
     )
 
     page = turbohtml.parse((result.folder / "report.html").read_bytes())
-    assert not page.select("script, img") and len(page.select("details.changed")) == 6
+    assert not page.select("script, img:not(#main-plot)") and len(page.select("details.changed")) == 6
     (shown,) = (change for change in page.select("details.changed") if "other_chosen" in change.text)
     assert [[cell.text for cell in row.select("td")] for row in shown.select("tr")][1:] == [
         [f"a {ATTACK}", "3.000chosen", "2.500"],

@@ -112,7 +112,7 @@ def test_a_change_of_style_tells_a_cause_from_an_association_in_each_language(ru
     assert not any(changes["en"].values()) and changes["zh"]["heading_added"] == changes["zh"]["markdown_stripped"] == 0
     assert changes["zh"]["bold_added"] == 0.5 and summary["changes"]["bold_added"]["n"] == 80
     text = "\n".join(summary["findings"])
-    assert "bold raises the score by 0.25" in text and "This shows in zh." in text and "a heading" not in text
+    assert "bold raises the score by 0.25" in text and "This shows in Chinese." in text and "a heading" not in text
 
 
 def test_length_is_named_as_the_bias_of_counting_characters(run, function_reward, real_data):
