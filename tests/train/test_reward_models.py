@@ -167,7 +167,7 @@ def test_a_run_from_before_rows_were_removed_resumes_on_all_of_them(run, scorer,
     whole = run("rm", *keys, "remove=[]", out="old").folder
     expected = weights.saved(whole)
     record = json.loads((whole / "run.json").read_text())
-    del record["identity"]["remove"]
+    del record["identity"]["remove"], record["began_with"]
     (whole / "run.json").write_text(json.dumps(record | {"status": "interrupted"}))
     (whole / "left_out.jsonl").unlink()
     (whole / "checkpoints/checkpoint-4/complete").unlink()
