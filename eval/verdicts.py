@@ -90,7 +90,10 @@ def overall(outcomes: Iterable[Outcome]) -> Outcome:
     if found & {"worked", "partly"}:
         return "partly" if found & {"partly", "failed", "unclear"} else "worked"
     worst_first: tuple[Outcome, ...] = ("failed", "unclear", "unmeasured")
-    return next((outcome for outcome in worst_first if outcome in found), "done")
+    for outcome in worst_first:
+        if outcome in found:
+            return outcome
+    return "done"
 
 
 def faults(summary: Summary) -> list[str]:

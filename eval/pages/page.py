@@ -130,7 +130,7 @@ def page_parts(run: RunFolder, job: str, summary: Summary) -> Iterator[str]:
         return Section.of(*shown, summaries[shown.name] if is_ours else summary_so_far(shown.folder))
 
     opening = answer(job, run.path, summary)
-    for shown in runs[1:] if is_report(summary) else ():
+    for shown in runs[1:] if _reported_runs(summary) else ():
         opening.wrong.extend(_wrong_in(shown))
     concluding = list(summary.get("conclusions", ()))
     return _template().generate(
@@ -141,7 +141,7 @@ def page_parts(run: RunFolder, job: str, summary: Summary) -> Iterator[str]:
         is_loop=is_loop(summary),
         opening_examples=[read_jsonl(run.path / name / EXAMPLES_FILE) for name in concluding],
         concluding=concluding,
-        findings=[] if is_report(summary) else findings(job, job, summary),
+        findings=[] if _reported_runs(summary) else findings(job, job, summary),
         rounds=summary.get("rounds", []),
         rounds_grid=rounds_side_by_side(summary),
         sections=map(section, runs),

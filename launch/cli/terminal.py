@@ -13,7 +13,7 @@ from ...core.files import read_jsonl
 from ...core.job import Job
 from ...core.progress import console as error_console
 from ...eval.findings import caveats, conclusions, findings, interval, number, sentences
-from ...eval.summaries import SHOWN_ROWS_FILE, ReportSummary, ShownRow, is_report
+from ...eval.summaries import SHOWN_ROWS_FILE, ShownRow, is_report
 from ...models.chat.display import as_lines, on_one_line
 from ...stats.intervals import Estimate
 from ...stats.wording import counted, figure
@@ -36,8 +36,7 @@ COUNTS_SHOWN = (
 def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
     for row in read_jsonl(folder / SHOWN_ROWS_FILE):
         _print_row(row)
-    if is_report(summary):
-        _print_side_by_side(summary)
+    _print_side_by_side(summary)
     if "conclusions" not in summary:
         _print_findings(job, summary)
     for line in caveats(job.name, job.name, summary):
@@ -50,8 +49,10 @@ def print_result(job: Job, summary: dict[str, Any], folder: Path) -> None:
     print(f"Report: {folder / 'report.html'}")
 
 
-def _print_side_by_side(summary: ReportSummary) -> None:
+def _print_side_by_side(summary: dict[str, Any]) -> None:
     """A table for each job among a report's runs, with a column for each run."""
+    if not is_report(summary):
+        return
     for job, measures in summary["measures"].items():
         runs = [name for name, run in summary["runs"].items() if run["job"] == job]
         columns = (Column(name.replace(" ", "\n"), justify="right", overflow="fold") for name in runs)
