@@ -28,7 +28,11 @@ def named_by_values(runs: Sequence[Path]) -> dict[str, str]:
     """
     configs = [dict(_flat(_config(run))) for run in runs]
     names = [""] * len(runs)
-    for key in dict.fromkeys(key for config in configs for key in config if key != "out"):
+    all_keys: dict[str, str] = {}  # In the order of the configs. Some runs may lack a key.
+    for config in configs:
+        all_keys |= config
+    all_keys.pop("out", None)
+    for key in all_keys:
         longer = [
             f"{name} {key}={config.get(key, 'null')}".strip() for name, config in zip(names, configs, strict=True)
         ]
