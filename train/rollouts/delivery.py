@@ -83,10 +83,9 @@ class Delivery:
 
         def compare() -> None:
             for client in self._fleet.clients if self._fleet.leads else ():
-                asked = [
-                    in_background(client.generate(name, request, ())) for name in (self._fleet.model_name, folder.name)
-                ]
-                (plain,), (adapted,) = (future.result() for future in asked)
+                # One after the other: vLLM on a CPU applies an adapter also to the base's requests in the same batch.
+                (plain,) = in_background(client.generate(self._fleet.model_name, request, ())).result()
+                (adapted,) = in_background(client.generate(folder.name, request, ())).result()
                 if plain.ids.equal(adapted.ids) and (plain.log_q - adapted.log_q).abs().max() < UNCHANGED:
                     advice = f"Set {self._needs.key}.vllm.merge=true"
                     raise RunError(f"vLLM at {client.url} loads the adapter, and does not apply it. {advice}.")
