@@ -124,9 +124,11 @@ def test_a_recorded_checkpoint_of_two_ranks_resumes_in_one_process(run, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_finished_run_is_recognised_and_left_as_it_is(run, case):
     shutil.copytree(STORED / case, case)
+    Path(case, "report.html").write_text("The release's page, which is not stored.")
+    before = contents(case)
     result = run(f"{case}/config.yaml")
     assert (result.folder, result.summary) == (Path(case), json.loads((STORED / case / "summary.json").read_bytes()))
-    assert contents(case) == contents(STORED / case)
+    assert contents(case) == before
 
 
 def test_finished_runs_are_reported(run):
