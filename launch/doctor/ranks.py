@@ -50,7 +50,7 @@ class RankCheck:
             silence = self._launch(folder)
             yield (collective := self._result(folder, self._backend, silence))
             if find_spec("deepspeed") is None:
-                advice = "For ZeRO, run `pip install '.[deepspeed]'` in prefloop's folder."
+                advice = "For ZeRO, run `pip install 'prefloop[deepspeed]'`."
                 yield Check("DeepSpeed", "note", "not installed", advice)
             elif collective.status == "ok":
                 yield self._result(folder, "DeepSpeed", silence)

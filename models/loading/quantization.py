@@ -26,7 +26,7 @@ def check_installed(name: str | None = None) -> None:
     """Refuse quantisation without bitsandbytes. `name` is a model that needs it."""
     if not find_spec("bitsandbytes"):
         why = f"{name} runs quantised, and " if name else ""
-        advice = "In prefloop's folder, run `pip install '.[quantization]'`"
+        advice = "Run `pip install 'prefloop[quantization]'`"
         raise UserError(f"{why}bitsandbytes is not installed. {advice}", key="quantization")
 
 

@@ -71,7 +71,7 @@ class DeepSpeedConfig(Config):
         if self.kind == "none" and self.config is None:
             return None
         if importlib.util.find_spec("deepspeed") is None:
-            raise UserError("DeepSpeed is not installed. In prefloop's folder, run `pip install '.[deepspeed]'`")
+            raise UserError("DeepSpeed is not installed. Run `pip install 'prefloop[deepspeed]'`")
         chosen = {"zero_optimization": PRESETS[self.kind]} if self.config is None else self._read_file(self.config)
         sums = FP32_SUMS if chosen["zero_optimization"].get("stage", 0) >= 2 else {}
         return DEFAULTS | KEEP_OPTIMISER | sums | chosen | BATCH_KEYS
