@@ -7,6 +7,8 @@ from pathlib import Path
 from ..context import changed_context, current_context
 from ..errors import RunError
 
+LOG_SUFFIXES = (".log", ".out", ".err")  # The job's own output may go there, as nohup's and Slurm's does.
+
 HeldInputs = dict[str, str]
 """What each input was when the identity was taken, by its name."""
 
@@ -42,9 +44,9 @@ def hold_file(file: Path) -> None:
 
 
 def hold_folder(folder: Path, pattern: str = "**/*") -> None:
-    """Hold a folder's files, but for hidden ones, such as git's, and those of any run inside it."""
+    """Hold a folder's files, but for logs, hidden ones such as git's, and those of any run inside it."""
     runs = [record.parent for record in folder.glob("*/**/run.json")] if "**" in pattern else []
     for file in filter(Path.is_file, folder.glob(pattern)):
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if not is_hidden and not any(map(file.is_relative_to, runs)):
+        if not is_hidden and file.suffix not in LOG_SUFFIXES and not any(map(file.is_relative_to, runs)):
             hold_file(file)

@@ -198,6 +198,17 @@ def test_an_input_that_is_edited_before_it_is_read_stops_the_run(run, edited):
     assert loop_after(run, first) and tiny.read_rows(Path("loop/second/scores.jsonl"))[0]["scores"] == [1, 1]
 
 
+@pytest.mark.parametrize("log", ["train.log", "nohup.out"])
+def test_a_log_may_grow_in_the_folder_of_a_data_set(run, log):
+    Path("set").mkdir()
+    Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: rows.jsonl\n---\n")
+    tiny.write_rows(Path("set/rows.jsonl"), tiny.preference_rows(2))
+    Path("set", log).touch()
+    stages = {"first": editing(f"set/{log}", "A line."), "second": {"job": "inspect", "data": "set"}}
+    Path("loop.yaml").write_text(json.dumps({"job": "loop", "stages": stages}))
+    assert run("loop.yaml").summary["stages"]["second"]["rows"] == 2
+
+
 def test_a_reward_that_has_been_loaded_keeps_the_code_that_the_run_began_with(run, policy, preferences):
     """`pairs` loads it to check it, and again after sampling. This one edits itself as it loads."""
     edited = "reward = lambda prompt, responses: [-n for n in range(len(responses))]"
