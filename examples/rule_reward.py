@@ -9,5 +9,5 @@ from typing import Any
 
 def right_and_brief(prompt: list[dict[str, str]], responses: list[str], meta: dict[str, Any]) -> list[float]:
     """A point for holding the row's `answer`, less a fiftieth for each word."""
-    answer = re.compile(rf"(?<!\w){re.escape(meta['answer'])}(?!\w)")
+    answer = re.compile(rf"(?<!\w){re.escape(str(meta['answer']))}(?!\w)")
     return [bool(answer.search(text)) - len(text.split()) / 50 for text in responses]

@@ -29,8 +29,9 @@ def test_every_example_has_a_test():
     assert {file.name for file in EXAMPLES.glob("*.py")} == {"rule_reward.py", "new_loss.py", "shared_pass.py"}
 
 
-def test_the_rule_reward(run):
-    rows = [{"prompt": "4 + 8?", "answer": "12", "responses": ["12", "It is 12.", "It is 120."]}]
+@pytest.mark.parametrize("answer", ["12", 12])
+def test_the_rule_reward(run, answer):
+    rows = [{"prompt": "4 + 8?", "answer": answer, "responses": ["12", "It is 12.", "It is 120."]}]
     keys = ["reward=function", f"reward.target={EXAMPLES / 'rule_reward.py'}:right_and_brief"]
     (scored,) = tiny.read_rows(
         run("score", *keys, data=tiny.write_rows(Path("rows.jsonl"), rows)).folder / "scores.jsonl"
