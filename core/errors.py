@@ -30,6 +30,10 @@ class IncompleteRecipeError(UserError):
     """A recipe whose only fault is that it lacks required keys."""
 
 
+class UserCodeError(UserError):
+    """An exception of a user's own code. Its text may hold a secret, so it is written to no page."""
+
+
 class DamagedFileError(UserError, ValueError):
     """A stored file that is no longer as it was written."""
 

@@ -13,7 +13,7 @@ from pydantic import AfterValidator
 
 from .caching.held_inputs import held_value, hold_value
 from .config import Fingerprint
-from .errors import RunError, UserError
+from .errors import RunError, UserCodeError, UserError
 from .files import digest, file_fingerprint
 
 MODULE_PREFIX = "prefloop_user_"  # Of the name that a user's file has in sys.modules.
@@ -79,7 +79,7 @@ def load_function(key: str, target: str) -> Callable[..., Any]:
     except RunError:
         raise
     except Exception as error:
-        raise UserError(f"{file} did not load: {describe(error)}", key=key) from error
+        raise UserCodeError(f"{file} did not load: {describe(error)}", key=key) from error
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{file} has no function {name}", key=key)
     return function

@@ -8,11 +8,12 @@ from datetime import datetime
 from typing import Any
 
 from ..core.context import Activity
-from ..core.errors import JobError, first_line
+from ..core.errors import JobError, UserCodeError, first_line
 from ..core.files import read_json, write_json
 from ..core.progress import repeating
 from ..core.run_folder import ACTIVITY_FILE, RunFolder
 from ..eval.pages.page import write_page
+from ..eval.unfinished import SECONDS_OF_SILENCE
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,8 @@ def kept_current(run: RunFolder, job: str, activity: Activity) -> Generator[None
     def refresh() -> float:
         started = time.thread_time()
         try_to_write(run, job, {"doing": [line() for line in list(activity.under_way)], "at": _now()})
-        return max(SECONDS_BETWEEN_PAGES, (time.thread_time() - started) / LARGEST_SHARE_OF_TIME)
+        pause = max(SECONDS_BETWEEN_PAGES, (time.thread_time() - started) / LARGEST_SHARE_OF_TIME)
+        return min(pause, SECONDS_OF_SILENCE / 2)  # A longer one would pass for a kill.
 
     (run.path / ACTIVITY_FILE).unlink(missing_ok=True)
     with repeating(refresh, min(SECONDS_TO_FIRST_PAGE, SECONDS_BETWEEN_PAGES)):
@@ -46,12 +48,9 @@ def write_after_stop(run: RunFolder, job: str, error: BaseException) -> None:
 
 def _without_secrets(error: BaseException) -> str:
     """One of our own messages. The text of any other error, such as a user's function's, might hold a secret."""
-    origin = error
-    while isinstance(origin, JobError) and origin.__cause__:
-        origin = origin.__cause__
-    if isinstance(origin, JobError):
-        return first_line(error)
-    return f"{error.key}: failed. See the log." if isinstance(error, JobError) and error.key else "See the log."
+    if isinstance(error, UserCodeError):
+        return f"{error.key}: failed. See the log."
+    return first_line(error) if isinstance(error, JobError) else "See the log."
 
 
 def try_to_write(run: RunFolder, job: str, state: dict[str, Any] | None = None) -> None:

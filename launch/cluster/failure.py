@@ -4,10 +4,10 @@ import traceback
 from dataclasses import dataclass
 from typing import Self
 
-from ...core.errors import BudgetError, JobError, RunError, UserError
+from ...core.errors import BudgetError, JobError, RunError, UserCodeError, UserError
 
 # The errors that end a job with a message. A subclass comes before its base.
-KINDS = (BudgetError, UserError, RunError, KeyboardInterrupt)
+KINDS = (BudgetError, UserCodeError, UserError, RunError, KeyboardInterrupt)
 
 
 class RemoteTraceback(Exception):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...core.config import OPERATIONAL
-from ...core.errors import UserError
+from ...core.errors import UserCodeError, UserError
 from ...core.user_code import CODE, Target, describe, load_function
 from ...data.records import Group
 from ...data.turns import as_text
@@ -65,7 +65,7 @@ class FunctionReward:
         try:
             values = self._function(copy.deepcopy(group.prompt), texts, **meta)
         except Exception as error:
-            raise UserError(f"failed on row {group.id}: {describe(error)}", key="reward.target") from error
+            raise UserCodeError(f"failed on row {group.id}: {describe(error)}", key="reward.target") from error
         try:
             scores = list(map(_as_score, values))
         except (TypeError, ValueError):

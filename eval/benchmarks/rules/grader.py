@@ -1,6 +1,6 @@
 """A user's function as the rule: the `grader` key."""
 
-from ....core.errors import UserError
+from ....core.errors import UserCodeError, UserError
 from ....core.user_code import describe, load_function
 from ....data.records import Group
 from ....rewards.interface import RewardKind
@@ -23,7 +23,7 @@ class GraderRule(Rule):
         try:
             earned = float(self._function(values[:chosen], values[chosen:], dict(row.meta)))
         except Exception as error:
-            raise UserError(f"failed on row {row.id}: {describe(error)}", key="grader") from error
+            raise UserCodeError(f"failed on row {row.id}: {describe(error)}", key="grader") from error
         if not 0 <= earned <= 1:
             raise UserError(f"must return a number from 0 to 1, and returned {earned} for row {row.id}", key="grader")
         return {"correct": earned}
