@@ -32,7 +32,8 @@ def named_by_values(runs: Sequence[Path]) -> dict[str, str]:
     for config in configs:
         all_keys |= config
     all_keys.pop("out", None)
-    for key in all_keys:
+    # Keys that all runs have come first, since a run of an earlier release lacks the newer ones.
+    for key in sorted(all_keys, key=lambda key: any(key not in config for config in configs)):
         longer = [
             f"{name} {key}={config.get(key, 'null')}".strip() for name, config in zip(names, configs, strict=True)
         ]

@@ -187,8 +187,8 @@ def _validated(job: Job, summary: Summary, figures: Summary) -> Verdict:
     """A reward model must beat chance and length. A policy must prefer the chosen response more than it did."""
     accuracy, sign = figures["accuracy"], sign_beyond_chance(figures["accuracy"], 0.5)
     said = [f"It ranks {percent(accuracy)} of {counted(accuracy['n'], 'held-out pairs')} as their labels do."]
-    if not summary.get("has_reference", True):  # The starting model is then not at one half.
-        return Verdict("done", said)
+    if not summary.get("starts_at_chance", True):
+        return Verdict("done", [*said, "The starting model may have done as well, since it is not the reference."])
     if job.trains_reward_model:
         said = _remarks(list(job.conclusions(summary)))[:2] or said
         if sign > 0 and "gain_over_longer" in figures:

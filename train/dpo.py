@@ -205,8 +205,8 @@ def dpo(config: DpoConfig, run: RunFolder, evaluations: Evaluations) -> Training
     engine = Engine(model, args, config, chat, run, objective)
     sample_by_vllm(engine, vllm)
     measured = fit_policy(engine, config, monitored, evaluations)
-    if not LOSSES[config.loss].has_reference:
-        measured["has_reference"] = False
+    if not LOSSES[config.loss].has_reference or config.reference not in (None, config.model):
+        measured["starts_at_chance"] = False
     return summarise(engine, data, objective.measures) | last_steps(run, "loss", "margin") | measured
 
 

@@ -41,6 +41,7 @@ from .preference.pair_data import PairData
 from .preference.preferences import (
     HeldOut,
     PreferenceConfig,
+    accuracy_conclusions,
     accuracy_findings,
     report_validation,
     summarise,
@@ -302,6 +303,7 @@ JOB = Job(
     GenrmConfig,
     genrm,
     findings,
+    conclusions=accuracy_conclusions,
     plan=dry_run,
     earlier_jobs=earlier_jobs,
     trains_reward_model=True,

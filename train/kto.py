@@ -210,6 +210,8 @@ def kto(config: KtoConfig, run: RunFolder, evaluations: Evaluations) -> Training
     engine = Engine(model, args, config, chat, run, objective)
     sample_by_vllm(engine, vllm)
     measured = fit_policy(engine, config, monitored, evaluations)
+    if config.reference not in (None, config.model):
+        measured["starts_at_chance"] = False
     return summarise(engine, data, objective.measures) | last_steps(run, "loss", "margin", "kl") | measured
 
 

@@ -50,8 +50,8 @@ class TrainingSummary(TypedDict, total=False):
     monitor: MonitorSummary
     benchmarks: dict[str, dict[str, Any]]
     best_checkpoint: str
-    has_reference: bool
-    """Only there, as false, for a loss whose rewards do not start at 0."""
+    starts_at_chance: bool
+    """Only there, as false, where the rewards do not start at 0: without a reference, or with another model as one."""
     warm_start: dict[str, Any]
     findings: list[str]
     note: str

@@ -16,13 +16,15 @@ import turbohtml
 from server import chat_server
 
 from prefloop.core import progress
-from prefloop.core.errors import UserError
+from prefloop.core.errors import RunError, UserCodeError, UserError
 from prefloop.core.job import load_job
 from prefloop.core.run_folder import RunFolder
 from prefloop.eval.pages.answer import answer
+from prefloop.eval.sweeps import named_by_values
 from prefloop.eval.unfinished import summary_so_far
 from prefloop.eval.verdicts import faults, main_measure, verdict
 from prefloop.launch import live_report
+from prefloop.launch.cluster.failure import Failure
 from prefloop.launch.command import main
 from prefloop.stats.diagnosis import Diagnosis
 
@@ -69,7 +71,7 @@ def monitored(*warnings):
         ("rm", validated(0.7, 0.9), "failed", "larger model"),
         ("dpo", validated(0.7, 0.9), "worked", ""),
         ("dpo", validated(0.7, 0.9) | {"monitor": monitored("rewards_diverge")}, "failed", "beta"),
-        ("dpo", validated(0.7, 0.9) | {"has_reference": False}, "done", ""),
+        ("dpo", validated(0.7, 0.9) | {"starts_at_chance": False}, "done", ""),
         ("dpo", {"steps": 8}, "unmeasured", "validation_share"),
         ("compare", compared(1, 0.7), "worked", ""),
         ("compare", compared(1, 0.52), "unclear", "more prompts"),
@@ -181,6 +183,41 @@ def test_a_failed_run_has_its_error_on_its_page_and_can_be_replaced(run, prefere
     assert not any(b"secret" in file.read_bytes() for file in Path("run").iterdir() if file.is_file())
     run("score", *function_reward("1"), data=preferences, out="run")
     assert text_of("run/report.html").startswith("The result")
+
+
+def test_a_page_has_the_error_of_a_rank_but_not_that_of_a_users_code():
+    try:
+        raise RunError("The gradient is NaN.") from FloatingPointError("secret")
+    except RunError as error:
+        ours = error
+    for error, shown in [(ours, "The gradient is NaN."), (UserCodeError("secret", "grader"), "grader: failed.")]:
+        (folder := RunFolder(Path(type(error).__name__))).path.mkdir()
+        folder.start("dpo", {})
+        folder.end("failed", 1)
+        live_report.write_after_stop(folder, "dpo", Failure.of(error, rank=1).as_error())
+        assert shown in text_of(page := folder.path / "report.html") and "secret" not in page.read_text()
+
+
+@pytest.mark.parametrize("job", ["dpo", "kto"])
+def test_an_accuracy_that_the_policy_had_before_is_no_success(run, policy, preferences, job):
+    trained = run("dpo", "trainer.learning_rate=0.02", "batch_size=2", model=policy, data=preferences).folder
+    rows = tiny.preference_rows(40)[8:]
+    keys = [f"reference={policy}", f"eval_data={tiny.write_rows(Path('held_out.jsonl'), rows)}", "batch_size=8"]
+    summary = run(job, *keys, "trainer.learning_rate=1e-9", model=trained, data=preferences).summary
+    accuracy = summary["validation"].get("ratings", summary["validation"])["accuracy"]
+    assert accuracy["low"] > 0.5 and verdict(load_job(job), summary).outcome == "done"
+
+
+@pytest.mark.parametrize("job", ["rm", "genrm"])
+def test_a_reward_model_that_is_behind_length_is_told_so(job):
+    assert "is behind it by 20.0" in verdict(load_job(job), validated(0.7, 0.9)).said[0]
+
+
+def test_a_sweep_is_not_named_by_a_key_that_an_earlier_release_lacked():
+    for name, keys in {"0": "newer: auto\nbeta: 0.05", "1": "beta: 0.1"}.items():
+        Path(name).mkdir()
+        Path(name, "config.yaml").write_text(keys)
+    assert named_by_values([Path("0"), Path("1")]) == {"beta=0.05": "0", "beta=0.1": "1"}
 
 
 def test_the_log_shows_judge_calls_before_the_first_prompt_is_done(run, monkeypatch, caplog):
