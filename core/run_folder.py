@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -192,14 +193,13 @@ class RunFolder:
 
     def start(self, job: str, identity: dict[str, Any]) -> None:
         """Record that the run is running. A resumed run keeps its first start and the seconds that it has used."""
-        versions = {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}
         before = self.record() or {}
         record = {
             "format_version": FORMAT_VERSION,
             "job": job,
             "status": "running",
             "identity": identity,
-            "versions": versions,
+            "versions": _installed_versions(),
             "started": before.get("started", datetime.now().astimezone().isoformat(timespec="seconds")),
             "seconds": before.get("seconds", 0),
         }
@@ -300,3 +300,8 @@ class RunFolder:
 
 def _without_judging(identity: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in identity.items() if key.partition(".")[0] not in JUDGING_KEYS}
+
+
+@cache
+def _installed_versions() -> dict[str, str]:
+    return {dist.name: dist.version for name in PACKAGES for dist in metadata.distributions(name=name)}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,9 +50,7 @@ def load_recipe(recipe: str, *arguments: str) -> JobConfig:
 def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str, Any]:
     """A recipe's keys after its defaults list, the overrides and interpolation, not yet validated."""
     try:
-        context, name, options = _search_path(recipe)
-        with context:
-            keys: Any = OmegaConf.to_container(compose(name, options))
+        keys = deepcopy(_composed_built_in(recipe)) if recipe in built_in() else _composed_file(recipe)
         if recipe == "demo" and any(LONGREWARD_IN_DEMO.match(key) for key, _ in changes):
             keys["stages"]["pairs"] = yaml.safe_load((FOLDER / "demo_data" / "judged_pairs.yml").read_text("utf-8"))
         keys = OmegaConf.to_container(OmegaConf.create(overrides.apply(keys, changes)), resolve=True)
@@ -68,18 +67,21 @@ def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str
     return shorthands.expanded(keys)
 
 
-def _search_path(recipe: str) -> tuple[AbstractContextManager, str, list[str]]:
-    """Where Hydra finds a recipe: the context to compose it in, its name there, and Hydra's options."""
-    if recipe in built_in():
-        return initialize_config_module(recipes.__name__, version_base="1.3"), recipe, []
+@cache  # Hydra takes a tenth of a second, and a sweep asks for each of its runs.
+def _composed_built_in(recipe: str) -> Any:
+    with initialize_config_module(recipes.__name__, version_base="1.3"):
+        return OmegaConf.to_container(compose(recipe))
+
+
+def _composed_file(recipe: str) -> Any:
     file = Path(recipe).expanduser()
     if not file.is_file():
         close = difflib.get_close_matches(recipe, built_in(), 1)
         raise UserError(f"{recipe}: no such recipe or file." + (f" Did you mean {close[0]}?" if close else ""))
     if file.suffix != ".yaml":
         raise UserError(f"{recipe}: Hydra reads a recipe only if its name ends in .yaml")
-    context = initialize_config_dir(str(file.parent.resolve()), version_base="1.3")
-    return context, file.name, [f"hydra.searchpath=[pkg://{recipes.__name__}]"]
+    with initialize_config_dir(str(file.parent.resolve()), version_base="1.3"):
+        return OmegaConf.to_container(compose(file.name, [f"hydra.searchpath=[pkg://{recipes.__name__}]"]))
 
 
 def to_yaml(keys: dict[str, Any]) -> str:

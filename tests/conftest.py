@@ -21,8 +21,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each job collects garbage several times, and would walk all of the imported libraries.
+@pytest.fixture(autouse=True, scope="module")
+def _what_is_imported_is_frozen():
+    """Each job collects garbage, and would walk all of the libraries that have been imported by then."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
