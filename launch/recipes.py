@@ -50,7 +50,7 @@ def load_recipe(recipe: str, *arguments: str) -> JobConfig:
 def resolve(recipe: str, changes: Sequence[overrides.Override] = ()) -> dict[str, Any]:
     """A recipe's keys after its defaults list, the overrides and interpolation, not yet validated."""
     try:
-        keys = deepcopy(_composed_built_in(recipe)) if recipe in built_in() else _composed_file(recipe)
+        keys: Any = deepcopy(_composed_built_in(recipe)) if recipe in built_in() else _composed_file(recipe)
         if recipe == "demo" and any(LONGREWARD_IN_DEMO.match(key) for key, _ in changes):
             keys["stages"]["pairs"] = yaml.safe_load((FOLDER / "demo_data" / "judged_pairs.yml").read_text("utf-8"))
         keys = OmegaConf.to_container(OmegaConf.create(overrides.apply(keys, changes)), resolve=True)
